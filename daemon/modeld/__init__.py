@@ -1,0 +1,5 @@
+"""The modeld daemon.
+
+Its public interface is the `modeld` command, its settings, its messages and the `modeld_msgs` package.
+Every module below this one is private, and may change in any release.
+"""

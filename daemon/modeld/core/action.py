@@ -1,0 +1,69 @@
+"""The curvature and acceleration that the controls are asked for. Computed in float64: float32 loses too much."""
+
+import math
+from bisect import bisect_right
+from typing import NamedTuple
+
+from modeld.core.behaviour import STEP_S, Behaviour
+from modeld.core.decode import T_IDXS, Prediction
+from modeld.core.inputs import World
+
+_TIMES_S: list[float] = T_IDXS.tolist()
+_SPEED, _ACCELERATION, _YAW, _YAW_RATE = 3, 6, 11, 14  # columns of the plan
+_MIN_HORIZON_S = 0.3
+_STANDSTILL_MPS = 0.3
+_PULL_AWAY_MPS2 = 0.1
+
+
+class Action(NamedTuple):
+    curvature: float = 0.0
+    acceleration: float = 0.0
+    should_stop: bool = False
+
+
+def horizons_s(world: World, behaviour: Behaviour) -> tuple[float, float]:
+    """How far ahead the lateral and the longitudinal action take effect."""
+    return (
+        world.lateral_delay_s + behaviour.lateral_smoothing_s + behaviour.action_delay_s,
+        world.longitudinal_delay_s + behaviour.longitudinal_smoothing_s + behaviour.action_delay_s,
+    )
+
+
+def next_action(prediction: Prediction, world: World, behaviour: Behaviour, previous: Action) -> Action:
+    speed = max(world.speed_mps, 0.0)
+    curvature, acceleration = _wanted(prediction, max(speed, 1.0), *horizons_s(world, behaviour))
+    moving = speed > _STANDSTILL_MPS
+    return Action(
+        _smooth(curvature, previous.curvature, behaviour.lateral_smoothing_s) if moving else previous.curvature,
+        _smooth(acceleration, previous.acceleration, behaviour.longitudinal_smoothing_s),
+        speed < _STANDSTILL_MPS and acceleration < _PULL_AWAY_MPS2,
+    )
+
+
+def _wanted(prediction: Prediction, speed: float, lateral_s: float, longitudinal_s: float) -> tuple[float, float]:
+    if prediction.action.size:
+        return prediction.action.item(0) / speed**2, prediction.action.item(1)
+
+    def mean_rate(column: int, start: float, horizon_s: float) -> float:
+        # Over a shorter time the plan's noise would dominate.
+        horizon_s = max(horizon_s, _MIN_HORIZON_S)
+        return (_plan_at(prediction, column, horizon_s) - start) / horizon_s
+
+    now = prediction.plan[0].tolist()
+    acceleration = 2 * mean_rate(_SPEED, now[_SPEED], longitudinal_s) - now[_ACCELERATION]
+    if prediction.curvature.size:
+        return prediction.curvature.item(0), acceleration
+    return (2 * mean_rate(_YAW, 0.0, lateral_s) - now[_YAW_RATE]) / speed, acceleration
+
+
+def _plan_at(prediction: Prediction, column: int, time_s: float) -> float:
+    after = min(bisect_right(_TIMES_S, time_s), len(_TIMES_S) - 1)
+    share = min((time_s - _TIMES_S[after - 1]) / (_TIMES_S[after] - _TIMES_S[after - 1]), 1.0)
+    first: float = prediction.plan.item(after - 1, column)
+    second: float = prediction.plan.item(after, column)
+    return first + share * (second - first)
+
+
+def _smooth(value: float, previous: float, time_constant_s: float) -> float:
+    gain = 1 - math.exp(-STEP_S / time_constant_s) if time_constant_s > 0 else 1.0
+    return gain * value + (1 - gain) * previous

@@ -1,0 +1,18 @@
+"""Errors for people: each message names the cause and the remedy, and is shown without a traceback."""
+
+
+class ModeldError(Exception):
+    """The job failed."""
+
+    exit_code = 1
+
+
+class InputError(ModeldError):
+    """What the user gave cannot be used."""
+
+    exit_code = 2
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, short enough to quote in one of ours."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]

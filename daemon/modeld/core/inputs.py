@@ -1,0 +1,49 @@
+"""What a step knows besides its frames."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from modeld.core.arrays import Floats
+from modeld.core.geometry import Rpy
+
+DEFAULT_LONGITUDINAL_DELAY_S = 0.15
+DESIRES = 8
+
+
+@dataclass(slots=True)
+class World:
+    """The latest word from the car and the device. What was never heard keeps its default."""
+
+    calibration: Rpy | None = None
+    device_type: str = "unknown"
+    sensor: str = "unknown"
+    camera_frame_id: int = 0
+    right_hand_drive: bool = False
+    lateral_delay_s: float = 0.0
+    longitudinal_delay_s: float = DEFAULT_LONGITUDINAL_DELAY_S
+    speed_mps: float = 0.0
+    left_blinker: bool = False
+    right_blinker: bool = False
+    left_blindspot: bool = False
+    right_blindspot: bool = False
+    steering_pressed: bool = False
+    steering_torque: float = 0.0
+    lateral_active: bool = False
+
+
+class StepInputs:
+    """The small inputs of one step, as named views of one vector, so that they travel in one copy."""
+
+    WARPS = slice(0, 18)
+    DESIRE = slice(18, 26)
+    TRAFFIC_CONVENTION = slice(26, 28)
+    ACTION_T = slice(28, 30)
+    SIZE = 30
+
+    def __init__(self, values: Floats | None = None) -> None:
+        self.values: Floats = np.zeros(self.SIZE, np.float32) if values is None else values
+        self.warps = self.values[self.WARPS].reshape(2, 3, 3)
+        self.desire = self.values[self.DESIRE]
+        self.traffic_convention = self.values[self.TRAFFIC_CONVENTION]
+        self.action_t = self.values[self.ACTION_T]

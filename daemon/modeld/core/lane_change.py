@@ -1,0 +1,81 @@
+"""From blinker and steering to the desire that asks the model to change lane."""
+
+from enum import IntEnum
+
+from modeld.core.inputs import World
+
+_MIN_SPEED_MPS = 8.9408  # 20 mph
+_DONE_BELOW_PROB = 0.02
+_FINISHING_STEPS = 20
+
+
+class State(IntEnum):
+    OFF = 0
+    PRE = 1
+    STARTING = 2
+    FINISHING = 3
+
+
+class Direction(IntEnum):
+    NONE = 0
+    LEFT = 1
+    RIGHT = 2
+
+
+class Desire(IntEnum):
+    NONE = 0
+    LANE_CHANGE_LEFT = 3
+    LANE_CHANGE_RIGHT = 4
+
+
+_OFF = State.OFF, Direction.NONE
+
+
+class LaneChange:
+    def __init__(self, *, finishing_state: bool = False) -> None:
+        self.state, self.direction = _OFF
+        self._finishing_state = finishing_state
+        # Nominally 0.5 s and 10 s. These are the counts that openpilot's floating-point timers reach.
+        self._min_steps, self._max_steps = (10, 200) if finishing_state else (11, 201)
+        self._steps_in_state = 0
+        self._steps_changing = 0
+        self._was_signalling = False
+
+    @property
+    def desire(self) -> Desire:
+        if self.state < State.STARTING:
+            return Desire.NONE
+        return Desire.LANE_CHANGE_LEFT if self.direction is Direction.LEFT else Desire.LANE_CHANGE_RIGHT
+
+    def update(self, world: World, lane_change_prob: float) -> None:
+        signal = world.left_blinker != world.right_blinker
+        self._steps_in_state += 1
+        self._steps_changing = self._steps_changing + 1 if self.state >= State.STARTING else 0
+        state, self.direction = self._next(world, signal, done=lane_change_prob < _DONE_BELOW_PROB)
+        if state is not self.state:
+            self.state, self._steps_in_state = state, 0
+        self._was_signalling = signal and (world.lateral_active or self._finishing_state)
+
+    def _next(self, world: World, signal: bool, *, done: bool) -> tuple[State, Direction]:
+        if not world.lateral_active or self._steps_changing >= self._max_steps:
+            return _OFF
+        left = world.left_blinker
+        side = Direction.LEFT if left else Direction.RIGHT
+        wanted = signal and world.speed_mps >= _MIN_SPEED_MPS
+
+        match self.state:
+            case State.OFF if wanted and not self._was_signalling:
+                return State.PRE, side
+            case State.PRE if not wanted:
+                return _OFF
+            case State.PRE:
+                nudge = world.steering_pressed and (world.steering_torque > 0 if left else world.steering_torque < 0)
+                blocked = world.left_blindspot if left else world.right_blindspot
+                return State.STARTING if nudge and not blocked else State.PRE, side
+            case State.STARTING if done and self._steps_in_state >= self._min_steps:
+                if self._finishing_state:
+                    return State.FINISHING, self.direction
+                return (State.PRE, side) if signal else _OFF
+            case State.FINISHING if self._steps_in_state >= _FINISHING_STEPS:
+                return (State.PRE, Direction.NONE) if signal else _OFF
+        return self.state, self.direction
