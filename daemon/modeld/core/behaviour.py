@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 STEP_S = 0.05
+STEP_NS = 50_000_000
 
 
 @dataclass(frozen=True)

@@ -44,11 +44,6 @@ class Pairer:
         self._extras: deque[Frame] = deque(maxlen=_MAX_WAITING)
         self._not_before_ns = 0
 
-    @property
-    def waiting(self) -> bool:
-        """Whether a main frame waits for its partner."""
-        return bool(self._mains)
-
     def add(self, frame: Frame) -> None:
         if self._two_cameras and frame.stream is Stream.WIDE:
             self._extras.append(frame)

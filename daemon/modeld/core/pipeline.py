@@ -37,8 +37,10 @@ class Pipeline:
         self.decoder = Decoder(heads)
         self._behaviour, self._optics = behaviour, optics
         self._inputs = inputs or StepInputs()
+        self._pair: Pair | None = None
         self._aimed: tuple[object, ...] = ()
         self._calibrated = False
+        self._dummy = np.zeros(max(head.stop for head in heads.values()), np.float32)
         self._drops = DropMeter()
         self._action = Action()
         self._hard_brake = HardBrakeWarning()
@@ -50,9 +52,11 @@ class Pipeline:
         layout = frame.layout
         return self._optics.pinhole(frame.stream, layout.width, layout.height, world.device_type, world.sensor)
 
-    def aim(self, pair: Pair, world: World) -> None:
+    def aim(self, world: World) -> None:
         """Brings the warp matrices up to date. Call it when the calibration arrives, to spare `prepare` the work."""
-        main, extra = pair
+        if self._pair is None:
+            return
+        main, extra = self._pair
         aim = (world.calibration, world.device_type, world.sensor, main.stream, main.layout, extra.stream, extra.layout)
         if aim != self._aimed:
             self._aimed, self._calibrated = aim, world.calibration is not None
@@ -61,7 +65,8 @@ class Pipeline:
             self._inputs.warps[1] = warp_matrix(self.camera(extra, world), WIDE_MODEL_FRAME, rpy)
 
     def prepare(self, pair: Pair, world: World) -> StepInputs:
-        self.aim(pair, world)
+        self._pair = pair
+        self.aim(world)
         inputs, desire = self._inputs, self._lane_change.desire
         inputs.desire.fill(0)
         if desire not in (Desire.NONE, self._desire):  # the network wants a pulse, not a level
@@ -70,6 +75,11 @@ class Pipeline:
         inputs.traffic_convention[0], inputs.traffic_convention[1] = not world.right_hand_drive, world.right_hand_drive
         inputs.action_t[0], inputs.action_t[1] = horizons_s(world, self._behaviour)
         return inputs
+
+    def rehearse(self, world: World) -> None:
+        """Runs the costly parts of `conclude` on a dummy, to bring their code into the CPU's caches."""
+        if np.isfinite(self._dummy).all():
+            next_action(self.decoder(self._dummy), world, self._behaviour, self._action)
 
     def conclude(self, pair: Pair, world: World, raw: Floats) -> Result | None:
         """None, with every filter untouched, if the output is not finite."""

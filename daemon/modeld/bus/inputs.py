@@ -1,0 +1,96 @@
+"""From the input services' messages to the `World` that a step sees."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import capnp
+
+from modeld.core.inputs import World
+from modeld_msgs import MessageError, decode, decode_car_params, schema, service_of
+
+Fields = dict[str, Any]
+
+
+def _finite(value: float, name: str) -> float:
+    if not math.isfinite(value):
+        raise MessageError(f"its {name} is {value}")
+    return value
+
+
+def _enum_name(value: Any, enum: Any) -> str:
+    """A value that is newer than our schema reads as unknown."""
+    return next((name for name, number in enum.schema.enumerants.items() if number == value.raw), "unknown")
+
+
+def _calibration(message: Any) -> Fields:
+    if len(message.rpyCalib) != 3:
+        raise MessageError(f"its rpyCalib has {len(message.rpyCalib)} values, not 3")
+    return {"calibration": tuple(_finite(angle, "rpyCalib") for angle in message.rpyCalib)}
+
+
+def _car_state(message: Any) -> Fields:
+    return {
+        "speed_mps": _finite(message.vEgo, "vEgo"),
+        "left_blinker": message.leftBlinker,
+        "right_blinker": message.rightBlinker,
+        "left_blindspot": message.leftBlindspot,
+        "right_blindspot": message.rightBlindspot,
+        "steering_pressed": message.steeringPressed,
+        "steering_torque": _finite(message.steeringTorque, "steeringTorque"),
+    }
+
+
+def _camera_state(message: Any) -> Fields:
+    sensor = _enum_name(message.sensor, schema("camera").FrameData.ImageSensor)
+    return {"camera_frame_id": message.frameId, "sensor": sensor}
+
+
+def _device(message: Any) -> Fields:
+    device_type = _enum_name(message.deviceType, schema("device").InitData.DeviceType)
+    return {} if device_type == "unknown" else {"device_type": device_type}
+
+
+def _car_params(message: Any) -> Fields:
+    return {"longitudinal_delay_s": _finite(message.longitudinalActuatorDelay, "longitudinalActuatorDelay")}
+
+
+_READERS: dict[str, Callable[[Any], Fields]] = {
+    "liveCalibration": _calibration,
+    "deviceState": _device,
+    "roadCameraState": _camera_state,
+    "carState": _car_state,
+    "carControl": lambda message: {"lateral_active": message.latActive},
+    "liveDelay": lambda message: {"lateral_delay_s": _finite(message.lateralDelay, "lateralDelay")},
+    "driverMonitoringState": lambda message: {"right_hand_drive": message.isRHD},
+    "carParams": _car_params,
+}
+INPUT_SERVICES = tuple(_READERS)
+_OLD_SLOTS = {"driverMonitoringStateDEPRECATED": "driverMonitoringState"}
+
+
+def input_service(event: Any) -> str | None:
+    """The input service that carries this event, if any does."""
+    name = service_of(event) or ""
+    return _OLD_SLOTS.get(name) or (name if name in _READERS else None)
+
+
+def apply_event(world: World, service: str, data: bytes) -> None:
+    """Raises `MessageError`, and changes nothing, if the message is unsound."""
+    event = decode(data)
+    if input_service(event) != service:
+        raise MessageError(f"it holds {service_of(event) or 'an unknown service'}")
+    _apply(world, lambda: _READERS[service](getattr(event, event.which())))
+
+
+def apply_car_params(world: World, data: bytes) -> None:
+    _apply(world, lambda: _car_params(decode_car_params(data)))
+
+
+def _apply(world: World, read: Callable[[], Fields]) -> None:
+    try:
+        fields = read()
+    except capnp.KjException as error:
+        raise MessageError("it is damaged") from error
+    for name, value in fields.items():
+        setattr(world, name, value)

@@ -1,0 +1,178 @@
+"""The messages that a step publishes."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from modeld.bus.template import Given, Template
+from modeld.core.decode import T_IDXS, X_IDXS, Prediction
+from modeld.core.pipeline import Result
+
+TIMING_SERVICE = "modeldTiming"
+STAGES = ("pair", "prepare", "dispatch", "inference", "collect", "decode", "publish")
+
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
+_DISENGAGE_FIELDS = (
+    "gasDisengageProbs",
+    "brakeDisengageProbs",
+    "steerOverrideProbs",
+    "brake3MetersPerSecondSquaredProbs",
+    "brake4MetersPerSecondSquaredProbs",
+    "brake5MetersPerSecondSquaredProbs",
+)
+
+Fields = dict[str, Any]
+
+
+def _given(*names: str) -> Fields:
+    return {name: Given(name) for name in names}
+
+
+def _columns(names: str, table: Any, suffix: str = "") -> Fields:
+    return {name + suffix: table[:, column] for column, name in enumerate(names)}
+
+
+_ACTION = _given("desiredCurvature", "desiredAcceleration", "shouldStop")
+_LANE_CHANGE = _given("laneChangeState", "laneChangeDirection")
+_COMMON = _given("frameId", "frameIdExtra", "frameDropPerc", "modelExecutionTime") | {"action": _ACTION}
+
+
+def _model_v2(at: Prediction) -> Fields:
+    def over_time(first_column: int) -> Fields:
+        return {"t": T_IDXS.tolist(), **_columns("xyz", at.plan[:, first_column:])}
+
+    def over_distance(lines: Any) -> list[Fields]:
+        return [{"t": [], "x": X_IDXS.tolist(), **_columns("yz", line)} for line in lines]
+
+    def lead(slot: int) -> Fields:
+        fields = {"prob": at.lead_probs[slot], "probTime": 2 * slot, "t": [0, 2, 4, 6, 8, 10]}
+        return fields | _columns("xyva", at.leads[slot]) | _columns("xyva", at.leads_std[slot], "Std")
+
+    return {
+        **_COMMON,
+        **_given("frameAge", "timestampEof", "confidence"),
+        "position": over_time(0) | _columns("xyz", at.plan_std, "Std"),
+        "velocity": over_time(3),
+        "acceleration": over_time(6),
+        "orientation": over_time(9),
+        "orientationRate": over_time(12),
+        "laneLines": over_distance(at.lane_lines),
+        "laneLineProbs": at.lane_line_probs,
+        "laneLineStds": at.lane_lines_std[:, 0, 0],
+        "roadEdges": over_distance(at.road_edges),
+        "roadEdgeStds": at.road_edges_std[:, 0, 0],
+        "leadsV3": [lead(slot) for slot in range(3)],
+        "meta": {
+            **_LANE_CHANGE,
+            **_given("hardBrakePredicted"),
+            "engagedProb": at.engaged[0],
+            "desireState": at.desire_state,
+            "desirePrediction": at.desire_prediction,
+            "disengagePredictions": {
+                "t": [2, 4, 6, 8, 10],
+                **dict(zip(_DISENGAGE_FIELDS, at.disengage, strict=True)),
+                "gasPressProbs": at.gas_press,
+                "brakePressProbs": at.brake_press,
+            },
+        },
+    }
+
+
+def _driving_model_data(at: Prediction) -> Fields:
+    return {
+        **_COMMON,
+        "meta": _LANE_CHANGE,
+        "laneLineMeta": {
+            "leftY": at.lane_lines[1, 0, 0],
+            "rightY": at.lane_lines[2, 0, 0],
+            "leftProb": at.lane_line_probs[1],
+            "rightProb": at.lane_line_probs[2],
+        },
+        "path": _columns("xyz", at.path.T, "Coefficients"),
+    }
+
+
+def _camera_odometry(at: Prediction) -> Fields:
+    return {
+        **_given("frameId", "timestampEof"),
+        "trans": at.pose[:3],
+        "transStd": at.pose_std[:3],
+        "rot": at.pose[3:],
+        "rotStd": at.pose_std[3:],
+        "wideFromDeviceEuler": at.wide_euler,
+        "wideFromDeviceEulerStd": at.wide_euler_std,
+        "roadTransformTrans": at.road_transform[:3],
+        "roadTransformTransStd": at.road_transform_std[:3],
+    }
+
+
+LAYOUTS = {"modelV2": _model_v2, "drivingModelData": _driving_model_data, "cameraOdometry": _camera_odometry}
+OUTPUT_SERVICES = tuple(LAYOUTS)
+
+
+def _template(service: str, fields: Fields) -> Template:
+    return Template({**_given("logMonoTime", "valid"), service: fields})
+
+
+def _saturated(value: float) -> float:
+    return max(-_MAX_FLOAT32, min(value, _MAX_FLOAT32))
+
+
+def scalars(result: Result, now_ns: int, execution_s: float) -> dict[str, float]:
+    """The value of each `Given`."""
+    main, extra = result.pair
+    return {
+        "logMonoTime": now_ns,
+        "valid": result.valid,
+        "frameId": main.frame_id,
+        "frameIdExtra": extra.frame_id,
+        "frameAge": result.frame_age,
+        "frameDropPerc": result.drop_percent,
+        "timestampEof": main.eof_ns,
+        "modelExecutionTime": execution_s,
+        "desiredCurvature": _saturated(result.action.curvature),
+        "desiredAcceleration": _saturated(result.action.acceleration),
+        "shouldStop": result.action.should_stop,
+        "hardBrakePredicted": result.hard_brake,
+        "confidence": result.confidence,
+        "laneChangeState": result.lane_change_state,
+        "laneChangeDirection": result.lane_change_direction,
+    }
+
+
+class Messages:
+    """Laid out for one model, from its decoder's `positions`."""
+
+    def __init__(self, positions: Prediction) -> None:
+        self._model, self._driving, self._odometry = (
+            _template(service, layout(positions)) for service, layout in LAYOUTS.items()
+        )
+        counts = _given("frameId", "droppedFrames", "timestampEof", "receivedMonoTime", "sentMonoTime")
+        self._timing = _template(TIMING_SERVICE, counts | _given("latency", *STAGES))
+
+    def outputs(self, result: Result, now_ns: int, execution_s: float) -> Iterator[tuple[str, bytearray]]:
+        """In order of publication. Each is only written when asked for, so that `modelV2` waits for no other."""
+        given = scalars(result, now_ns, execution_s)
+        vector = result.prediction.flat
+        yield "modelV2", self._model.fill(vector, given)
+        yield "drivingModelData", self._driving.fill(vector, given)
+        given["valid"] = result.valid and not result.dropped  # motion across a gap is not one frame's motion
+        yield "cameraOdometry", self._odometry.fill(vector, given)
+
+    def timing(self, result: Result, now_ns: int, marks_ns: Sequence[int]) -> bytearray:
+        """`marks_ns` holds the start of the first stage, then the end of each."""
+        main = result.pair.main
+        given: dict[str, float] = {
+            "logMonoTime": now_ns,
+            "valid": True,
+            "frameId": main.frame_id,
+            "droppedFrames": result.dropped,
+            "timestampEof": main.eof_ns,
+            "receivedMonoTime": marks_ns[0],
+            "sentMonoTime": marks_ns[-1],
+            "latency": (marks_ns[-1] - marks_ns[0]) / 1e9,
+        }
+        given |= {stage: (end - start) / 1e9 for stage, (start, end) in zip(STAGES, pairwise(marks_ns), strict=True)}
+        return self._timing.fill(result.prediction.flat, given)

@@ -1,0 +1,103 @@
+"""VisionIPC's formats, and its client side: pixels stay in the camera's shared memory, and packets announce them."""
+
+import mmap
+import os
+import socket
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from modeld.core.arrays import Bytes
+from modeld.core.errors import InputError
+from modeld.core.geometry import Stream
+from modeld.core.nv12 import Nv12
+from modeld_msgs import Bus
+
+PACKET = struct.Struct("<QQI4xQQ")
+"""The server's id, the buffer's index, the frame's id, and its start and end times. A `valid` flag may follow."""
+RECORD = struct.Struct("<QQ24xQQQQ16xQQ8x")
+"""A buffer's length and mapped length, its width, height, stride and chroma offset, the server's id, its index."""
+FRAME_ID = struct.Struct("<Q")
+"""Follows the pixels, and names the frame that is now in the buffer."""
+REQUEST = struct.Struct("<I")
+LIST_STREAMS = (0xFFFFFFFF, 4)  # from and before August 2026
+MAX_BUFFERS = 128
+
+_TIMEOUT_S = 1.0
+
+
+class Packet(NamedTuple):
+    server_id: int
+    buffer: int
+    frame_id: int
+    sof_ns: int
+    eof_ns: int
+
+
+def parse_packet(data: bytes) -> Packet | None:
+    return Packet._make(PACKET.unpack_from(data)) if len(data) in (PACKET.size, PACKET.size + 8) else None
+
+
+def socket_path(bus: Bus) -> Path:
+    if bus.folder:
+        return Path(bus.folder, "visionipc_camerad")
+    prefix = os.environ.get("OPENPILOT_PREFIX")
+    return Path("/tmp", f"{prefix}_visionipc_camerad" if prefix else "visionipc_camerad")
+
+
+@dataclass(frozen=True)
+class StreamBuffers:
+    """One stream of one run of a camera server."""
+
+    stream: Stream
+    server_id: int
+    layout: Nv12
+    length: int
+    descriptors: Sequence[int]
+
+    def map(self) -> list[Bytes]:
+        """Each array holds its mapping. They are writable only because CUDA cannot register read-only pages."""
+        return [np.frombuffer(mmap.mmap(fd, self.length + FRAME_ID.size), np.uint8) for fd in self.descriptors]
+
+    def close(self) -> None:
+        for descriptor in self.descriptors:
+            os.close(descriptor)
+
+
+def list_streams(path: Path) -> set[int]:
+    """Raises `OSError` if no server answers."""
+    for request in LIST_STREAMS:
+        if data := _ask(path, request)[0]:
+            return set(np.frombuffer(data, "<u4", len(data) // 4).tolist())
+    return set()
+
+
+def fetch_buffers(path: Path, stream: Stream) -> StreamBuffers:
+    data, descriptors = _ask(path, stream)
+    try:
+        if not descriptors or len(data) < RECORD.size * len(descriptors):
+            raise InputError("it came without buffers")
+        length, _, width, height, stride, uv_offset, server_id, _ = RECORD.unpack_from(data)
+        layout = Nv12(width, height, stride, uv_offset)
+        # Reading past the end of a mapped file is fatal. DMA buffers report no size.
+        sizes = [size - FRAME_ID.size for fd in descriptors if (size := os.fstat(fd).st_size)]
+        if length < layout.used_bytes or min(sizes, default=length) < length:
+            raise InputError(f"its buffers are too short for {width}x{height} with stride {stride}")
+    except InputError as error:
+        for descriptor in descriptors:
+            os.close(descriptor)
+        raise InputError(f"cannot use the camera's {stream.name.lower()} stream: {error}") from error
+    return StreamBuffers(stream, server_id, layout, length, descriptors)
+
+
+def _ask(path: Path, request: int) -> tuple[bytes, list[int]]:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
+        server.settimeout(_TIMEOUT_S)
+        server.connect(str(path))
+        server.send(REQUEST.pack(request))
+        data, descriptors, _, _ = socket.recv_fds(server, 1 << 16, MAX_BUFFERS)
+    return data, descriptors

@@ -1,0 +1,11 @@
+"""The `modeld` command. Each subcommand is a thin module that imports its machinery only when it runs."""
+
+import os
+
+
+def main() -> None:
+    # Our arrays are small, so BLAS threads would only spin. This must be set before NumPy loads.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from modeld.cli import app
+
+    app.main()

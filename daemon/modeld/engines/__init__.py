@@ -1,0 +1,1 @@
+"""What runs a model: warp, history and network, behind one small protocol."""

@@ -1,0 +1,172 @@
+"""The little of the CUDA driver API that the engine needs."""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from modeld.core.arrays import Bytes
+from modeld.core.errors import InputError, ModeldError
+
+_COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+_MAPPED = 0x02  # host memory that kernels can address
+
+
+class CudaError(ModeldError):
+    pass
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise CudaError("the NVIDIA driver is not installed") from error
+
+
+def call(name: str, *arguments: Any) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        text = ctypes.c_char_p()
+        _library().cuGetErrorString(status, byref(text))
+        raise CudaError(f"CUDA's {name} failed: {(text.value or b'unknown error').decode()} ({status})")
+
+
+def _get(kind: Any, name: str, *arguments: Any) -> Any:
+    """Calls a function whose first parameter receives its result."""
+    call(name, byref(result := kind()), *arguments)
+    return result
+
+
+def device_count() -> int:
+    try:
+        call("cuInit", 0)
+        return int(_get(c_int, "cuDeviceGetCount").value)
+    except CudaError:
+        return 0
+
+
+def address_of(array: Bytes) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+class _KernelNode(ctypes.Structure):
+    _fields_ = (
+        ("function", c_void_p),
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("parameters", c_void_p),
+        ("extra", c_void_p),
+    )
+
+
+class Graph:
+    def __init__(self) -> None:
+        self._graph = _get(c_void_p, "cuGraphCreate", 0)
+        self._nodes: list[c_void_p] = []
+        self._ready = c_void_p()
+
+    def add(
+        self, function: c_void_p, grid: Sequence[int], block: Sequence[int], addresses: Sequence[int], after: Sequence[int]
+    ) -> None:
+        """`after` holds the positions of the kernels, in the order added, that must finish first."""
+        values = (c_uint64 * len(addresses))(*addresses)
+        pointers = (c_void_p * len(addresses))(*(ctypes.addressof(values) + 8 * i for i in range(len(addresses))))
+        node = _KernelNode(function, tuple(grid), tuple(block), 0, ctypes.addressof(pointers))
+        before = (c_void_p * len(after))(*(self._nodes[position] for position in after))
+        self._nodes.append(_get(c_void_p, "cuGraphAddKernelNode", self._graph, before, c_size_t(len(after)), byref(node)))
+
+    def instantiate(self) -> None:
+        self._ready = _get(c_void_p, "cuGraphInstantiateWithFlags", self._graph, c_uint64(0))
+
+    def launch(self, stream: c_void_p) -> None:
+        call("cuGraphLaunch", self._ready, stream)
+
+    def destroy(self) -> None:
+        call("cuGraphExecDestroy", self._ready)
+        call("cuGraphDestroy", self._graph)
+
+
+class Gpu:
+    """A context of its own, so that closing it frees all that was made in it. Addresses are the device's."""
+
+    def __init__(self, ordinal: int) -> None:
+        try:
+            call("cuInit", 0)
+            device = _get(c_int, "cuDeviceGet", ordinal)
+            self._context = _get(c_void_p, "cuCtxCreate_v2", 0, device)
+        except CudaError as error:
+            raise InputError(f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu") from error
+        call("cuDeviceGetName", name := ctypes.create_string_buffer(128), len(name), device)
+        major, minor = (_get(c_int, "cuDeviceGetAttribute", key, device).value for key in (_COMPUTE_MAJOR, _COMPUTE_MINOR))
+        self.name, self.arch = name.value.decode(), f"sm_{major}{minor}"
+        self.stream = _get(c_void_p, "cuStreamCreate", 0)
+
+    @property
+    def target(self) -> str:
+        return f"CUDA-{self.arch}"
+
+    def activate(self) -> None:
+        call("cuCtxSetCurrent", self._context)
+
+    def close(self) -> None:
+        call("cuCtxDestroy_v2", self._context)
+
+    def synchronize(self) -> None:
+        call("cuStreamSynchronize", self.stream)
+
+    def allocate(self, size: int) -> int:
+        return int(_get(c_uint64, "cuMemAlloc_v2", c_size_t(max(size, 1))).value)
+
+    def free(self, address: int) -> None:
+        call("cuMemFree_v2", c_uint64(address))
+
+    def zero(self, address: int, size: int) -> None:
+        call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), self.stream)
+
+    def upload(self, address: int, data: Bytes) -> None:
+        call("cuMemcpyHtoDAsync_v2", c_uint64(address), c_void_p(address_of(data)), c_size_t(data.size), self.stream)
+
+    def download(self, address: int, size: int) -> Bytes:
+        data = np.empty(size, np.uint8)
+        self.synchronize()
+        call("cuMemcpyDtoH_v2", c_void_p(address_of(data)), c_uint64(address), c_size_t(size))
+        return data
+
+    def allocate_mapped(self, size: int) -> tuple[Bytes, int]:
+        """Host memory, and the address at which kernels see it. The array dies with the context."""
+        host = _get(c_void_p, "cuMemHostAlloc", c_size_t(size), _MAPPED)
+        array = np.frombuffer((ctypes.c_uint8 * size).from_address(host.value), np.uint8)
+        return array, int(_get(c_uint64, "cuMemHostGetDevicePointer_v2", host, 0).value)
+
+    def register(self, buffer: Bytes) -> int:
+        """Lets kernels read existing host memory, at the address returned."""
+        host = c_void_p(address_of(buffer))
+        call("cuMemHostRegister_v2", host, c_size_t(buffer.size), _MAPPED)
+        return int(_get(c_uint64, "cuMemHostGetDevicePointer_v2", host, 0).value)
+
+    def unregister(self, buffer: Bytes) -> None:
+        call("cuMemHostUnregister", c_void_p(address_of(buffer)))
+
+    def load(self, code: bytes, name: str) -> tuple[c_void_p, c_void_p]:
+        """The module, and its kernel."""
+        module = _get(c_void_p, "cuModuleLoadData", code)
+        return module, _get(c_void_p, "cuModuleGetFunction", module, name.encode())
+
+    def unload(self, module: c_void_p) -> None:
+        call("cuModuleUnload", module)
+
+    def time(self, graph: Graph) -> float:
+        """The seconds that the graph takes on the device, from the end of the work before it."""
+        start, end = (_get(c_void_p, "cuEventCreate", 0) for _ in range(2))
+        call("cuEventRecord", start, self.stream)
+        graph.launch(self.stream)
+        call("cuEventRecord", end, self.stream)
+        self.synchronize()
+        milliseconds = float(_get(ctypes.c_float, "cuEventElapsedTime", start, end).value)
+        for event in (start, end):
+            call("cuEventDestroy_v2", event)
+        return milliseconds / 1000

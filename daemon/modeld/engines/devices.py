@@ -1,0 +1,55 @@
+"""From what the user asked for to an engine and a device."""
+
+import platform
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from modeld.core.errors import InputError
+from modeld.engines.base import EngineName, EngineOptions
+from modeld.engines.cuda import driver
+from modeld.engines.processes import core_count
+
+_DEVICE_FILES = {"AMD": "/dev/kfd", "QCOM": "/dev/kgsl-3d0"}
+
+
+class Target(NamedTuple):
+    engine: EngineName
+    device: str
+    """As tinygrad names it."""
+
+    @property
+    def cuda_ordinal(self) -> int | None:
+        kind, _, ordinal = self.device.partition(":")
+        return int(ordinal or 0) if kind == "CUDA" else None
+
+
+def choose_target(options: EngineOptions) -> Target:
+    device = options.device.upper().removesuffix(":0")
+    kind, _, ordinal = device.partition(":")
+    if not kind.isalpha() or (ordinal and not ordinal.isdecimal()):
+        raise InputError(f"{options.device!r} is not a device; write auto, cpu, cuda, cuda:1 or another of tinygrad's")
+    if options.engine == "onnxruntime":
+        if device not in ("AUTO", "CPU"):
+            raise InputError(f"the onnxruntime engine runs only on the CPU; use --engine tinygrad for {options.device}")
+        return Target("onnxruntime", "CPU")
+    if device == "AUTO":
+        device = _first_gpu() or "CPU"
+    return Target("onnxruntime" if device == "CPU" and options.engine == "auto" else "tinygrad", device)
+
+
+def hardware_name(target: Target) -> str:
+    if target.cuda_ordinal is not None:
+        with closing(driver.Gpu(target.cuda_ordinal)) as gpu:
+            return gpu.name
+    if target.device != "CPU":
+        return target.device
+    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{core_count()} cores of {names[0] if names else platform.machine()}"
+
+
+def _first_gpu() -> str | None:
+    if driver.device_count():
+        return "CUDA"
+    return next((name for name, file in _DEVICE_FILES.items() if Path(file).exists()), None)

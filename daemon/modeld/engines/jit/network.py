@@ -1,0 +1,136 @@
+"""An ONNX graph as lazy tensors.
+
+tinygrad supplies the operators. Walking the graph here adds this: constants are folded in NumPy, so a GPU host needs
+no C compiler; slices are taken early; weights are stored in the order that kernels read them; and each matrix
+product gets a kernel of its own, with plain inputs, and with its bias, activation and residual fused in.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from tinygrad import Tensor
+
+from modeld.core.errors import InputError, first_line
+from modeld.engines.jit import internals
+from modeld.engines.jit.sliceable import Sliceable
+from modeld.models.graph import attributes_of, constants_of
+
+Upload = Callable[[NDArray[Any]], Tensor]
+Value = Sliceable | NDArray[Any]
+
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_VIEWS = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_CHANNELS_LAST = (0, 2, 3, 1)
+
+
+class Graph:
+    def __init__(self, model: onnx.ModelProto, upload: Upload) -> None:
+        self.proto, self.constants = model.graph, constants_of(model.graph)
+        self._upload = upload
+        self._opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 1)
+        self._uploaded: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._stored = _stored_values(model.graph)
+
+    def __call__(self, inputs: Mapping[str, Sliceable]) -> Callable[[str], Sliceable]:
+        """Returns the look-up of any value by name."""
+        values: dict[str, Value] = {**self.constants, **{name: self._placed(name, x) for name, x in inputs.items()}}
+        for node in self.proto.node:
+            if node.output[0] in self.constants:
+                continue
+            try:
+                results = self._evaluate(node, values)
+            except (NotImplementedError, TypeError, ValueError, LookupError, RuntimeError) as error:
+                raise InputError(f"tinygrad cannot run its {node.op_type} node {node.name}: {first_line(error)}") from error
+            for name, result in zip(node.output, results, strict=False):
+                values[name] = self._placed(name, result) if isinstance(result, Sliceable) else result
+        return lambda name: self._lazy(name, values[name])
+
+    def _evaluate(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
+        given, attributes = {name: values[name] for name in node.input if name}, attributes_of(node)
+        if node.op_type == "Shape":
+            return [np.array(given[node.input[0]].shape[attributes.get("start") : attributes.get("end")], np.int64)]
+        if not any(isinstance(value, Sliceable) for value in given.values()):
+            from onnx.reference import ReferenceEvaluator  # slow to import, and many graphs have nothing to fold
+
+            return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)))
+
+        if node.op_type == "Split":
+            attributes.setdefault("num_outputs", len(node.output))
+        operator = partial(internals.onnx_operator(node.op_type, self._opset), **attributes)
+        arguments = [self._argument(node, position, values) for position in range(len(node.input))]
+        if moved := _moved(node.op_type, arguments, attributes, operator):
+            return [moved]
+        result = operator(*(x.whole() if isinstance(x, Sliceable) else x for x in arguments))
+        return [Sliceable.of(tensor) for tensor in (result if isinstance(result, tuple) else (result,))]
+
+    def _argument(self, node: onnx.NodeProto, position: int, values: Mapping[str, Value]) -> Any:
+        if not (name := node.input[position]):
+            return None
+        if isinstance(value := values[name], np.ndarray) and internals.wants_python(node.op_type, position, value):
+            return value.tolist()
+        return self._lazy(name, value, _weight_order(node, value.shape) if position == 1 else ())
+
+    def _lazy(self, name: str, value: Value, order: tuple[int, ...] = ()) -> Sliceable:
+        if isinstance(value, Sliceable):
+            return value
+        if not value.ndim:
+            return Sliceable.of(Tensor(value))  # a literal in the kernel
+        order = order or tuple(range(value.ndim))
+        if (name, order) not in self._uploaded:
+            self._uploaded[name, order] = self._upload(np.ascontiguousarray(value.transpose(order)))
+        return Sliceable.of(self._uploaded[name, order].permute(np.argsort(order).tolist()))
+
+    def _placed(self, name: str, value: Sliceable) -> Sliceable:
+        if name not in self._stored:
+            return value
+        if self._stored[name] and len(value.shape) == 4:
+            return Sliceable.of(value.whole().permute(_CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))
+        return Sliceable.of(value.whole().contiguous())
+
+
+def _moved(op: str, arguments: list[Any], attributes: dict[str, Any], operator: Callable[..., Tensor]) -> Sliceable | None:
+    """The result of an operator that slicing can pass through."""
+    value: Sliceable = arguments[0]
+    match op, arguments[1:]:
+        case "Concat", _:
+            return Sliceable.joined(arguments, attributes["axis"])
+        case (("Cast" | "Identity"), _):
+            return value.mapped(operator)
+        case "Gather", [int(index)]:
+            return value.selected(attributes.get("axis", 0), index)
+        case "Slice", [list(starts), list(stops), *rest]:
+            axes, steps = [*rest, None, None][:2]
+            if min(steps or [1]) > 0:
+                for axis, *cut in zip(axes or range(len(starts)), starts, stops, steps or [1] * len(starts), strict=True):
+                    value = value.sliced(axis, slice(*cut))
+                return value
+    return None
+
+
+def _stored_values(graph: onnx.GraphProto) -> dict[str, bool]:
+    """The values that get a buffer, and for each whether a convolution reads it."""
+    producers = {node.output[0]: node for node in graph.node}
+
+    def source(name: str) -> str:
+        while name in producers and producers[name].op_type in _VIEWS:
+            name = producers[name].input[0]
+        return name
+
+    stored = {source(name): False for node in graph.node if node.op_type in ("Gemm", "MatMul") for name in node.input[:2]}
+    # Heads that were fused into their concatenation would all run in each of its threads.
+    joined = (source(name) for node in graph.node if node.op_type == "Concat" for name in node.input)
+    stored |= {name: False for name in joined if name in producers and producers[name].op_type not in ("Cast", "Concat")}
+    return stored | {node.input[0]: True for node in graph.node if node.op_type == "Conv"}
+
+
+def _weight_order(node: onnx.NodeProto, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The order of axes that puts neighbouring reads side by side in memory."""
+    if node.op_type == "Conv" and len(shape) == 4:
+        return (1, 2, 3, 0) if shape[1] == 1 else _CHANNELS_LAST
+    if node.op_type in _PRODUCTS and len(shape) == 2 and not attributes_of(node).get("transB"):
+        return (1, 0)
+    return ()

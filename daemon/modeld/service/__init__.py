@@ -1,0 +1,1 @@
+"""The daemon: a loop that owns the sockets, and a worker that owns the model."""

@@ -1,0 +1,94 @@
+"""What the loop and a worker say to each other.
+
+Steps use shared memory and two eventfds, and serialise nothing. All else goes over a socket pair, pickled: both ends
+are the same program.
+"""
+
+import mmap
+import os
+import pickle
+import socket
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from modeld.bus.visionipc import MAX_BUFFERS, StreamBuffers
+from modeld.core.arrays import Floats
+from modeld.core.errors import ModeldError
+from modeld.core.inputs import StepInputs
+from modeld.engines.base import EngineOptions
+from modeld.models.contract import Contract
+
+REQUEST = struct.Struct("=4q")
+"""The stream and buffer of the main frame, then of the extra frame."""
+REPLY = struct.Struct("=2q")
+"""When the engine started and finished, in monotonic nanoseconds."""
+
+_MAX_MESSAGE_BYTES = 1 << 17
+
+
+@dataclass(frozen=True)
+class Load:
+    model: Path
+    options: EngineOptions
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Comes with the descriptor of the mailbox."""
+
+    contract: Contract
+    description: str
+    step_s: float
+
+
+@dataclass(frozen=True)
+class Map:
+    """Comes with the stream's descriptors."""
+
+    buffers: StreamBuffers
+
+
+class Attach:
+    """The streams sent since the last one replace all before them. The worker answers with the same."""
+
+
+class Reset:
+    """Empties the history. The worker answers with the same."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: ModeldError
+
+
+Message = Load | Ready | Map | Attach | Reset | Failed
+
+
+def send(peer: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
+    socket.send_fds(peer, [pickle.dumps(message)], descriptors)
+
+
+def receive(peer: socket.socket) -> tuple[Message | None, list[int]]:
+    """None once the peer is gone."""
+    try:
+        data, descriptors, _, _ = socket.recv_fds(peer, _MAX_MESSAGE_BYTES, MAX_BUFFERS)
+    except ConnectionError:
+        return None, []
+    return pickle.loads(data) if data else None, descriptors
+
+
+class Mailbox:
+    """One step's request, reply, inputs and output."""
+
+    def __init__(self, descriptor: int, output_size: int) -> None:
+        header = REQUEST.size + REPLY.size
+        os.ftruncate(descriptor, size := header + 4 * (StepInputs.SIZE + output_size))
+        memory = memoryview(mmap.mmap(descriptor, size))
+        floats = np.frombuffer(memory[header:], np.float32)
+        self.request, self.reply = memory[: REQUEST.size], memory[REQUEST.size : header]
+        self.inputs = StepInputs(floats[: StepInputs.SIZE])
+        self.output: Floats = floats[StepInputs.SIZE :]

@@ -1,0 +1,82 @@
+"""Keeps the `World` current, and keeps that work out of a frame's latency.
+
+Services that the network needs are read as they arrive, between frames. The others arrive at up to 100 Hz, so they
+are read once per frame, while the worker is busy.
+"""
+
+import logging
+import threading
+
+import zmq
+
+from modeld.bus.inputs import INPUT_SERVICES, apply_car_params, apply_event
+from modeld.bus.params import Params
+from modeld.bus.sockets import Socket, Sockets, receive
+from modeld.core.errors import first_line
+from modeld.core.inputs import World
+from modeld.service.logs import repeats
+from modeld.settings import Settings
+from modeld_msgs import MessageError
+
+_PER_FRAME = ("carState", "carControl", "roadCameraState")
+_PARAMS_INTERVAL_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class Listener:
+    def __init__(self, sockets: Sockets, poller: zmq.Poller, settings: Settings) -> None:
+        self.world = World(calibration=settings.calibration, longitudinal_delay_s=settings.longitudinal_delay)
+        self._poller = poller
+        ignored = ("liveCalibration",) if settings.calibration else ()
+        self._services = {sockets.subscriber(name): name for name in INPUT_SERVICES if name not in ignored}
+        self._per_frame = [subscriber for subscriber, name in self._services.items() if name in _PER_FRAME]
+        # The first camera state names the sensor, which the first warp needs.
+        for subscriber, name in self._services.items():
+            if name not in _PER_FRAME or name == "roadCameraState":
+                poller.register(subscriber, zmq.POLLIN)
+
+        self._params, self._closed = Params(settings.params_root), threading.Event()
+        self._car_params: bytes | None = None
+        if not self._read_car_params():
+            log.info(
+                "no CarParams in %s; until there are, the longitudinal delay is taken to be %g s",
+                *(self._params.folder, self.world.longitudinal_delay_s),
+            )
+        threading.Thread(target=self._watch_car_params, daemon=True).start()  # the loop never waits on a disk
+
+    def arrived(self, subscriber: Socket) -> None:
+        self._read(subscriber)
+        if subscriber in self._per_frame:
+            self._poller.unregister(subscriber)
+
+    def sample(self) -> None:
+        for subscriber in self._per_frame:
+            self._read(subscriber)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _read(self, subscriber: Socket) -> None:
+        if (data := receive(subscriber)) is not None:
+            service = self._services[subscriber]
+            try:
+                apply_event(self.world, service, data)
+            except MessageError as error:
+                log.warning("ignoring a %s message: %s", service, error, extra=repeats(service))
+
+    def _watch_car_params(self) -> None:
+        while not self._closed.wait(_PARAMS_INTERVAL_S):
+            self._read_car_params()
+
+    def _read_car_params(self) -> bool:
+        try:
+            previous, self._car_params = self._car_params, self._params.get("CarParams")
+            if self._car_params is None or self._car_params == previous:
+                return False
+            apply_car_params(self.world, self._car_params)
+        except (OSError, MessageError) as error:
+            log.warning("ignoring CarParams in %s: %s", self._params.folder, first_line(error), extra=repeats("params"))
+            return False
+        log.info("CarParams gives a longitudinal delay of %.3g s", self.world.longitudinal_delay_s)
+        return True

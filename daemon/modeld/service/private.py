@@ -1,0 +1,45 @@
+"""A daemon of one's own, on a bus that cannot meet a live one."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from modeld.engines.processes import die_with_parent
+from modeld.settings import Settings
+from modeld_msgs import Bus
+
+_STOP_S = 10
+
+
+@contextmanager
+def private_daemon(
+    settings: Settings, model: Path, command: Sequence[str] = ("modeld", "run"), log: int | None = None
+) -> Iterator[tuple[subprocess.Popen[bytes], Bus]]:
+    """It takes the engine's settings and no others. `command` is a module and its arguments."""
+    with tempfile.TemporaryDirectory(prefix="modeld-") as folder:
+        bus = Bus(f"ipc://{folder}")
+        ours = {"model": model, "bus": bus.address, "params_root": folder}
+        ours |= {key: getattr(settings, key) for key in ("engine", "device", "zero_copy", "home")}
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("MODELD_")}
+        environment |= {f"MODELD_{key.upper()}": str(value) for key, value in ours.items()}
+        daemon = subprocess.Popen(
+            [sys.executable, "-P", "-m", *command],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stderr=log,
+            preexec_fn=lambda: die_with_parent(signal.SIGTERM),
+        )
+        try:
+            yield daemon, bus
+        finally:
+            daemon.terminate()
+            try:
+                daemon.wait(_STOP_S)
+            except subprocess.TimeoutExpired:
+                daemon.kill()
+                daemon.wait()
