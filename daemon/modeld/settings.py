@@ -11,8 +11,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from modeld.bus.params import default_root
 from modeld.core.errors import InputError
-from modeld.core.geometry import Optics
 from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S
+from modeld.core.optics import Optics
 from modeld.engines.base import EngineName, EngineOptions
 from modeld_msgs import SERVICES, Bus
 

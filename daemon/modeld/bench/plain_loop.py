@@ -47,7 +47,7 @@ class _PerHeadDecoder(Decoder):
         heads = {name: raw[at.start : at.stop] for name, at in self._heads.items()}
 
         def sigmoid(name: str) -> Floats:
-            return 1 / (1 + np.exp(np.minimum(-heads[name], 11)))
+            return np.asarray(1 / (1 + np.exp(np.minimum(-heads[name], 11))))
 
         def softmax(name: str) -> Floats:
             rows = heads[name].reshape(-1, 8)
@@ -89,7 +89,11 @@ def _plain(value: Any, given: Mapping[str, float]) -> Any:
         return {name: _plain(child, given) for name, child in value.items()}
     if isinstance(value, Given):
         return int(number) if isinstance(number := given[value.name], int) and not isinstance(number, bool) else number
-    return [_plain(child, given) for child in value] if value and isinstance(value, list) and isinstance(value[0], dict) else value
+    return (
+        [_plain(child, given) for child in value]
+        if value and isinstance(value, list) and isinstance(value[0], dict)
+        else value
+    )
 
 
 def _serve(settings: Settings, sockets: Sockets) -> None:
@@ -108,7 +112,9 @@ def _serve(settings: Settings, sockets: Sockets) -> None:
     messages, images = Messages(pipeline.decoder.positions), {}
 
     def attach(streams: Sequence[StreamBuffers]) -> None:
-        images.update({buffers.stream: [Image(pixels, buffers.layout) for pixels in buffers.map()] for buffers in streams})
+        images.update(
+            {buffers.stream: [Image(pixels, buffers.layout) for pixels in buffers.map()] for buffers in streams}
+        )
 
     cameras.start(attach)
     streams = {subscriber: stream for stream, subscriber in cameras.sockets.items()}

@@ -21,7 +21,9 @@ class PlainStep:
     def __init__(self, contract: Contract, layout: Nv12) -> None:
         (self._network,) = contract.networks
         self._layout, self._size = layout, contract.image_size
-        self._runner = stock_runner(str(self._network.path), constants_of(load_graph(self._network, float32=False).graph))
+        self._runner = stock_runner(
+            str(self._network.path), constants_of(load_graph(self._network, float32=False).graph)
+        )
         self._packed = np.zeros((2, layout.used_bytes), np.uint8)
         self._inputs = StepInputs()
         self._inputs.warps[:] = np.eye(3)
@@ -78,7 +80,10 @@ class PlainStep:
             x = Tensor.arange(0, 2 * columns, scale).float().reshape(1, -1)
             y = Tensor.arange(0, 2 * rows, scale).float().reshape(-1, 1)
             a, b, c = (matrix[row, 0] * x + matrix[row, 1] * y + matrix[row, 2] for row in range(3))
-            u, v = ((n / c / scale).round().clip(0, size // scale - 1).int() for n, size in ((a, layout.width), (b, layout.height)))
+            u, v = (
+                (n / c / scale).round().clip(0, size // scale - 1).int()
+                for n, size in ((a, layout.width), (b, layout.height))
+            )
             return v * layout.stride + u * step
 
         luma, chroma = frame[offsets(1, 1)], layout.uv_offset + offsets(2, 2)

@@ -39,7 +39,9 @@ def benchmark(settings: Settings, model: Path, frames: int, *, plain: bool) -> d
     theirs = _measure("the plain loop", ["modeld.bench.plain_loop"], settings, model, frames)
     difference = np.linalg.norm(np.subtract(ours.last_output, theirs.last_output)) / np.linalg.norm(theirs.last_output)
     if not difference < _MAX_DIFFERENCE:
-        raise ModeldError(f"the two loops' outputs differ by {difference:.1%}, so their times cannot be compared; please report this")
+        raise ModeldError(
+            f"the two loops' outputs differ by {difference:.1%}, so their times cannot be compared; please report this"
+        )
     speedup = np.median(theirs.samples_s["latency"]) / np.median(ours.samples_s["latency"])
     return report | {"plain": _summary(theirs), "output_difference": float(difference), "speedup": float(speedup)}
 

@@ -70,7 +70,9 @@ class CameraServer:
             shared = self._streams[Stream(request)]
             layout, lengths = shared.layout, (shared.length, shared.length + FRAME_ID.size)
             records = [
-                RECORD.pack(*lengths, layout.width, layout.height, layout.stride, layout.uv_offset, shared.server_id, index)
+                RECORD.pack(
+                    *lengths, layout.width, layout.height, layout.stride, layout.uv_offset, shared.server_id, index
+                )
                 for index in range(len(shared.descriptors))
             ]
             socket.send_fds(client, records, shared.descriptors)

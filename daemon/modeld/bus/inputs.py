@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import capnp
+import numpy as np
 
+from modeld.core.geometry import VIEW_FROM_DEVICE, Pinhole, euler_angles
 from modeld.core.inputs import World
 from modeld_msgs import MessageError, decode, decode_car_params, schema, service_of
 
@@ -24,6 +26,9 @@ def _enum_name(value: Any, enum: Any) -> str:
 
 
 def _calibration(message: Any) -> Fields:
+    if not message.rpyCalib and len(message.extrinsicMatrix) == 12:  # before mid 2019
+        view_from_road = np.reshape([_finite(x, "extrinsicMatrix") for x in message.extrinsicMatrix], (3, 4))[:, :3]
+        return {"calibration": euler_angles(VIEW_FROM_DEVICE.T @ view_from_road * (1, -1, -1))}
     if len(message.rpyCalib) != 3:
         raise MessageError(f"its rpyCalib has {len(message.rpyCalib)} values, not 3")
     return {"calibration": tuple(_finite(angle, "rpyCalib") for angle in message.rpyCalib)}
@@ -51,6 +56,15 @@ def _device(message: Any) -> Fields:
     return {} if device_type == "unknown" else {"device_type": device_type}
 
 
+def _optics(message: Any) -> Fields:
+    def pinhole(camera: Any) -> Pinhole:
+        if not all(0 < focal < math.inf for focal in (camera.focalX, camera.focalY)):
+            raise MessageError("its focal lengths are not positive numbers")
+        return Pinhole(camera.width, camera.height, camera.focalX, camera.focalY, camera.width / 2, camera.height / 2)
+
+    return {"declared_cameras": tuple((camera.stream, pinhole(camera)) for camera in message.cameras)}
+
+
 def _car_params(message: Any) -> Fields:
     return {"longitudinal_delay_s": _finite(message.longitudinalActuatorDelay, "longitudinalActuatorDelay")}
 
@@ -64,6 +78,7 @@ _READERS: dict[str, Callable[[Any], Fields]] = {
     "liveDelay": lambda message: {"lateral_delay_s": _finite(message.lateralDelay, "lateralDelay")},
     "driverMonitoringState": lambda message: {"right_hand_drive": message.isRHD},
     "carParams": _car_params,
+    "modeldOptics": _optics,
 }
 INPUT_SERVICES = tuple(_READERS)
 _OLD_SLOTS = {"driverMonitoringStateDEPRECATED": "driverMonitoringState"}

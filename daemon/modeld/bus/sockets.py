@@ -61,7 +61,9 @@ class Sockets:
             if error.errno == errno.EADDRINUSE:
                 remedy = "stop the process that has it, or give the service another port in the `ports` setting"
                 raise ModeldError(f"cannot publish {service}: {endpoint} is in use; {remedy}") from error
-            raise InputError(f"cannot publish {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus") from error
+            raise InputError(
+                f"cannot publish {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus"
+            ) from error
         self._files += [path] if path else []
         return publisher
 
@@ -73,7 +75,9 @@ class Sockets:
         try:
             subscriber.connect(endpoint)
         except zmq.ZMQError as error:
-            raise InputError(f"cannot subscribe to {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus") from error
+            raise InputError(
+                f"cannot subscribe to {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus"
+            ) from error
         return subscriber
 
     def _open(self, kind: int) -> Socket:

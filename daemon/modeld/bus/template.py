@@ -74,7 +74,9 @@ class Template:
             elif isinstance(value, np.integer):
                 self._moves.append((at.data // 4 + slot.offset, int(value)))
             elif isinstance(value, Given) and slot.type.which() == "bool":
-                self._flags.append((value.name, at.data + slot.offset // 8, 1 << slot.offset % 8, slot.defaultValue.bool))
+                self._flags.append(
+                    (value.name, at.data + slot.offset // 8, 1 << slot.offset % 8, slot.defaultValue.bool)
+                )
             elif isinstance(value, Given):
                 number = struct.Struct(_FORMATS[str(slot.type.which())])
                 self._numbers.append((value.name, number, at.data + number.size * slot.offset))

@@ -26,7 +26,9 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
 ) -> None:
     """The inference daemon of an openpilot-style driving stack. Research software: not for driving a car."""
 
@@ -40,5 +42,7 @@ def main() -> None:
             logging.getLogger(__name__).error("%s", error)
             sys.exit(error.exit_code)
         except OSError as error:  # a full disk or a forbidden folder, wherever it was met
-            logging.getLogger(__name__).error("%s%s", f"{error.filename}: " if error.filename else "", error.strerror or error)
+            logging.getLogger(__name__).error(
+                "%s%s", f"{error.filename}: " if error.filename else "", error.strerror or error
+            )
             sys.exit(1)

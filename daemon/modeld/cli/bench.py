@@ -38,7 +38,9 @@ def _table(report: dict[str, Any]) -> str:
         row("", list(loops)),
         row("", [f"{'p50':>8}{'p99':>8}{'max':>8}"] * len(loops)),
         *(
-            row(name.replace("_", " "), ["".join(f"{ms:8.3f}" for ms in loop[name].values()) for loop in loops.values()])
+            row(
+                name.replace("_", " "), ["".join(f"{ms:8.3f}" for ms in loop[name].values()) for loop in loops.values()]
+            )
             for name in MEASURES
         ),
         row("frames over 50 ms", [str(loop["late_frames"]) for loop in loops.values()]),

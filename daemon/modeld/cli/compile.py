@@ -15,9 +15,13 @@ log = logging.getLogger(__name__)
 
 def compile(
     model: Annotated[str, Argument(metavar="M", help=MODEL_HELP)],
-    tune: Annotated[bool, Option("--tune", help="First search for faster kernels. Stop it at any time; it resumes.")] = False,
+    tune: Annotated[
+        bool, Option("--tune", help="First search for faster kernels. Stop it at any time; it resumes.")
+    ] = False,
     trials: Annotated[int, Option(min=1, help="Candidates to try for each kernel.")] = 150,
-    ignore_shipped: Annotated[bool, Option("--ignore-shipped", help="Also search kernels with shipped results.")] = False,
+    ignore_shipped: Annotated[
+        bool, Option("--ignore-shipped", help="Also search kernels with shipped results.")
+    ] = False,
     engine: Engine = None,
     device: Device = None,
     config: Config = None,
@@ -40,13 +44,17 @@ def _tune(contract: Contract, options: EngineOptions, trials: int, *, again: boo
     from modeld.engines.jit.toolchain import prepare_tinygrad
 
     if choose_target(options).engine != "tinygrad":
-        raise InputError("--tune searches tinygrad's kernels, but the engine here is onnxruntime; add --engine tinygrad")
+        raise InputError(
+            "--tune searches tinygrad's kernels, but the engine here is onnxruntime; add --engine tinygrad"
+        )
     prepare_tinygrad(options.home)
     from modeld.engines.tuning import Tuning
 
     tuning = Tuning(contract, options, again=again)
     done = tuning.total - tuning.remaining
-    log.info("%d of %d kernels are left to search; results go to %s", tuning.remaining, tuning.total, tuning.winners.path)
+    log.info(
+        "%d of %d kernels are left to search; results go to %s", tuning.remaining, tuning.total, tuning.winners.path
+    )
     with progress_bar() as bar:
         task = bar.add_task("searching", total=tuning.total, completed=done)
         for count, tuned in enumerate(tuning.run(trials), done + 1):

@@ -1,1 +1,53 @@
-def feed() -> None: ...
+import logging
+from contextlib import closing
+from itertools import cycle
+from typing import Annotated
+
+from typer import Option
+
+from modeld.cli import options
+from modeld.cli.terminal import progress_bar
+
+log = logging.getLogger(__name__)
+
+
+def feed(
+    sources: options.Sources,
+    size: Annotated[
+        str | None, Option(metavar="WxH", help="Rescale the frames, and pad them as a comma device does.")
+    ] = None,
+    loop: Annotated[bool, Option("--loop", help="Start again at the end.")] = False,
+    frames: options.Frames = None,
+    fov: options.Fov = None,
+    focal: options.Focal = None,
+    pitch: options.Pitch = None,
+    yaw: options.Yaw = None,
+    speed: options.Speed = None,
+    bus: options.BusAddress = None,
+    config: options.Config = None,
+) -> None:
+    """Play recordings, videos, a webcam (/dev/video0) or a stream URL onto the bus in real time."""
+    from setproctitle import setproctitle
+
+    from modeld.bus.sockets import Sockets
+    from modeld.replay.drives import ticks_of
+    from modeld.replay.feed import Feeder
+    from modeld.replay.notes import Notes
+    from modeld.replay.sources import find_drives
+    from modeld.replay.ticks import Footage
+
+    settings, notes = options.settings_from(config, bus=bus), Notes()
+    footage = Footage(
+        fov, focal, pitch, yaw, speed, options.parse_size(size) if size else None, options.parse_frames(frames)
+    )
+    drives = find_drives(sources, notes)
+    setproctitle("modeld.feed")
+    with Sockets(settings.endpoints) as sockets, progress_bar() as bar:
+        feeder, task = Feeder(sockets, padded=size is not None), bar.add_task("", total=None)
+        for drive in cycle(drives) if loop else drives:
+            count = 0
+            with closing(ticks_of(drive, footage, notes)) as ticks, closing(feeder.play(ticks)) as played:
+                for count, tick in enumerate(played, 1):
+                    total = tick.expected_frames and tick.expected_frames * len(drive.names)
+                    bar.update(task, description=tick.segment, completed=count, total=total)
+            log.info("played %d frames of %s", count, ", ".join(drive.names))

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from modeld.core.errors import InputError
 from modeld.settings import Settings, load_settings
@@ -16,8 +16,18 @@ Config = Annotated[Path | None, Option(envvar="MODELD_CONFIG", metavar="FILE", h
 Model = Annotated[str | None, Option(metavar="M", help=MODEL_HELP)]
 Engine = Annotated[str | None, Option(metavar="NAME", help="auto (the default), tinygrad or onnxruntime.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="auto (the default), cpu, cuda, or any tinygrad device.")]
-BusAddress = Annotated[str | None, Option("--bus", metavar="ADDRESS", help="tcp://127.0.0.1 (the default) or ipc:///FOLDER.")]
+BusAddress = Annotated[
+    str | None, Option("--bus", metavar="ADDRESS", help="tcp://127.0.0.1 (the default) or ipc:///FOLDER.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+Sources = Annotated[list[str], Argument(metavar="SOURCE...", help="Segments, routes, folders of them, or videos.")]
+Fov = Annotated[float | None, Option(metavar="DEGREES", help="The camera's horizontal field of view.")]
+Focal = Annotated[float | None, Option(metavar="PX", help="Or its focal length, in the video's own pixels.")]
+Pitch = Annotated[float | None, Option(metavar="RAD", help="Positive if the horizon is above the picture's centre.")]
+Yaw = Annotated[float | None, Option(metavar="RAD", help="Positive if the road vanishes right of the centre.")]
+Speed = Annotated[float | None, Option(metavar="M/S", help="The car's speed.")]
+Frames = Annotated[str | None, Option(metavar="FIRST:STOP", help="Only these frame ids. A plain video's start at 0.")]
 
 
 def settings_from(config: Path | None, **flags: Any) -> Settings:
@@ -34,3 +44,11 @@ def parse_size(text: str) -> tuple[int, int]:
     if not (match := re.fullmatch(r"(\d{1,5})[xX](\d{1,5})", text.strip())):
         raise InputError(f"{text!r} is not a size; write WIDTHxHEIGHT, such as 1928x1208")
     return int(match[1]), int(match[2])
+
+
+def parse_frames(text: str | None) -> range:
+    if not (match := re.fullmatch(r"(\d{0,10}):(\d{0,10})", (text or ":").strip())):
+        raise InputError(f"{text!r} is not a range of frame ids; write FIRST:STOP, such as 100:400 or :200")
+    if not (frames := range(int(match[1] or 0), int(match[2] or 2**32))):
+        raise InputError(f"--frames {text} is empty; STOP must be above FIRST")
+    return frames

@@ -11,7 +11,8 @@ def run(
     device: Device = None,
     bus: BusAddress = None,
     calibration: Annotated[
-        str | None, Option(metavar="ROLL,PITCH,YAW", help="A fixed calibration in radians, in place of liveCalibration.")
+        str | None,
+        Option(metavar="ROLL,PITCH,YAW", help="A fixed calibration in radians, in place of liveCalibration."),
     ] = None,
     focal: Annotated[float | None, Option(metavar="PX", help="The narrow camera's focal length.")] = None,
     wide_focal: Annotated[float | None, Option(metavar="PX", help="The wide camera's focal length.")] = None,
@@ -23,7 +24,14 @@ def run(
     from modeld.service import loop
 
     settings = settings_from(
-        config, model=model, engine=engine, device=device, bus=bus, calibration=calibration, focal=focal, wide_focal=wide_focal
+        config,
+        model=model,
+        engine=engine,
+        device=device,
+        bus=bus,
+        calibration=calibration,
+        focal=focal,
+        wide_focal=wide_focal,
     )
     setproctitle("modeld")
     loop.run(settings, model_path(settings))

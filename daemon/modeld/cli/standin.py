@@ -5,7 +5,9 @@ from typer import Argument, Option
 
 
 def standin(
-    kind: Annotated[Literal["small", "tiny"], Argument(help="small is the real 30 M network; tiny only has its interface.")],
+    kind: Annotated[
+        Literal["small", "tiny"], Argument(help="small is the real 30 M network; tiny only has its interface.")
+    ],
     out: Annotated[Path, Option(metavar="PATH", help="The ONNX file to write.")],
     stateful: Annotated[bool, Option("--stateful/--stateless", help="Whether the graph keeps its own history.")] = True,
     seed: Annotated[int, Option(min=0, help="Chooses the weights.")] = 0,

@@ -46,7 +46,9 @@ class ConfidenceMeter:
         if frame_id % self._SAMPLE_EVERY_FRAMES == 0:
             engaged = [(1 - gas) * (1 - brake) * (1 - steer) for gas, brake, steer in disengage[:3].T.tolist()]
             before = [1.0, *engaged[:-1]]
-            self._samples.appendleft([1 - now / was if was else math.nan for now, was in zip(engaged, before, strict=True)])
+            self._samples.appendleft(
+                [1 - now / was if was else math.nan for now, was in zip(engaged, before, strict=True)]
+            )
             self._confidence = self._classify(sum(sample[age] for age, sample in enumerate(self._samples)) / 5)
         return self._confidence
 

@@ -72,21 +72,6 @@ def camera_set(device_type: str, sensor: str, width: int, height: int) -> Camera
     return next((known for known in (OS, NEO) if known.narrow.width * height == known.narrow.height * width), AR_OX)
 
 
-@dataclass(frozen=True)
-class Optics:
-    """What the user says about the cameras. Focal lengths are in pixels of the frames as they arrive."""
-
-    focal_px: float | None = None
-    wide_focal_px: float | None = None
-
-    def pinhole(self, stream: Stream, width: int, height: int, device_type: str, sensor: str) -> Pinhole:
-        wide = stream is Stream.WIDE
-        if focal_px := self.wide_focal_px if wide else self.focal_px:
-            return Pinhole.centred(width, height, focal_px)
-        cameras = camera_set(device_type, sensor, width, height)
-        return (cameras.wide if wide else cameras.narrow).scaled(width, height)
-
-
 def rotation(rpy: Rpy) -> Doubles:
     """From the calibrated frame to the device's."""
     (cr, sr), (cp, sp), (cy, sy) = ((math.cos(angle), math.sin(angle)) for angle in rpy)
@@ -96,11 +81,17 @@ def rotation(rpy: Rpy) -> Doubles:
     return np.asarray(yaw @ pitch @ roll)
 
 
+def euler_angles(matrix: Doubles) -> Rpy:
+    """The inverse of `rotation`."""
+    pitch = -math.asin(min(max(matrix[2, 0], -1), 1))
+    return math.atan2(matrix[2, 1], matrix[2, 2]), pitch, math.atan2(matrix[1, 0], matrix[0, 0])
+
+
 def projection(camera: Pinhole, rpy: Rpy) -> Doubles:
     """From a point in the calibrated frame to the camera's homogeneous pixel."""
-    return camera.matrix @ VIEW_FROM_DEVICE @ rotation(rpy)
+    return np.asarray(camera.matrix @ VIEW_FROM_DEVICE @ rotation(rpy))
 
 
 def warp_matrix(camera: Pinhole, model_frame: Pinhole, rpy: Rpy) -> Floats:
     """From a pixel of the model frame to the camera's."""
-    return (projection(camera, rpy) @ VIEW_FROM_DEVICE.T @ np.linalg.inv(model_frame.matrix)).astype(np.float32)
+    return np.asarray(projection(camera, rpy) @ VIEW_FROM_DEVICE.T @ np.linalg.inv(model_frame.matrix), np.float32)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from modeld.core.arrays import Floats
-from modeld.core.geometry import Rpy
+from modeld.core.geometry import Pinhole, Rpy
 
 DEFAULT_LONGITUDINAL_DELAY_S = 0.15
 DESIRES = 8
@@ -18,6 +18,7 @@ class World:
     calibration: Rpy | None = None
     device_type: str = "unknown"
     sensor: str = "unknown"
+    declared_cameras: tuple[tuple[int, Pinhole], ...] = ()
     camera_frame_id: int = 0
     right_hand_drive: bool = False
     lateral_delay_s: float = 0.0

@@ -9,9 +9,10 @@ from modeld.core.alerts import Confidence, ConfidenceMeter, HardBrakeWarning
 from modeld.core.arrays import Floats
 from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Decoder, Heads, Prediction
-from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Optics, Pinhole, warp_matrix
+from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, warp_matrix
 from modeld.core.inputs import StepInputs, World
 from modeld.core.lane_change import Desire, Direction, LaneChange, State
+from modeld.core.optics import Optics
 from modeld.core.pairing import DropMeter, Frame, Pair
 
 
@@ -49,15 +50,15 @@ class Pipeline:
         self._desire = Desire.NONE
 
     def camera(self, frame: Frame, world: World) -> Pinhole:
-        layout = frame.layout
-        return self._optics.pinhole(frame.stream, layout.width, layout.height, world.device_type, world.sensor)
+        return self._optics.pinhole(frame, world)
 
     def aim(self, world: World) -> None:
         """Brings the warp matrices up to date. Call it when the calibration arrives, to spare `prepare` the work."""
         if self._pair is None:
             return
         main, extra = self._pair
-        aim = (world.calibration, world.device_type, world.sensor, main.stream, main.layout, extra.stream, extra.layout)
+        frames = main.stream, main.layout, extra.stream, extra.layout
+        aim = (world.calibration, world.device_type, world.sensor, world.declared_cameras, frames)
         if aim != self._aimed:
             self._aimed, self._calibrated = aim, world.calibration is not None
             rpy = world.calibration or (0.0, 0.0, 0.0)

@@ -13,8 +13,8 @@ _TO_CHROMA = np.array([[1, 1, 0.5], [1, 1, 0.5], [2, 2, 1]], np.float32)
 
 def _nearest(matrix: Floats, rows: int, columns: int, width: int, height: int) -> tuple[Indices, Indices]:
     x, y = np.arange(columns, dtype=np.float32), np.arange(rows, dtype=np.float32)[:, None]
-    a, b, c = (row[0] * x + row[1] * y + row[2] for row in matrix)
     with np.errstate(all="ignore"):
+        a, b, c = (row[0] * x + row[1] * y + row[2] for row in matrix)
         # fmax, unlike clip, also turns the NaN of a degenerate matrix into a valid index.
         u, v = (np.fmin(np.fmax(np.rint(n / c), 0), size - 1) for n, size in ((a, width), (b, height)))
     return u.astype(np.intp), v.astype(np.intp)

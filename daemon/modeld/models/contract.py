@@ -1,7 +1,7 @@
 """What a model needs and gives, as data. Engines follow it without knowing of families."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 
@@ -94,7 +94,7 @@ class Contract:
     """In the order that they run. Their outputs are joined in that order too."""
     image_size: tuple[int, int]
     """Rows and columns of each of a warped frame's six planes."""
-    behaviour: Behaviour = Behaviour()
+    behaviour: Behaviour = field(default_factory=Behaviour)
     toy: str | None = None
     """What it is, if it is not a trained driving model."""
 
@@ -109,7 +109,7 @@ class Contract:
     @property
     def heads(self) -> Heads:
         """The heads within the joined output. Where a name repeats, the later network's counts."""
-        heads, offset = {}, 0
+        heads, offset = dict[str, range](), 0
         for network in self.networks:
             heads |= {name: range(at.start + offset, at.stop + offset) for name, at in network.heads.items()}
             offset += network.output_size

@@ -77,7 +77,9 @@ def find_queue(
     if not all(name in constants and constants[name].size == 1 for name in cut.input[1:]):
         return None
     start, stop, *rest = (constants[name].item() for name in cut.input[1:])
-    axis, step = [*rest, *(0, 1)[len(rest) :]]
+    axis, step = rest[0] if rest else 0, rest[1] if len(rest) > 1 else 1
     axis %= len(shape)
-    shifts = axis == attributes_of(concat)["axis"] % len(shape) and range(shape[axis])[start:stop:step] == range(1, shape[axis])
+    shifts = axis == attributes_of(concat)["axis"] % len(shape) and range(shape[axis])[start:stop:step] == range(
+        1, shape[axis]
+    )
     return Queue(axis, concat.input[1]) if shifts else None

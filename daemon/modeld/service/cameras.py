@@ -22,7 +22,9 @@ class Cameras:
         self._path = socket_path(sockets.bus)
         # The wide stream is read in order, since its partner may be any of its frames.
         self.sockets: dict[Stream, Socket] = {
-            stream: sockets.subscriber("frames", sockets.bus.stream_endpoint(stream), latest_only=stream is Stream.NARROW)
+            stream: sockets.subscriber(
+                "frames", sockets.bus.stream_endpoint(stream), latest_only=stream is Stream.NARROW
+            )
             for stream in ROAD_STREAMS
         }
         self._streams: dict[Stream, tuple[StreamBuffers, list[Bytes]]] = {}
@@ -41,7 +43,9 @@ class Cameras:
             try:
                 offered = sorted(map(Stream, list_streams(self._path) & set(ROAD_STREAMS)))
                 streams = [stack.enter_context(closing(fetch_buffers(self._path, stream))) for stream in offered]
-                if [(s.stream, s.server_id) for s in streams] == [(s.stream, s.server_id) for s, _ in self._streams.values()]:
+                if [(s.stream, s.server_id) for s in streams] == [
+                    (s.stream, s.server_id) for s, _ in self._streams.values()
+                ]:
                     return
                 mapped = {buffers.stream: (buffers, buffers.map()) for buffers in streams}
             except (InputError, OSError, ValueError) as error:
@@ -85,7 +89,9 @@ class Cameras:
         if packet.buffer >= len(pixels):
             log.warning("ignoring a packet for buffer %d of %d", packet.buffer, len(pixels), extra=repeats("packet"))
             return
-        self._pairer.add(Frame(stream, buffers.layout, packet.frame_id, packet.sof_ns, packet.eof_ns, packet.buffer, now_ns))
+        self._pairer.add(
+            Frame(stream, buffers.layout, packet.frame_id, packet.sof_ns, packet.eof_ns, packet.buffer, now_ns)
+        )
 
     def _knows(self, stream: Stream, server_id: int) -> bool:
         return stream in self._streams and self._streams[stream][0].server_id == server_id

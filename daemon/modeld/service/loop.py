@@ -72,7 +72,9 @@ class _Loop:
     ) -> None:
         contract = ready.contract
         self._worker, self._listener, self._cameras, self._publishers = worker, listener, cameras, publishers
-        self._new_pipeline = partial(Pipeline, contract.heads, contract.behaviour, settings.optics, worker.mailbox.inputs)
+        self._new_pipeline = partial(
+            Pipeline, contract.heads, contract.behaviour, settings.optics, worker.mailbox.inputs
+        )
         self._pipeline = self._new_pipeline()
         self._messages = Messages(self._pipeline.decoder.positions)
         self._last: Result | None = None
@@ -132,7 +134,9 @@ class _Loop:
         collected_ns = clock()
 
         if (result := pipeline.conclude(pair, world, self._worker.mailbox.output)) is None:
-            log.error("frame %d gave a non-finite output; emptying the history", pair.main.frame_id, extra=repeats("nan"))
+            log.error(
+                "frame %d gave a non-finite output; emptying the history", pair.main.frame_id, extra=repeats("nan")
+            )
             self._worker.reset()
             return
         if self._cameras.overwritten(pair):
@@ -144,7 +148,16 @@ class _Loop:
         for service, data in self._messages.outputs(result, decoded_ns, (decoded_ns - prepared_ns) / 1e9):
             self._publishers[service].send(data)
             sent_ns = sent_ns or clock()
-        marks = (pair.main.received_ns, paired_ns, prepared_ns, started_ns, finished_ns, collected_ns, decoded_ns, sent_ns)
+        marks = (
+            pair.main.received_ns,
+            paired_ns,
+            prepared_ns,
+            started_ns,
+            finished_ns,
+            collected_ns,
+            decoded_ns,
+            sent_ns,
+        )
         self._publishers[TIMING_SERVICE].send(self._messages.timing(result, clock(), marks))
         self._last = result
         self._remark(pair)
@@ -160,10 +173,12 @@ class _Loop:
         world = self._listener.world
         if pair.skewed:
             skew_ms = abs(pair.main.sof_ns - pair.extra.sof_ns) / 1e6
-            log.warning("the cameras are %.0f ms out of step at frame %d", skew_ms, pair.main.frame_id, extra=repeats("skew"))
+            log.warning(
+                "the cameras are %.0f ms out of step at frame %d", skew_ms, pair.main.frame_id, extra=repeats("skew")
+            )
         if world.calibration is None:
             log.warning(
-                "no liveCalibration yet, so outputs are marked invalid; if nothing publishes one, pass --calibration 0,0,0",
+                "outputs are marked invalid until a liveCalibration arrives; if none will, pass --calibration 0,0,0",
                 extra=repeats("calibration"),
             )
         if (camera := self._pipeline.camera(pair.main, world)) != self._described:

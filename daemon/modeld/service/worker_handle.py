@@ -33,7 +33,9 @@ class Worker:
             descriptors = (theirs.fileno(), self._requested, self._finished)
             # A group of its own, so that its compilers can be killed with it. -P keeps the current folder off its path.
             command = [sys.executable, "-P", "-m", "modeld.service.worker", *map(str, descriptors)]
-            self._process = subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True)
+            self._process = subprocess.Popen(
+                command, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True
+            )
         self._poller = select.poll()
         for descriptor in (self._finished, self._control, interrupt):
             self._poller.register(descriptor, select.POLLIN)

@@ -157,7 +157,7 @@ struct Event {
     customReserved14 @140 :AnyPointer;
     customReserved15 @141 :AnyPointer;
     customReserved16 @142 :AnyPointer;
-    customReserved17 @143 :AnyPointer;
+    modeldOptics @143 :Modeld.ModeldOptics;
     modeldTiming @144 :Modeld.ModeldTiming;
     modeldStatus @145 :AnyPointer;  # reserved
     liveDelay @146 :Car.LiveDelayData;

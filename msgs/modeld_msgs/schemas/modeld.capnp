@@ -20,3 +20,17 @@ struct ModeldTiming {
   decode @11 :Float32;    # heads, action, warnings and lane change
   publish @12 :Float32;   # writing and sending modelV2
 }
+
+struct ModeldOptics {
+  # The focal lengths of cameras that are not a comma device's. An entry applies only to frames of its size.
+
+  cameras @0 :List(Camera);
+
+  struct Camera {
+    stream @0 :UInt8;    # the VisionIPC stream: 0 narrow, 2 wide
+    width @1 :UInt32;
+    height @2 :UInt32;
+    focalX @3 :Float32;  # pixels; the principal point is the frame's centre
+    focalY @4 :Float32;
+  }
+}

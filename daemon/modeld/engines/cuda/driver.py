@@ -70,14 +70,21 @@ class Graph:
         self._ready = c_void_p()
 
     def add(
-        self, function: c_void_p, grid: Sequence[int], block: Sequence[int], addresses: Sequence[int], after: Sequence[int]
+        self,
+        function: c_void_p,
+        grid: Sequence[int],
+        block: Sequence[int],
+        addresses: Sequence[int],
+        after: Sequence[int],
     ) -> None:
         """`after` holds the positions of the kernels, in the order added, that must finish first."""
         values = (c_uint64 * len(addresses))(*addresses)
         pointers = (c_void_p * len(addresses))(*(ctypes.addressof(values) + 8 * i for i in range(len(addresses))))
         node = _KernelNode(function, tuple(grid), tuple(block), 0, ctypes.addressof(pointers))
         before = (c_void_p * len(after))(*(self._nodes[position] for position in after))
-        self._nodes.append(_get(c_void_p, "cuGraphAddKernelNode", self._graph, before, c_size_t(len(after)), byref(node)))
+        self._nodes.append(
+            _get(c_void_p, "cuGraphAddKernelNode", self._graph, before, c_size_t(len(after)), byref(node))
+        )
 
     def instantiate(self) -> None:
         self._ready = _get(c_void_p, "cuGraphInstantiateWithFlags", self._graph, c_uint64(0))
@@ -99,9 +106,13 @@ class Gpu:
             device = _get(c_int, "cuDeviceGet", ordinal)
             self._context = _get(c_void_p, "cuCtxCreate_v2", 0, device)
         except CudaError as error:
-            raise InputError(f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu") from error
+            raise InputError(
+                f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu"
+            ) from error
         call("cuDeviceGetName", name := ctypes.create_string_buffer(128), len(name), device)
-        major, minor = (_get(c_int, "cuDeviceGetAttribute", key, device).value for key in (_COMPUTE_MAJOR, _COMPUTE_MINOR))
+        major, minor = (
+            _get(c_int, "cuDeviceGetAttribute", key, device).value for key in (_COMPUTE_MAJOR, _COMPUTE_MINOR)
+        )
         self.name, self.arch = name.value.decode(), f"sm_{major}{minor}"
         self.stream = _get(c_void_p, "cuStreamCreate", 0)
 
@@ -139,7 +150,7 @@ class Gpu:
     def allocate_mapped(self, size: int) -> tuple[Bytes, int]:
         """Host memory, and the address at which kernels see it. The array dies with the context."""
         host = _get(c_void_p, "cuMemHostAlloc", c_size_t(size), _MAPPED)
-        array = np.frombuffer((ctypes.c_uint8 * size).from_address(host.value), np.uint8)
+        array = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(host.value))
         return array, int(_get(c_uint64, "cuMemHostGetDevicePointer_v2", host, 0).value)
 
     def register(self, buffer: Bytes) -> int:

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class CudaEngine:
+    _step: int
+
     def __init__(self, contract: Contract, ordinal: int, options: EngineOptions) -> None:
         gpu = self._gpu = Gpu(ordinal)
         self._zero_copy = options.zero_copy
@@ -38,7 +40,10 @@ class CudaEngine:
         tuning = f"{plan.searched} of {plan.searchable} kernels tuned"
         self.description = f"the tinygrad JIT as one CUDA graph on {gpu.name}, {tuning}"
 
-        mapped = {region: gpu.allocate_mapped(plan.sizes[region]) for region in (Region.FLOATS, Region.INTEGERS, Region.OUTPUT)}
+        mapped = {
+            region: gpu.allocate_mapped(plan.sizes[region])
+            for region in (Region.FLOATS, Region.INTEGERS, Region.OUTPUT)
+        }
         self._floats = mapped[Region.FLOATS][0].view(np.float32)[: StepInputs.SIZE]
         self._integers = mapped[Region.INTEGERS][0][: 8 * COUNT].data
         self._output = mapped[Region.OUTPUT][0].view(np.float32)[: contract.output_size]

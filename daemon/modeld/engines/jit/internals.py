@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
-from tinygrad import Context, Device, Tensor, UOp, dtypes
-from tinygrad.codegen import do_to_program
+from tinygrad import Context, Device, Tensor, UOp, codegen, dtypes
 from tinygrad.codegen.opt import KernelOptError, Opt, OptOps, postrange
 from tinygrad.device import Buffer, TinyELF
-from tinygrad.dtype import _to_np_dtype
 from tinygrad.engine.jit import _TinyJit
 from tinygrad.helpers import DEV, Target
 from tinygrad.renderer import Renderer
@@ -58,7 +57,7 @@ def stock_runner(path: str, constants: Mapping[str, NDArray[Any]]) -> Callable[[
 
 def fixed_kernel(name: str, body: UOp) -> UOp:
     """A kernel that is not searched, because its speed depends on memory that a search does not have."""
-    return body.sink(arg=KernelInfo(name=_FIXED_PREFIX + name))
+    return cast(UOp, body.sink(arg=KernelInfo(name=_FIXED_PREFIX + name)))
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class Kernel:
 
     @property
     def key(self) -> str:
-        return self.ast.key.hex()[:20]
+        return str(self.ast.key.hex()[:20])
 
     @property
     def searchable(self) -> bool:
@@ -101,20 +100,23 @@ class Call:
 
 
 def buffer_id(tensor: Tensor) -> int:
-    return id(_base(tensor.uop.base))
+    return id(_memory(tensor))
 
 
-def _base(uop: UOp) -> Buffer:
-    assert isinstance(buffer := uop.buffer, Buffer)
-    return buffer.base
+def _buffer(uop: UOp) -> Buffer:
+    return cast(Buffer, uop.buffer)  # never one that spans several devices
+
+
+def _memory(tensor: Tensor) -> Buffer:
+    return _buffer(tensor.uop.base).base
 
 
 def schedule(tensors: Sequence[Tensor]) -> list[Call]:
     """The kernels that a TinyJit would capture from realising the tensors, without touching the device."""
 
     def view(uop: UOp) -> View:
-        assert isinstance(buffer := uop.buffer, Buffer)
-        return View(id(buffer.base), buffer.base.nbytes, buffer.offset, buffer.size, _to_np_dtype(buffer.dtype).__name__)
+        buffer = _buffer(uop)
+        return View(id(buffer.base), buffer.base.nbytes, buffer.offset, buffer.size, np.dtype(buffer.dtype.fmt).name)
 
     # Reused scratch memory would chain kernels that could run side by side.
     with Context(NO_MEMORY_PLANNER=1):
@@ -175,7 +177,7 @@ class Compiler:
         _renderer(self).compiler.compile(source)
 
     def compile(self, kernel: Kernel, opts: Opts | None) -> Binary:
-        program = do_to_program(kernel.with_opts(opts), _renderer(self))
+        program = codegen.do_to_program(kernel.with_opts(opts), _renderer(self))
         info, elf = program.arg, program.to_elf()
         grid, block = tuple(map(int, info.global_size)), info.local_size or (1, 1, 1)
         return Binary(elf.name, elf.lib, grid, block, info.globals, info.outs, elf)
@@ -208,13 +210,11 @@ def _renderer(compiler: Compiler) -> Renderer:
 
 def _before_opts(ast: UOp) -> UOp:
     """The kernel as `full_rewrite_to_sink` has it when it applies optimisations."""
-    from tinygrad import codegen as c
-
-    rewrite: Any = c.graph_rewrite
+    c, rewrite = codegen, cast(Any, codegen.graph_rewrite)
     ast = rewrite(rewrite(ast, c.multi_pm), c.pm_mops, bottom_up=True)
     ast = rewrite(rewrite(ast, c.pm_load_collapse), c.pm_split_ranges + c.pm_flatten_range, ctx={})
     ast = rewrite(ast, c.sym + c.pm_flatten_range)
-    return rewrite(ast, c.pm_flatten_range + c.pm_simplify_ranges, ctx={})
+    return cast(UOp, rewrite(ast, c.pm_flatten_range + c.pm_simplify_ranges, ctx={}))
 
 
 def device_arch(device: str) -> str:
@@ -224,7 +224,7 @@ def device_arch(device: str) -> str:
 def time_binary(device: str, binary: Binary, tensors: Sequence[Tensor]) -> float:
     """Runs the kernel on the tensors of its call, and returns the seconds that it took."""
     program = Device[device].runtime(binary.elf)
-    buffers = [_base(tensors[position].uop.base).ensure_allocated()._buf for position in binary.arguments]
+    buffers = [_memory(tensors[position]).ensure_allocated()._buf for position in binary.arguments]
     run: Any = program
     values = [None] * (len(binary.elf.signature) - len(buffers))  # a CPU kernel's thread number
     return float(run(*buffers, global_size=binary.grid, local_size=binary.block, vals=values, wait=True))
@@ -232,11 +232,11 @@ def time_binary(device: str, binary: Binary, tensors: Sequence[Tensor]) -> float
 
 def allocated(tensor: Tensor) -> Tensor:
     """A JIT only takes a tensor as an argument once it has memory."""
-    _base(tensor.uop.base).ensure_allocated()
+    _memory(tensor).ensure_allocated()
     return tensor
 
 
 def write(tensor: Tensor, data: Bytes, offset: int = 0) -> None:
     """Copies into a tensor's memory. `Tensor.assign` would schedule and compile a kernel for each size of frame."""
     source = Buffer("PYTHON", data.size, dtypes.uint8, opaque=data.data)
-    _base(tensor.uop.base).view(data.size, dtypes.uint8, offset).ensure_allocated().copy_from(source)
+    _memory(tensor).view(data.size, dtypes.uint8, offset).ensure_allocated().copy_from(source)

@@ -43,8 +43,10 @@ class Graph:
                 continue
             try:
                 results = self._evaluate(node, values)
-            except (NotImplementedError, TypeError, ValueError, LookupError, RuntimeError) as error:
-                raise InputError(f"tinygrad cannot run its {node.op_type} node {node.name}: {first_line(error)}") from error
+            except (AssertionError, TypeError, ValueError, LookupError, RuntimeError) as error:
+                raise InputError(
+                    f"tinygrad cannot run its {node.op_type} node {node.name}: {first_line(error)}"
+                ) from error
             for name, result in zip(node.output, results, strict=False):
                 values[name] = self._placed(name, result) if isinstance(result, Sliceable) else result
         return lambda name: self._lazy(name, values[name])
@@ -92,7 +94,9 @@ class Graph:
         return Sliceable.of(value.whole().contiguous())
 
 
-def _moved(op: str, arguments: list[Any], attributes: dict[str, Any], operator: Callable[..., Tensor]) -> Sliceable | None:
+def _moved(
+    op: str, arguments: list[Any], attributes: dict[str, Any], operator: Callable[..., Tensor]
+) -> Sliceable | None:
     """The result of an operator that slicing can pass through."""
     value: Sliceable = arguments[0]
     match op, arguments[1:]:
@@ -105,7 +109,9 @@ def _moved(op: str, arguments: list[Any], attributes: dict[str, Any], operator: 
         case "Slice", [list(starts), list(stops), *rest]:
             axes, steps = [*rest, None, None][:2]
             if min(steps or [1]) > 0:
-                for axis, *cut in zip(axes or range(len(starts)), starts, stops, steps or [1] * len(starts), strict=True):
+                for axis, *cut in zip(
+                    axes or range(len(starts)), starts, stops, steps or [1] * len(starts), strict=True
+                ):
                     value = value.sliced(axis, slice(*cut))
                 return value
     return None
@@ -120,10 +126,14 @@ def _stored_values(graph: onnx.GraphProto) -> dict[str, bool]:
             name = producers[name].input[0]
         return name
 
-    stored = {source(name): False for node in graph.node if node.op_type in ("Gemm", "MatMul") for name in node.input[:2]}
+    stored = {
+        source(name): False for node in graph.node if node.op_type in ("Gemm", "MatMul") for name in node.input[:2]
+    }
     # Heads that were fused into their concatenation would all run in each of its threads.
     joined = (source(name) for node in graph.node if node.op_type == "Concat" for name in node.input)
-    stored |= {name: False for name in joined if name in producers and producers[name].op_type not in ("Cast", "Concat")}
+    stored |= {
+        name: False for name in joined if name in producers and producers[name].op_type not in ("Cast", "Concat")
+    }
     return stored | {node.input[0]: True for node in graph.node if node.op_type == "Conv"}
 
 

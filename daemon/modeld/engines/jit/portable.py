@@ -59,6 +59,9 @@ def _cpu_name() -> str:
 
 
 class PortableEngine:
+    _step: int
+    _rings: list[Tensor]
+
     def __init__(self, contract: Contract, device: str, home: Path) -> None:
         self._device = device
         winners = Winners(home, open_device(device))

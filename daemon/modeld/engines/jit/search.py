@@ -54,7 +54,9 @@ class _Config(NamedTuple):
         left = [threads for size, (each, threads) in reductions if each < size]
         opts += [("GROUP", axis, threads) for axis, threads in reversed(list(enumerate(left))) if threads > 1]
         for axis, split in reversed(list(enumerate(self.splits[:first]))):
-            opts += [(name, axis, amount) for name, amount in zip(("UPCAST", "LOCAL"), split, strict=True) if amount > 1]
+            opts += [
+                (name, axis, amount) for name, amount in zip(("UPCAST", "LOCAL"), split, strict=True) if amount > 1
+            ]
         return tuple(opts)
 
 

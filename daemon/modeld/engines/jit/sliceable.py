@@ -59,7 +59,9 @@ class Sliceable:
         axis %= len(self.shape)
         index %= self.shape[axis]
         shape = self.shape[:axis] + self.shape[axis + 1 :]
-        return Sliceable(shape, lambda box: self.read((*box[:axis], range(index, index + 1), *box[axis:])).squeeze(axis))
+        return Sliceable(
+            shape, lambda box: self.read((*box[:axis], range(index, index + 1), *box[axis:])).squeeze(axis)
+        )
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Sliceable":
         """`function` works element by element."""

@@ -114,7 +114,9 @@ def _state(ring: Ring, shape: tuple[int, ...], queue: Queue | None) -> Sliceable
     axis, depth = queue.axis, shape[queue.axis]
 
     def read(box: Box) -> Tensor:
-        rows = ring.rows([depth - index for index in box[axis]]).reshape(-1, math.prod(shape[:axis]), *shape[axis + 1 :])
+        rows = ring.rows([depth - index for index in box[axis]]).reshape(
+            -1, math.prod(shape[:axis]), *shape[axis + 1 :]
+        )
         queued = rows.transpose(0, 1).reshape(*shape[:axis], -1, *shape[axis + 1 :])
         return queued[as_slices((*box[:axis], range(len(box[axis])), *box[axis + 1 :]))]
 

@@ -7,6 +7,7 @@ for one model apply to every model of the same architecture.
 import hashlib
 import json
 import logging
+import shlex
 from importlib.metadata import version
 from pathlib import Path
 
@@ -54,9 +55,10 @@ class Winners:
 
 def report_tuning(searched: int, total: int, model: Path, device: str, target: str) -> None:
     if searched < total and device != "CPU":
+        command = shlex.join(["modeld", "compile", "--tune", "--device", device.lower(), str(model)])
         log.warning(
-            "%d of %d kernels have no search results for %s and will be slower; run `modeld compile --tune --device %s %s`",
-            *(total - searched, total, target, device.lower(), model),
+            "%d of %d kernels have no search results for %s and will be slower; run `%s`",
+            *(total - searched, total, target, command),
         )
 
 
@@ -72,5 +74,7 @@ def _read(path: Path) -> dict[str, Opts | None]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        log.warning("ignoring the damaged search results in %s (%s); `modeld compile --tune` makes new ones", path, error)
+        log.warning(
+            "ignoring the damaged search results in %s (%s); `modeld compile --tune` makes new ones", path, error
+        )
         return {}

@@ -31,7 +31,7 @@ class Builder:
         return output or name
 
     def constant(self, value: ArrayLike, dtype: str = "float16") -> str:
-        name = f"constant_{len(self._constants)}"
+        name = f"weight_{len(self._constants)}"
         self._constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
         return name
 

@@ -55,7 +55,11 @@ Body = Callable[[Builder, BodyInputs], str]
 def merged_model(body: Body, seed: int, description: str) -> onnx.ModelProto:
     b = Builder(seed)
     images = _normalised(b, "img", "big_img")
-    b.op("Identity", body(b, BodyInputs(images, "desire_pulse", "features_buffer", "traffic_convention")), output=PREDICTIONS)
+    b.op(
+        "Identity",
+        body(b, BodyInputs(images, "desire_pulse", "features_buffer", "traffic_convention")),
+        output=PREDICTIONS,
+    )
     inputs = {
         "img": Port((1, 12, 128, 256), "uint8"),
         "big_img": Port((1, 12, 128, 256), "uint8"),

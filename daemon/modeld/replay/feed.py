@@ -1,0 +1,92 @@
+"""Plays ticks onto the bus in real time, as a camera server and a car would."""
+
+import time
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack
+
+from modeld.bus.camera_server import CameraServer
+from modeld.bus.inputs import INPUT_SERVICES
+from modeld.bus.sockets import Sockets
+from modeld.core.geometry import Stream
+from modeld.core.nv12 import Nv12
+from modeld.replay.ticks import Logged, Tick
+
+_LEAD_IN_S, _LEAD_IN_ROUNDS = 1.0, 10
+"""Subscribers take up to half a second to connect, and a daemon then maps the buffers."""
+_REPEAT_NS = 1_000_000_000
+_MAX_LATE_NS = 20_000_000
+_MAX_LIVE_LAG_NS = 200_000_000
+_MAX_PAUSE_NS = 2_000_000_000
+
+
+class Feeder:
+    def __init__(self, sockets: Sockets, *, padded: bool) -> None:
+        """`padded` lays frames out as a comma device does."""
+        self._bus, self._layout = sockets.bus, Nv12.padded if padded else Nv12.packed
+        self._publishers = {service: sockets.publisher(service) for service in INPUT_SERVICES}
+        self._latest: dict[str, tuple[int, bytes]] = {}
+        self._offset_ns = 0
+        """From the recording's clock to ours. Messages keep the recording's times."""
+
+    def play(self, ticks: Iterable[Tick]) -> Generator[Tick, None, None]:
+        """Plays one drive, as one run of a camera server. Yields each tick once it is out."""
+        self._latest.clear()
+        with ExitStack() as stack:
+            camera, layouts, segment = None, dict[Stream, Nv12](), None
+            for tick in ticks:
+                wanted = {
+                    shot.frame.stream: self._layout(shot.image.layout.width, shot.image.layout.height)
+                    for shot in tick.shots
+                }
+                # Within a segment, a missing wide frame is only a dropped frame.
+                if camera is None or (
+                    wanted != layouts and (tick.segment != segment or wanted.keys() - layouts.keys())
+                ):
+                    stack.close()
+                    camera = stack.enter_context(
+                        CameraServer(stack.enter_context(Sockets(self._bus)), layouts := wanted)
+                    )
+                    self._lead_in(tick)
+                segment = tick.segment
+                if tick.live and time.monotonic_ns() - (tick.pair.main.eof_ns + self._offset_ns) > _MAX_LIVE_LAG_NS:
+                    self._offset_ns += _MAX_LATE_NS  # if the source's clock is merely slow, this catches up with it
+                    continue
+                self._play(tick, camera)
+                yield tick
+            time.sleep(_LEAD_IN_S / 4)  # a daemon may still be about to read the last frame
+
+    def _lead_in(self, tick: Tick) -> None:
+        self._offset_ns = time.monotonic_ns() - tick.pair.main.eof_ns + (0 if tick.live else int(_LEAD_IN_S * 1e9))
+        self._latest |= {event.service: (0, event.data) for event in tick.events}
+        for _ in range(_LEAD_IN_ROUNDS):
+            for service, (_, data) in self._latest.items():
+                self._publishers[service].send(data)
+            time.sleep(_LEAD_IN_S / _LEAD_IN_ROUNDS)
+
+    def _play(self, tick: Tick, camera: CameraServer) -> None:
+        for frame, image in tick.shots:
+            target = camera.next_image(frame.stream)
+            for ours, theirs in zip(
+                target.layout.planes(target.pixels), image.layout.planes(image.pixels), strict=True
+            ):
+                ours[:] = theirs
+
+        eof_ns = tick.pair.main.eof_ns
+        early_ns = eof_ns + self._offset_ns - time.monotonic_ns()
+        # After a stall, carry on from now: a burst would make the daemon drop frames.
+        if early_ns > _MAX_PAUSE_NS or (early_ns < -_MAX_LATE_NS and not tick.live):
+            self._offset_ns -= early_ns
+        # A daemon that starts late must still learn what was said only once.
+        stale = [
+            Logged(0, name, data) for name, (sent_ns, data) in self._latest.items() if eof_ns - sent_ns > _REPEAT_NS
+        ]
+        for event in [*stale, *tick.events]:
+            self._wait_until(event.time_ns)
+            self._publishers[event.service].send(event.data)
+            self._latest[event.service] = eof_ns, event.data
+        self._wait_until(eof_ns)
+        for frame, _ in tick.shots:
+            camera.announce(frame.stream, frame.frame_id, frame.sof_ns, frame.eof_ns)
+
+    def _wait_until(self, recorded_ns: int) -> None:
+        time.sleep(max(0, recorded_ns + self._offset_ns - time.monotonic_ns()) / 1e9)

@@ -1,0 +1,107 @@
+"""The messages that set the scene before a drive's first frame: from the user, from the log, or assumed.
+
+They are ordinary input messages, so `feed` and `replay` give the model exactly the same.
+"""
+
+from collections.abc import Sequence
+
+from modeld.bus.inputs import apply_event
+from modeld.core.geometry import Pinhole, Stream, camera_set
+from modeld.core.inputs import World
+from modeld.replay.notes import Notes
+from modeld.replay.ticks import Footage, Logged, Shot
+from modeld.replay.video import Size
+
+ASSUMED_FOV_DEG = 70.0
+ASSUMED_SPEED_MPS = 20.0
+_SLOW_SERVICES = ("deviceState", "liveCalibration", "carParams", "liveDelay", "driverMonitoringState", "carState")
+
+
+def overridden_services(footage: Footage) -> set[str]:
+    aimed = footage.pitch_rad is not None or footage.yaw_rad is not None
+    return {
+        service for service, given in (("liveCalibration", aimed), ("carState", footage.speed_mps is not None)) if given
+    }
+
+
+def opening_events(
+    name: str,
+    logged: Sequence[Logged],
+    shots: Sequence[Shot],
+    source_size: Size,
+    footage: Footage,
+    notes: Notes,
+    *,
+    comma: bool,
+) -> list[Logged]:
+    """`logged` is all that the first segment holds, its most trusted first. `comma`: a comma device recorded it."""
+    time_ns = shots[0].frame.sof_ns
+    # Slow services are first logged after the first frames, which would otherwise go without.
+    first: dict[str, Logged] = {}
+    world = World()
+    for event in reversed(logged):
+        if event.service in ("deviceState", "roadCameraState"):
+            apply_event(world, event.service, event.data)
+        first[event.service] = event
+    events = {service: first[service]._replace(time_ns=time_ns) for service in _SLOW_SERVICES if service in first}
+
+    def say(service: str, **fields: object) -> None:
+        events[service] = Logged.made(time_ns, service, fields)
+
+    say("deviceState", deviceType=world.device_type)
+    say("roadCameraState", sensor=world.sensor)
+    say("modeldOptics", cameras=_declared(name, world, shots[0], source_size, footage, notes, comma=comma))
+
+    overridden = overridden_services(footage)
+    if "liveCalibration" in overridden or "liveCalibration" not in events:
+        if "liveCalibration" in events:  # the angle that the user did not give stays the log's
+            apply_event(world, "liveCalibration", events["liveCalibration"].data)
+        elif "liveCalibration" not in overridden:
+            notes.assume(
+                f"{name}: no calibration; assuming a level camera that looks straight ahead (see --pitch, --yaw)"
+            )
+        roll, pitch, yaw = world.calibration or (0.0, 0.0, 0.0)
+        given = (
+            pitch if footage.pitch_rad is None else footage.pitch_rad,
+            yaw if footage.yaw_rad is None else footage.yaw_rad,
+        )
+        say("liveCalibration", rpyCalib=[roll, *given], calStatus="calibrated")
+    if footage.speed_mps is not None:
+        say("carState", vEgo=footage.speed_mps)
+    elif "carState" not in events:
+        notes.assume(f"{name}: no speed; assuming {ASSUMED_SPEED_MPS:g} m/s (see --speed)")
+        say("carState", vEgo=ASSUMED_SPEED_MPS)
+    if len(shots) == 1:
+        present, absent = ("narrow", "wide") if shots[0].frame.stream is Stream.NARROW else ("wide", "narrow")
+        notes.assume(f"{name}: no {absent} camera; the {present} one feeds both of the model's views")
+    return list(events.values())
+
+
+def _declared(
+    name: str, world: World, main: Shot, source_size: Size, footage: Footage, notes: Notes, *, comma: bool
+) -> list[dict[str, float]]:
+    width, height = source_size
+    if (focal_px := footage.focal_for(width)) is None:
+        if comma:
+            cameras = camera_set(world.device_type, world.sensor, main.frame.layout.width, main.frame.layout.height)
+            reason = (
+                "as the log says"
+                if (world.device_type, world.sensor) != ("unknown",) * 2
+                else "assumed from the frame's shape"
+            )
+            notes.assume(f"{name}: intrinsics of the {cameras.name}, {reason}, scaled to {width}x{height}")
+            return []
+        focal_px = Footage(fov_deg=ASSUMED_FOV_DEG).focal_for(width) or 0
+        notes.assume(
+            f"{name}: no intrinsics; assuming a field of view {ASSUMED_FOV_DEG:g} degrees wide (see --fov, --focal)"
+        )
+    camera = Pinhole.centred(width, height, focal_px).scaled(main.frame.layout.width, main.frame.layout.height)
+    return [
+        {
+            "stream": int(main.frame.stream),
+            "width": camera.width,
+            "height": camera.height,
+            "focalX": camera.fx,
+            "focalY": camera.fy,
+        }
+    ]

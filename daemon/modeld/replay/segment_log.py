@@ -1,0 +1,88 @@
+"""What a segment's log says about its frames and the daemon's inputs."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import capnp
+
+from modeld.bus.inputs import apply_event, input_service
+from modeld.core.errors import InputError
+from modeld.core.inputs import World
+from modeld.replay.logs import OverLimit, read_log
+from modeld.replay.notes import Notes
+from modeld.replay.sources import QLOGS, RLOGS, Segment
+from modeld.replay.stamps import IndexEntry, Stamp
+from modeld.replay.ticks import Logged
+from modeld_msgs import MessageError, decode, decode_car_params, service_of
+
+_INDEXES = ("roadEncodeIdx", "wideRoadEncodeIdx", "qRoadEncodeIdx")
+_STATES = ("roadCameraState", "wideRoadCameraState")
+_OUR_OWN = "modeldOptics"  # other forks put other structs in its slot
+
+
+@dataclass
+class SegmentLog:
+    events: list[Logged] = field(default_factory=list)
+    """Sound ones, in order of time."""
+    at_start: list[Logged] = field(default_factory=list)
+    """What `initData` tells of the time before the route began."""
+    indexes: dict[str, list[IndexEntry]] = field(default_factory=lambda: defaultdict(list))
+    states: dict[str, dict[int, Stamp]] = field(default_factory=lambda: defaultdict(dict))
+    recorded: dict[int, bytes] = field(default_factory=dict)
+
+    def add(self, data: bytes) -> None:
+        event = decode(data)
+        name = service_of(event)
+        if name in _INDEXES:
+            index = getattr(event, name)
+            entry = IndexEntry(index.segmentNum, index.segmentId, _stamp(index), event.logMonoTime)
+            self.indexes[name].append(entry)
+        elif name in _STATES:
+            state = getattr(event, name)
+            self.states[name][state.frameId] = _stamp(state, event.logMonoTime)
+        elif name == "modelV2":
+            self.recorded[event.modelV2.frameId] = data
+        elif name == "initData":
+            self._add_start(event.initData)
+        if (service := input_service(event)) and service != _OUR_OWN:
+            apply_event(World(), service, data)
+            self.events.append(Logged(event.logMonoTime, service, data))
+
+    def _add_start(self, start: Any) -> None:
+        self.at_start.append(Logged.made(0, "deviceState", {"deviceType": start.deviceType.raw}))
+        for entry in start.params.entries:
+            if entry.key == "CalibrationParams" and entry.value[:1] not in (b"", b"{"):  # early releases kept JSON
+                apply_event(World(), "liveCalibration", entry.value)
+                self.at_start.append(Logged(0, "liveCalibration", entry.value))
+            elif entry.key in ("CarParams", "CarParamsPersistent") and entry.value:
+                delay_s = decode_car_params(entry.value).longitudinalActuatorDelay
+                self.at_start.append(Logged.made(0, "carParams", {"longitudinalActuatorDelay": delay_s}))
+
+
+def _stamp(message: Any, fallback_ns: int = 0) -> Stamp:
+    return Stamp.ending(message.frameId, message.timestampEof or fallback_ns, message.timestampSof)
+
+
+def read_segment_log(segment: Segment, notes: Notes) -> SegmentLog:
+    """From the best log that can be read. With none, it is empty."""
+    log = SegmentLog()
+    for path in segment.find((*RLOGS, *QLOGS)):
+        try:
+            messages = read_log(path, notes)
+        except OverLimit:
+            raise
+        except InputError as error:
+            notes.warn(f"{error}; going on without it")
+            continue
+        faults = []
+        for data in messages:
+            try:
+                log.add(data)
+            except (MessageError, capnp.KjException, UnicodeDecodeError) as error:
+                faults.append(str(error) if isinstance(error, MessageError) else "it is damaged")
+        if faults:
+            notes.warn(f"{path}: ignoring {len(faults)} unusable messages (of the first, {faults[0]})")
+        log.events.sort(key=lambda event: event.time_ns)
+        break
+    return log

@@ -1,0 +1,94 @@
+"""`feed` into `run`, both as processes, as a subscriber sees it."""
+
+import numpy as np
+import pytest
+
+from modeld.bus.sockets import Sockets
+from modeld.bus.visionipc import fetch_buffers, parse_packet, socket_path
+from modeld.core.geometry import Stream
+from modeld.core.nv12 import Image, Nv12
+from tests.support.data import reference
+from tests.support.recordings import eof_ns, number_in, write_segment
+from tests.support.stage import TIMEOUT_MS, Consumer
+
+
+def play(modeld, bus, run, feed, last_id):
+    daemon = modeld.start("run", *run).expect("ready: ")
+    with Sockets(bus) as sockets:
+        consumer = Consumer(sockets)
+        modeld("feed", *feed)
+        events = {service: consumer.until(last_id, service) for service in consumer.subscribers}
+    daemon.stop()
+    return events, daemon.log
+
+
+def test_a_segment_through_the_jit_on_the_cpu(modeld, bus, standin, tmp_path):
+    segment = write_segment(tmp_path / "route--0", range(500, 560))
+    run = ("--model", standin(), "--engine", "tinygrad", "--device", "cpu")
+    events, log = play(modeld, bus, run, (segment,), 559)
+    assert "the tinygrad JIT on CPU" in log
+    assert "cameras: narrow 192x120, wide 192x120" in log
+
+    ids = [event.modelV2.frameId for event in events["modelV2"]]
+    assert ids == sorted(set(ids))
+    assert ids[0] == 500
+    assert len(ids) > 30  # a busy machine may drop some, and must then say so
+    assert [event.modeldTiming.droppedFrames for event in events["modeldTiming"]][1:] == (np.diff(ids) - 1).tolist()
+    for event, driving, odometry in zip(
+        events["modelV2"], events["drivingModelData"], events["cameraOdometry"], strict=True
+    ):
+        model = event.modelV2
+        assert event.valid
+        assert (model.frameIdExtra, model.timestampEof) == (model.frameId, eof_ns(model.frameId))
+        assert (
+            len(model.position.x),
+            len(model.laneLines),
+            len(model.leadsV3),
+            len(odometry.cameraOdometry.trans),
+        ) == (33, 4, 3, 3)
+        assert driving.drivingModelData.action.desiredCurvature == model.action.desiredCurvature != 0
+    assert len({event.modelV2.position.x[5] for event in events["modelV2"]}) == len(ids)
+    assert (events["modelV2"][-1].logMonoTime - events["modelV2"][0].logMonoTime) / 1e9 > 2.5  # not in a burst
+
+    assert "compiling" not in modeld.start("run", *run).expect("ready: ").stop().log
+
+
+def test_size_rescales_and_pads_as_a_device_does(modeld, bus, tmp_path):
+    segment = write_segment(tmp_path / "route--0", range(7, 17), videos=["qcamera.ts"], log="qlog.zst")
+    with Sockets(bus) as sockets:
+        packets = sockets.subscriber("frames", bus.stream_endpoint(Stream.NARROW), latest_only=False)
+        feed = modeld.start("feed", segment, "--size", "1928x1208", "--loop")
+        assert packets.poll(TIMEOUT_MS)
+        packet, buffers = parse_packet(packets.recv()), fetch_buffers(socket_path(bus), Stream.NARROW)
+    assert (buffers.layout, buffers.length, len(buffers.descriptors)) == (Nv12(1928, 1208, 2048, 2490368), 4804608, 18)
+    assert number_in(Image(buffers.map()[packet.buffer], buffers.layout)) == packet.frame_id == 7
+    buffers.close()
+
+    assert "already serves" in modeld.refuses("feed", segment, code=1)
+    feed.expect("played 10 frames").expect("played 10 frames").popen.terminate()
+    feed.wait(143)
+    assert not socket_path(bus).exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(("--size", "big"), "WIDTHxHEIGHT"), (("--size", "641x480"), "even"), ((), "no segment and no video")],
+)
+def test_what_cannot_be_fed_is_one_clear_error(modeld, tmp_path, flags, message):
+    assert message in modeld.refuses("feed", tmp_path, *flags)
+
+
+@pytest.mark.gpu
+def test_every_frame_of_a_real_drive_on_the_tuned_path(modeld, bus, standin):
+    feed = (reference("data/real/night--1"), "--size", "1928x1208")
+    events, log = play(modeld, bus, ("--model", standin("small"), "--device", "cuda"), feed, 2401)
+    print(
+        log,
+        "latency p50, p99, max:",
+        np.percentile([event.modeldTiming.latency for event in events["modeldTiming"]], (50, 99, 100)),
+    )
+    assert "one CUDA graph" in log
+    assert "frames will be copied" not in log
+    assert [(event.modelV2.frameId, event.valid) for event in events["modelV2"]] == [
+        (n, True) for n in range(1202, 2402)
+    ]

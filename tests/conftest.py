@@ -1,0 +1,73 @@
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from modeld.engines.cuda.driver import device_count
+from modeld.engines.jit.toolchain import prepare_tinygrad
+from modeld.models.standin import save_standin
+from modeld_msgs import Bus
+from tests.support.processes import Processes
+
+_HOME = tempfile.TemporaryDirectory(prefix="modeld-home-")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run the long checks, and the soaks at full size")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith("MODELD_") or name in ("OPENPILOT_PREFIX", "LOG_ROOT")]:
+        del os.environ[name]
+    # One home for the whole run, so that each model is compiled once.
+    os.environ |= {"MODELD_HOME": _HOME.name, "PARAMS_ROOT": f"{_HOME.name}/params"}
+    prepare_tinygrad(Path(_HOME.name))
+    logging.getLogger("modeld").setLevel(logging.INFO)
+
+
+def pytest_unconfigure():
+    _HOME.cleanup()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not device_count():
+        pytest.skip("there is no CUDA device")
+    if item.get_closest_marker("long") and not item.config.getoption("--long"):
+        pytest.skip("it runs in `make test-long`")
+
+
+@pytest.fixture(scope="session")
+def long(request):
+    return request.config.getoption("--long")
+
+
+@pytest.fixture(scope="session")
+def home():
+    return Path(_HOME.name)
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("standins")
+
+    def make(kind="tiny", *, stateful=True):
+        path = folder / f"{kind}-{'stateful' if stateful else 'merged'}.onnx"
+        if not path.exists():
+            save_standin(kind, path, stateful=stateful)
+        return path
+
+    return make
+
+
+@pytest.fixture
+def bus():
+    with tempfile.TemporaryDirectory(prefix="bus-") as folder:  # pytest's own folders are too long for a socket's path
+        yield Bus(f"ipc://{folder}")
+
+
+@pytest.fixture
+def modeld(bus):
+    with Processes({"MODELD_BUS": bus.address}) as processes:
+        yield processes

@@ -1,0 +1,124 @@
+"""From raw outputs to the bytes on the bus."""
+
+import numpy as np
+import pytest
+
+from modeld.bus.outputs import Messages
+from modeld.core.alerts import Confidence, ConfidenceMeter
+from modeld.core.behaviour import Behaviour
+from modeld.core.errors import InputError
+from modeld.core.geometry import Stream
+from modeld.core.inputs import World
+from modeld.core.nv12 import Nv12
+from modeld.core.optics import Optics
+from modeld.core.pairing import Frame, Pair
+from modeld.core.pipeline import Pipeline
+from modeld.models.standin.interface import OUTPUT_SIZE, SLICES
+from modeld_msgs import decode
+from tests.core.test_lane_change import car
+from tests.support.data import GOLDEN, assert_matches, golden
+
+HEADS = {name: range(OUTPUT_SIZE)[at] for name, at in SLICES.items()}
+RAW = np.random.default_rng(0).standard_normal(OUTPUT_SIZE, np.float32)
+
+
+def pair(frame_id=1, extra_id=1, eof_ns=0):
+    layout = Nv12.padded(1928, 1208)
+    return Pair(Frame(Stream.NARROW, layout, frame_id, 0, eof_ns), Frame(Stream.WIDE, layout, extra_id, 0, eof_ns))
+
+
+def published(pipeline, result, execution_s=0.0):
+    events = [decode(bytes(data)) for _, data in Messages(pipeline.decoder.positions).outputs(result, 7, execution_s)]
+    assert [(event.which(), event.logMonoTime) for event in events] == [
+        ("modelV2", 7),
+        ("drivingModelData", 7),
+        ("cameraOdometry", 7),
+    ]
+    return {str(event.which()): getattr(event, event.which()).to_dict() | {"valid": event.valid} for event in events}
+
+
+def lists(message, where=""):
+    if isinstance(message, dict):
+        return {path for name, value in message.items() for path in lists(value, f"{where}.{name}")}
+    return {where}.union(*(lists(item, where) for item in message)) if isinstance(message, list) else set()
+
+
+@pytest.mark.parametrize("name", ["seq_action", "seq_plan", "seq_legacy"])
+def test_golden_sequences(name):
+    vectors, raws = golden(name), np.load(GOLDEN / f"{name}.npz")["raw"].astype(np.float32)
+    given, whole = vectors["inputs"], {message["step"]: message for message in vectors["messages"]}
+    heads = {head: range(vectors["output_length"])[slice(*at)] for head, at in vectors["output_slices"].items()}
+    pipeline = Pipeline(heads, Behaviour(), Optics())
+
+    for step, raw in enumerate(raws):
+        world = World(
+            calibration=(0.0, 0.0, 0.0) if given["calibrated"][step] else None,
+            camera_frame_id=given["cameraStateFrameId"][step],
+            right_hand_drive=bool(given["isRHD"][step]),
+            lateral_delay_s=given["lateralDelay"][step],
+            longitudinal_delay_s=vectors["longitudinalActuatorDelay"],
+            **car(given, step),
+        )
+        frames = pair(given["frameId"][step], given["frameIdExtra"][step], given["timestampEof"][step])
+        inputs = pipeline.prepare(frames, world)
+        pipeline.rehearse(world)  # which must leave no trace
+        messages = published(pipeline, pipeline.conclude(frames, world, raw), vectors["modelExecutionTime"])
+        model = messages["modelV2"]
+        assert inputs.desire.sum() == (inputs.desire.argmax() > 0)
+        seen = model | model["action"] | model["meta"] | {
+            "in_desire_pulse": inputs.desire.argmax(),
+            "in_traffic_convention": inputs.traffic_convention,
+            "in_action_t": inputs.action_t,
+            "modelValid": model["valid"],
+            "odometryValid": messages["cameraOdometry"]["valid"],
+            "positionXLast": model["position"]["x"][32],
+            "leadX0": [lead["x"][0] for lead in model["leadsV3"]],
+        }  # fmt: skip
+        assert_matches(seen, {key: row[step] for key, row in vectors["expected"].items()}, f"step {step}")
+        if step in whole:
+            assert_matches(messages | {"step": step}, whole[step], f"step {step}")
+            assert lists(messages) == lists(whole[step])
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_a_non_finite_output_changes_nothing(poison):
+    world, bad = World(speed_mps=20), RAW.copy()
+    bad[SLICES["plan"].start] = poison
+    clean, poisoned = (Pipeline(HEADS, Behaviour(), Optics()) for _ in range(2))
+    assert poisoned.conclude(pair(), world, bad) is None
+    assert published(poisoned, poisoned.conclude(pair(), world, RAW)) == published(
+        clean, clean.conclude(pair(), world, RAW)
+    )
+
+
+def test_a_missing_optional_head_gives_empty_lists():
+    optional = ("desire_state", "desire_pred", "road_transform", "wide_from_device_euler")
+    pipeline = Pipeline({name: at for name, at in HEADS.items() if name not in optional}, Behaviour(), Optics())
+    messages = published(pipeline, pipeline.conclude(pair(), World(), RAW))
+    assert messages["modelV2"]["meta"]["desireState"] == messages["cameraOdometry"]["roadTransformTrans"] == []
+    assert messages["cameraOdometry"]["trans"] == RAW[SLICES["pose"]][:3].tolist()
+
+
+def test_the_meta_layout_of_53():
+    start = SLICES["meta"].start
+    prediction = Pipeline(HEADS | {"meta": range(start, start + 53)}, Behaviour(), Optics()).decoder(RAW)
+    probabilities = 1 / (1 + np.exp(-RAW[start:]))
+    assert prediction.disengage[1] == pytest.approx(probabilities[[2, 10, 18, 26, 34]])
+    assert prediction.brake_press == pytest.approx(probabilities[[8, 16, 24, 32, 40]])
+
+
+@pytest.mark.parametrize(
+    ("heads", "cause"),
+    [
+        ({name: at for name, at in HEADS.items() if name != "plan"}, "no plan head"),
+        (HEADS | {"lead": range(9)}, "lead head has 9"),
+    ],
+)
+def test_unusable_heads_are_named(heads, cause):
+    with pytest.raises(InputError, match=cause):
+        Pipeline(heads, Behaviour(), Optics())
+
+
+def test_a_certain_disengagement_is_red():
+    meter, certain = ConfidenceMeter(), np.ones((6, 5), np.float32)
+    assert [meter.update(40 * sample, certain) for sample in range(3)] == [Confidence.RED] * 3

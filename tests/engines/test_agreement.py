@@ -1,0 +1,90 @@
+"""The JIT against onnxruntime."""
+
+import numpy as np
+import onnx
+import pytest
+
+from modeld.core.errors import InputError
+from modeld.models.families import Port
+from modeld.models.reader import read_contract
+from tests.support.echo import echo_model
+from tests.support.frames import steps
+
+CPU, GPU = 1e-4, 2e-2
+gpu, long = pytest.mark.gpu, pytest.mark.long
+
+
+def assert_agree(engine, reference, heads, limit, count=150):
+    ours, theirs = np.array([(engine.step(*step).copy(), reference.step(*step)) for step in steps(count)]).swapaxes(
+        0, 1
+    )
+
+    def error(at, span=slice(None)):
+        return np.linalg.norm((ours - theirs)[span, at]) / np.linalg.norm(theirs[span, at])
+
+    errors = {name: error(at) for name, at in heads.items()}
+    early, late = (error(slice(None), span) for span in (slice(count // 3), slice(-count // 3, None)))
+    print(f"worst head {max(errors.values()):.2g}; first third {early:.2g}, last third {late:.2g}")
+    assert max(errors.values()) < limit, errors
+    assert max(error(at, slice(-count // 3, None)) for at in heads.values()) < limit
+    assert late < max(3 * early, limit / 10), "the error drifts"
+
+
+@pytest.mark.parametrize(
+    ("kind", "stateful", "target", "limit"),
+    [
+        ("tiny", True, "jit-cpu", CPU),
+        ("tiny", False, "jit-cpu", CPU),
+        ("small", True, "jit-cpu", CPU),
+        pytest.param("small", False, "jit-cpu", CPU, marks=long),
+        pytest.param("tiny", True, "jit-cuda", GPU, marks=gpu),
+        pytest.param("small", True, "jit-cuda", GPU, marks=gpu),
+        pytest.param("small", False, "jit-cuda", GPU, marks=gpu),
+    ],
+)
+def test_over_150_steps(engine_for, standin, kind, stateful, target, limit):
+    model = standin(kind, stateful=stateful)
+    assert_agree(engine_for(model, target), engine_for(model, "onnxruntime"), read_contract(model).heads, limit)
+
+
+def with_graph(path, heads):
+    inputs = {"new_img": Port((2, 6, 4, 8), "uint8"), "state_q": Port((3, 4, 2), "float32")}
+
+    def all_heads(b):
+        x = b.cast("new_img", "float32")
+        # It shifts, but is no plain queue: the newest row comes first.
+        b.op(
+            "Concat",
+            b.reshape(b.slice(b.reshape(x, -1), 0, 0, 8), 1, 4, 2),
+            b.slice("state_q", 0, 0, 2),
+            axis=0,
+            output="next_state_q",
+        )
+        return heads(b, x)
+
+    return echo_model(path, inputs, all_heads, extra_outputs={"next_state_q": inputs["state_q"]})
+
+
+def test_what_other_exporters_write(engine_for, tmp_path):
+    def heads(b, x):
+        constant = b.op("Constant", value=onnx.numpy_helper.from_array(np.int64([-1])))
+        shape = b.op("Concat", b.op("Unsqueeze", b.select(b.op("Shape", x), 0, 1), b.ints(0)), constant, axis=0)
+        joined = b.op("Concat", x, b.op("Neg", x), axis=-1)
+        return {
+            "computed_shape": (b.op("ReduceMax", b.op("Reshape", x, shape), b.ints(1)), 6),
+            "backwards": (b.slice(joined, 3, 13, 2, -3), 192),
+            "across_the_seam": (b.slice(joined, -1, 5, -2, 2), 240),
+            "gathered": (b.op("Gather", "state_q", b.constant([[2, 0], [-1, 1]], "int64"), axis=1), 24),
+            "last": (b.select(joined, -1, -1), 48),
+        }
+
+    model = with_graph(tmp_path / "odd.onnx", heads)
+    ours, reference = engine_for(model, "jit-cpu"), engine_for(model, "onnxruntime")
+    for step in steps(5):
+        np.testing.assert_array_equal(ours.step(*step), reference.step(*step))
+
+
+def test_an_unsupported_operator_is_named(engine_for, target, tmp_path):
+    model = with_graph(tmp_path / "alien.onnx", lambda b, x: {"x": (b.op("Teleport", x), 384)})
+    with pytest.raises(InputError, match=r"alien\.onnx.*Teleport"):
+        engine_for(model, target)

@@ -1,0 +1,62 @@
+import mmap
+
+import numpy as np
+import pytest
+
+from modeld.core.nv12 import Image
+from modeld.engines.cuda import driver
+from modeld.engines.cuda.plan import dependencies
+from modeld.engines.jit.portable import PortableEngine
+from modeld.engines.jit.trace import Trace
+from modeld.engines.jit.winners import Winners
+from modeld.models.reader import read_contract
+from tests.support.frames import steps
+
+
+def test_a_kernel_waits_only_for_what_it_must():
+    accesses = [("ax", "a"), ("ab", "b"), ("ac", "c"), ("abcd", "d"), ("xy", "x"), ("z", "z")]
+    assert dependencies((set(used), set(written)) for used, written in accesses) == [[], [0], [0], [2, 1], [0], []]
+
+
+@pytest.mark.parametrize("stateful", [True, False])
+def test_the_shipped_results_cover_the_real_architecture(standin, tmp_path, stateful):
+    winners, trace = Winners(tmp_path, "CUDA-sm_90"), Trace(read_contract(standin("small", stateful=stateful)), "CUDA")
+    assert len(trace.searchable) > 50
+    assert [key for key in trace.searchable if key not in winners] == [], "see docs/performance.md on searching again"
+
+
+def in_shared_memory(image):
+    pixels = np.frombuffer(mmap.mmap(-1, image.pixels.size), np.uint8)
+    pixels[:] = image.pixels
+    return Image(pixels, image.layout)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["registered", "switched off", "refused"])
+def test_frames_are_read_in_place_or_copied(engine_for, standin, monkeypatch, caplog, way):
+    given = [(in_shared_memory(narrow), in_shared_memory(wide), inputs) for narrow, wide, inputs in steps(6)]
+    buffers = [image.pixels for step in given for image in step[:2]]
+    unattached = engine_for(standin(), "jit-cuda")
+    expected = [unattached.step(*step).copy() for step in given]
+
+    engine, uploads, upload = engine_for(standin(), "jit-cuda", zero_copy=way != "switched off"), [], driver.Gpu.upload
+    # The driver really refuses memory that is already registered.
+    engine.attach([buffers[0], buffers[0][:], *buffers[1:]] if way == "refused" else buffers)
+    monkeypatch.setattr(driver.Gpu, "upload", lambda *arguments: (uploads.append(1), upload(*arguments)))
+    np.testing.assert_array_equal([engine.step(*step).copy() for step in given], expected)
+    assert len(uploads) == {"registered": 0, "switched off": 12, "refused": 11}[way]
+    assert ("frames will be copied" in caplog.text) == (way == "refused")
+
+
+@pytest.mark.gpu
+def test_the_graph_computes_exactly_what_the_tinyjit_does(engine_for, standin, home):
+    jit = PortableEngine(read_contract(standin()), "CUDA", home)
+    graph = engine_for(standin(), "jit-cuda")
+    for step in steps(10):
+        np.testing.assert_array_equal(graph.step(*step), jit.step(*step))
+
+
+@pytest.mark.gpu
+def test_a_gpu_without_results_names_the_command(engine_for, standin, caplog):
+    engine_for(standin(), "jit-cuda")
+    assert f"modeld compile --tune --device cuda:0 {standin()}" in caplog.text

@@ -1,0 +1,41 @@
+"""Models that output what they were given, so that a test can see what an engine fed them."""
+
+import math
+
+import onnx
+
+from modeld.models.families import Port
+from modeld.models.slices import encode_slices
+from modeld.models.standin.builder import Builder
+from modeld.models.standin.interface import SLICES
+
+REQUIRED = {name: at for name, at in SLICES.items() if at.stop <= 1064} | {"plan": slice(1064, 2054)}
+
+
+def echo_model(path, inputs, heads, *, required=True, extra_outputs=None):
+    """`heads` takes a builder, and returns {name: (float32 value, size)}. They follow zeroed required heads."""
+    b = Builder(0)
+    slices, size = (dict(REQUIRED), 2054) if required else ({}, 0)
+    parts = [b.constant([[0] * size], "float32")] if size else []
+    for name, (value, length) in heads(b).items():
+        parts.append(b.reshape(value, 1, length))
+        slices[name] = slice(size, size := size + length)
+    b.op("Concat", *parts, axis=1, output="outputs")
+    outputs = {"outputs": Port((1, size), "float32")} | (extra_outputs or {})
+    onnx.save(b.model(inputs, outputs, {"output_slices": encode_slices(slices)}), path)
+    return path
+
+
+def whole(b, inputs, name):
+    return b.cast(name, "float32"), math.prod(inputs[name].shape)
+
+
+def image_echo(path):
+    """Its `new_img` head is both warped images."""
+    inputs = {"new_img": Port((2, 6, 128, 256), "uint8"), "state_count": Port((1,), "float32")}
+
+    def heads(b):
+        b.op("Add", "state_count", b.constant([1], "float32"), output="next_state_count")
+        return {name: whole(b, inputs, name) for name in inputs}
+
+    return echo_model(path, inputs, heads, extra_outputs={"next_state_count": inputs["state_count"]})

@@ -1,0 +1,59 @@
+import re
+import tomllib
+
+import pytest
+
+from modeld.core.errors import InputError
+from modeld.settings import Settings, load_settings
+from tests.support.data import ROOT
+
+DEFAULTS = ROOT / "config" / "default.toml"
+
+
+def from_text(tmp_path, text, encoding="utf-8"):
+    (path := tmp_path / "modeld.toml").write_bytes(text.encode(encoding))
+    return load_settings({}, {}, path)
+
+
+def test_the_annotated_file_holds_every_setting_at_its_default():
+    assert load_settings({}, {}, DEFAULTS) == Settings()
+    with_examples = tomllib.loads(re.sub(r"(?m)^# (\w+ = )", r"\1", DEFAULTS.read_text()))
+    assert with_examples.keys() == Settings.model_fields.keys()
+    Settings(**with_examples)
+
+
+def test_flags_count_over_variables_and_variables_over_the_file(tmp_path):
+    (path := tmp_path / "modeld.toml").write_text('device = "file"\nmodel = "file"\nfocal = 3')
+    settings = load_settings({"device": "flag", "model": None}, {"MODELD_DEVICE": "env", "MODELD_MODEL": "env"}, path)
+    assert (settings.device, settings.model, settings.focal) == ("flag", "env", 3)
+
+
+def test_lists_and_tables_can_be_variables():
+    settings = load_settings({}, {"MODELD_CALIBRATION": "0, 0.5,-0.25", "MODELD_PORTS": "modelV2=8050, carState=8025"})
+    assert (settings.calibration, settings.ports) == ((0, 0.5, -0.25), {"modelV2": 8050, "carState": 8025})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_from_a_windows_editor(tmp_path, encoding):
+    assert from_text(tmp_path, '# é\r\ndevice = "cpu"\r\n', encoding).device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('devise = "cpu"', "devise in .*modeld.toml is not a setting; did you mean device"),
+        ('engine = "tensorrt"', "engine in .* cannot be 'tensorrt'.*onnxruntime"),
+        ("calibration = [0, 0]", "roll, pitch and yaw"),
+        ("calibration = [0, 3, 0]", "less than or equal to 1.5"),
+        ("focal = nan", "finite"),
+        ("ports = {modelv2 = 1}", "did you mean modelV2"),
+        ('bus = "localhost"', "tcp://HOST"),
+        ("format = 2", "format in"),
+        ("device = cpu", "not valid TOML.*line 1"),
+        ("#" * 2_000_000, "limit of 1 MiB"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_mistake_is_named(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        from_text(tmp_path, text)
