@@ -3,7 +3,7 @@ BIN := .venv/bin
 # tinygrad's CPU device needs clang. The ziglang wheel has one, but takes 400 MB.
 EXTRAS := dev$(if $(shell command -v clang),,,zig)
 
-.PHONY: setup test test-long lint lock
+.PHONY: setup demo test test-long lint lock
 
 setup: .venv/installed
 
@@ -11,6 +11,9 @@ setup: .venv/installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	touch $@
+
+demo: setup
+	$(BIN)/modeld demo
 
 test: setup
 	$(BIN)/pytest

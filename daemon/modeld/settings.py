@@ -14,6 +14,7 @@ from modeld.core.errors import InputError
 from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S
 from modeld.core.optics import Optics
 from modeld.engines.base import EngineName, EngineOptions
+from modeld.models.files import user_path
 from modeld_msgs import SERVICES, Bus
 
 MAX_FILE_BYTES = 1 << 20
@@ -43,7 +44,7 @@ def _known_services(ports: dict[str, int]) -> dict[str, int]:
     return ports
 
 
-_Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+_Folder = Annotated[Path, AfterValidator(lambda path: user_path(path).absolute())]
 _Angle = Annotated[float, Field(ge=-1.5, le=1.5)]
 _Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -67,6 +68,7 @@ class Settings(BaseModel):
     ports: Annotated[dict[str, _Port], BeforeValidator(_table), AfterValidator(_known_services)] = {}
 
     calibration: Annotated[tuple[_Angle, _Angle, _Angle] | None, BeforeValidator(_three_angles)] = None
+    calibrate: bool = False
     focal: float | None = Field(None, gt=0)
     wide_focal: float | None = Field(None, gt=0)
     longitudinal_delay: float = Field(DEFAULT_LONGITUDINAL_DELAY_S, ge=0, le=10)

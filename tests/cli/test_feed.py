@@ -33,7 +33,7 @@ def test_a_segment_through_the_jit_on_the_cpu(modeld, bus, standin, tmp_path):
     assert ids == sorted(set(ids))
     assert ids[0] == 500
     assert len(ids) > 30  # a busy machine may drop some, and must then say so
-    assert [event.modeldTiming.droppedFrames for event in events["modeldTiming"]][1:] == (np.diff(ids) - 1).tolist()
+    assert [event.modeldTiming.droppedFrames for event in events["modeldTiming"]] == [0, *(np.diff(ids) - 1)]
     for event, driving, odometry in zip(
         events["modelV2"], events["drivingModelData"], events["cameraOdometry"], strict=True
     ):

@@ -88,3 +88,11 @@ def test_an_unsupported_operator_is_named(engine_for, target, tmp_path):
     model = with_graph(tmp_path / "alien.onnx", lambda b, x: {"x": (b.op("Teleport", x), 384)})
     with pytest.raises(InputError, match=r"alien\.onnx.*Teleport"):
         engine_for(model, target)
+
+
+def test_a_model_that_misstates_its_size_is_refused(engine_for, target, standin, tmp_path):
+    model = onnx.load(standin(stateful=False))
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 2580
+    onnx.save(model, tmp_path / "wrong.onnx")
+    with pytest.raises(InputError, match="declares 2580 outputs but computes 2576"):
+        engine_for(tmp_path / "wrong.onnx", target).step(*next(steps(1)))

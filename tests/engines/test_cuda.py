@@ -1,11 +1,15 @@
 import mmap
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Image
+from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.plan import dependencies
+from modeld.engines.devices import choose_target
 from modeld.engines.jit.portable import PortableEngine
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
@@ -60,3 +64,18 @@ def test_the_graph_computes_exactly_what_the_tinyjit_does(engine_for, standin, h
 def test_a_gpu_without_results_names_the_command(engine_for, standin, caplog):
     engine_for(standin(), "jit-cuda")
     assert f"modeld compile --tune --device cuda:0 {standin()}" in caplog.text
+
+
+@pytest.mark.parametrize(("status", "absent"), [(100, True), (803, False), (999, False)])
+def test_a_broken_gpu_is_not_taken_for_none(monkeypatch, tmp_path, status, absent):
+    monkeypatch.setattr(
+        driver, "_library", lambda: SimpleNamespace(cuInit=lambda _: status, cuGetErrorString=lambda *_: 0)
+    )
+    with pytest.raises(ModeldError, match=str(status)) as refusal:
+        driver.Gpu(0)
+    assert refusal.value.exit_code == (2 if absent else 1)  # systemd restarts only after a 1
+    if absent:
+        assert choose_target(EngineOptions(tmp_path)).device != "CUDA"
+    else:
+        with pytest.raises(ModeldError, match="the GPU does not work"):
+            choose_target(EngineOptions(tmp_path))

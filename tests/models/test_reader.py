@@ -127,3 +127,10 @@ def test_slices_cannot_run_code(tmp_path):
 def test_bad_slices_are_refused(text):
     with pytest.raises(InputError):
         decode_slices(text, 10)
+
+
+def test_a_states_open_shape_is_its_inputs(standin, tmp_path):
+    model = onnx.load(standin())
+    model.graph.output[-1].type.tensor_type.shape.dim[0].dim_param = "Concat_dim_0"
+    onnx.save(model, tmp_path / "model.onnx")
+    assert read_contract(tmp_path / "model.onnx").networks[0].inputs == read_contract(standin()).networks[0].inputs

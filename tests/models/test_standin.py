@@ -16,8 +16,23 @@ from tests.support.frames import steps
 
 # The real stateful graph also has three Identity nodes.
 REAL_NODES = {
-    "Gemm": 82, "Relu": 64, "Conv": 60, "Add": 47, "Gelu": 20, "Mul": 19, "Slice": 11, "Reshape": 9, "MatMul": 8,
-    "Concat": 8, "Cast": 7, "Transpose": 7, "Sigmoid": 4, "Unsqueeze": 4, "Div": 3, "Gather": 3, "Squeeze": 3,
+    "Gemm": 82,
+    "Relu": 64,
+    "Conv": 60,
+    "Add": 47,
+    "Gelu": 20,
+    "Mul": 19,
+    "Slice": 11,
+    "Reshape": 9,
+    "MatMul": 8,
+    "Concat": 8,
+    "Cast": 7,
+    "Transpose": 7,
+    "Sigmoid": 4,
+    "Unsqueeze": 4,
+    "Div": 3,
+    "Gather": 3,
+    "Squeeze": 3,
     **dict.fromkeys(("LayerNormalization", "ReduceMean", "ReduceL2", "Clip", "Expand"), 2),
     **dict.fromkeys(("Sub", "Where", "Softmax", "ReduceMax", "GatherND"), 1),
 }

@@ -222,10 +222,12 @@ def test_sigterm_leaves_nothing_behind(modeld, standin, bus, tmp_path, moment):
     assert [path.name for path in Path(bus.folder).iterdir()] == []
 
 
-def test_the_worker_does_not_outlive_a_killed_loop(start):
-    daemon, _ = start()
+@pytest.mark.parametrize("moment", ["no CarParams", "compiling"])
+def test_the_worker_does_not_outlive_a_killed_loop(modeld, standin, tmp_path, moment):
+    daemon = modeld.start("run", "--model", standin(), "--engine", "tinygrad", MODELD_HOME=tmp_path).expect(moment)
     daemon.popen.kill()
     daemon.wait(-signal.SIGKILL)  # which also waits for every process that shares its log
+    assert "compiled in" not in daemon.log
 
 
 def test_a_dead_worker_is_reported(start):
@@ -268,9 +270,18 @@ def test_over_tcp(modeld, standin, monkeypatch):
         (("--device", "abacus"), "no device named ABACUS"),
         (("--device", "cuda:x"), "is not a device"),
         (("--device", "cuda", "--engine", "onnxruntime"), "only on the CPU"),
+        (("--device", "npy"), "not a device that can run a model"),
+        (("--device", "cpu:1"), "not a device that can run a model"),
+        (("--model", "~nobody-at-all/x.onnx"), "cannot read the model"),
         (("--model", "absent.onnx"), "cannot read the model absent.onnx"),
         (("--calibration", "0,0"), "--calibration cannot be '0,0'"),
     ],
 )
 def test_what_cannot_run_is_one_clear_error(modeld, standin, flags, message):
     assert message in modeld.refuses("run", "--model", standin(), *flags)
+
+
+def test_a_home_that_cannot_be_written_is_named(modeld, standin):
+    assert str(standin()) in modeld.refuses(
+        "run", "--model", standin(), "--engine", "tinygrad", code=1, MODELD_HOME=standin()
+    )

@@ -31,10 +31,16 @@ def await_subscriber(publisher):
 
 
 class Consumer:
-    """Make it once the daemon has bound its sockets: then it connects at once."""
+    """Make it once the daemon has bound its sockets."""
 
     def __init__(self, sockets, services=(*OUTPUT_SERVICES, TIMING_SERVICE)):
-        self.subscribers = {name: sockets.subscriber(name, latest_only=False) for name in services}
+        self.subscribers = {name: sockets._open(zmq.SUB) for name in services}
+        for name, subscriber in self.subscribers.items():
+            subscriber.subscribe(b"")
+            with subscriber.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
+                subscriber.connect(sockets.bus.endpoint(name))
+                assert monitor.poll(TIMEOUT_MS), f"nobody publishes {name}"
+                subscriber.disable_monitor()
 
     def event(self, service="modelV2"):
         assert self.subscribers[service].poll(TIMEOUT_MS), f"no {service} came"

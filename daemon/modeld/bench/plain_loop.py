@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import zmq
+from setproctitle import setproctitle
 
 from modeld.bench.driver import LAYOUT
 from modeld.bus.outputs import LAYOUTS, TIMING_SERVICE, Messages, scalars
@@ -28,7 +29,6 @@ from modeld.core.nv12 import Image
 from modeld.core.pipeline import Pipeline
 from modeld.engines.devices import choose_target
 from modeld.engines.jit.toolchain import prepare_tinygrad
-from modeld.engines.processes import become_child
 from modeld.models.reader import read_contract
 from modeld.service.cameras import Cameras
 from modeld.service.listener import Listener
@@ -146,7 +146,7 @@ def _serve(settings: Settings, sockets: Sockets) -> None:
 
 
 def main() -> None:
-    become_child("modeld.plain_loop")
+    setproctitle("modeld.plain_loop")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that tinygrad closes its compiler pool
     try:
         settings = load_settings({}, os.environ)

@@ -158,7 +158,7 @@ class Messages:
         vector = result.prediction.flat
         yield "modelV2", self._model.fill(vector, given)
         yield "drivingModelData", self._driving.fill(vector, given)
-        given["valid"] = result.valid and not result.dropped  # motion across a gap is not one frame's motion
+        given["valid"] = result.valid and not result.after_gap  # motion across a gap is not one frame's motion
         yield "cameraOdometry", self._odometry.fill(vector, given)
 
     def timing(self, result: Result, now_ns: int, marks_ns: Sequence[int]) -> bytearray:

@@ -7,6 +7,7 @@ from typer import Option
 
 from modeld.cli import options
 from modeld.cli.terminal import progress_bar
+from modeld.core.errors import printable
 
 log = logging.getLogger(__name__)
 
@@ -49,5 +50,5 @@ def feed(
             with closing(ticks_of(drive, footage, notes)) as ticks, closing(feeder.play(ticks)) as played:
                 for count, tick in enumerate(played, 1):
                     total = tick.expected_frames and tick.expected_frames * len(drive.names)
-                    bar.update(task, description=tick.segment, completed=count, total=total)
+                    bar.update(task, description=printable(tick.segment), completed=count, total=total)
             log.info("played %d frames of %s", count, ", ".join(drive.names))

@@ -8,9 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from modeld.core.errors import InputError
+from modeld.models.files import SAMPLE, user_path
 from modeld.settings import Settings, load_settings
 
-MODEL_HELP = "An ONNX file, or a folder that holds one."
+MODEL_HELP = "An ONNX file, a folder that holds one, or `sample`, a teaching model."
 
 Config = Annotated[Path | None, Option(envvar="MODELD_CONFIG", metavar="FILE", help="A TOML file of settings.")]
 Model = Annotated[str | None, Option(metavar="M", help=MODEL_HELP)]
@@ -19,6 +20,7 @@ Device = Annotated[str | None, Option(metavar="NAME", help="auto (the default), 
 BusAddress = Annotated[
     str | None, Option("--bus", metavar="ADDRESS", help="tcp://127.0.0.1 (the default) or ipc:///FOLDER.")
 ]
+Calibrate = Annotated[bool | None, Option("--calibrate", help="Estimate pitch and yaw from the model's own odometry.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Sources = Annotated[list[str], Argument(metavar="SOURCE...", help="Segments, routes, folders of them, or videos.")]
@@ -36,8 +38,8 @@ def settings_from(config: Path | None, **flags: Any) -> Settings:
 
 def model_path(settings: Settings) -> Path:
     if not settings.model:
-        raise InputError("no model is chosen; pass --model, such as one from `modeld standin small --out small.onnx`")
-    return Path(settings.model).expanduser()
+        raise InputError("no model is chosen; pass --model with an ONNX file, or `sample` to try things out")
+    return SAMPLE if settings.model == "sample" else user_path(settings.model)
 
 
 def parse_size(text: str) -> tuple[int, int]:

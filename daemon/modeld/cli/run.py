@@ -2,7 +2,7 @@ from typing import Annotated
 
 from typer import Option
 
-from modeld.cli.options import BusAddress, Config, Device, Engine, Model, model_path, settings_from
+from modeld.cli.options import BusAddress, Calibrate, Config, Device, Engine, Model, model_path, settings_from
 
 
 def run(
@@ -14,6 +14,7 @@ def run(
         str | None,
         Option(metavar="ROLL,PITCH,YAW", help="A fixed calibration in radians, in place of liveCalibration."),
     ] = None,
+    calibrate: Calibrate = None,
     focal: Annotated[float | None, Option(metavar="PX", help="The narrow camera's focal length.")] = None,
     wide_focal: Annotated[float | None, Option(metavar="PX", help="The wide camera's focal length.")] = None,
     config: Config = None,
@@ -30,6 +31,7 @@ def run(
         device=device,
         bus=bus,
         calibration=calibration,
+        calibrate=calibrate,
         focal=focal,
         wide_focal=wide_focal,
     )

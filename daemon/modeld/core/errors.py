@@ -16,3 +16,8 @@ class InputError(ModeldError):
 def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]
+
+
+def printable(text: str) -> str:
+    """So that a file's name or a peer's text cannot forge a line or drive the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)

@@ -74,11 +74,14 @@ class DropMeter:
         self._steps = 0
         self._rate = 0.0
 
-    def update(self, frame_id: int) -> tuple[int, float]:
-        """The number of frames dropped before this one, and the percentage."""
+    def update(self, frame_id: int) -> tuple[bool, int, float]:
+        """Whether there is a gap before this frame, how many frames it holds, and the percentage.
+
+        As in openpilot, a first frame with an id above 1 follows a gap. No frame was dropped in it.
+        """
         dropped = max(0, frame_id - self._last_id - 1)
         if self._steps >= self._SETTLING_STEPS:
             self._rate += (min(dropped, self._MAX_COUNTED) - self._rate) * self._GAIN
         self._last_id = frame_id
         self._steps += 1
-        return dropped, 100 * self._rate / (1 + self._rate)
+        return dropped > 0, dropped if self._steps > 1 else 0, 100 * self._rate / (1 + self._rate)

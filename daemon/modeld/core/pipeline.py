@@ -21,6 +21,7 @@ class Result(NamedTuple):
 
     pair: Pair
     valid: bool
+    after_gap: bool
     dropped: int
     drop_percent: float
     frame_age: int

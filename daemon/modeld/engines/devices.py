@@ -11,6 +11,7 @@ from modeld.engines.base import EngineName, EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.processes import core_count
 
+_NOT_PROCESSORS = ("DISK", "NPY", "NULL", "TINYFS")
 _DEVICE_FILES = {"AMD": "/dev/kfd", "QCOM": "/dev/kgsl-3d0"}
 
 
@@ -30,6 +31,8 @@ def choose_target(options: EngineOptions) -> Target:
     kind, _, ordinal = device.partition(":")
     if not kind.isalpha() or (ordinal and not ordinal.isdecimal()):
         raise InputError(f"{options.device!r} is not a device; write auto, cpu, cuda, cuda:1 or another of tinygrad's")
+    if kind in _NOT_PROCESSORS or (ordinal and kind in ("AUTO", "CPU")):
+        raise InputError(f"{options.device} is not a device that can run a model; write auto, cpu or cuda")
     if options.engine == "onnxruntime":
         if device not in ("AUTO", "CPU"):
             raise InputError(f"the onnxruntime engine runs only on the CPU; use --engine tinygrad for {options.device}")

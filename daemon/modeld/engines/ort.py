@@ -75,6 +75,7 @@ class OrtEngine:
         predictions, *successors = session.run([PREDICTIONS, *(STATE_PREFIX + name for name in states)], feed)
         self._states.update(zip(states, successors, strict=True))
         flat: Floats = predictions.ravel()
+        network.check_output(flat.size)
         for signal, head in HEAD_SIGNALS.items():
             if (at := network.heads.get(head)) and signal not in now:
                 now[signal] = flat[at.start : at.stop]

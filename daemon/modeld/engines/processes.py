@@ -18,9 +18,11 @@ def die_with_parent(how: signal.Signals) -> None:
     _prctl(_PR_SET_PDEATHSIG, how)
 
 
-def become_child(title: str) -> None:
-    setproctitle(title)
+def become_child(title: str, parent: int) -> None:
     die_with_parent(signal.SIGKILL)
+    if os.getppid() != parent:  # it died before the kernel was told
+        os._exit(1)
+    setproctitle(title)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -30,9 +32,9 @@ def core_count() -> int:
 
 
 @contextmanager
-def compiler_pool() -> Iterator[ProcessPoolExecutor]:
+def process_pool(title: str) -> Iterator[ProcessPoolExecutor]:
     # Forked, because a spawned pool leaves a tracker process and named semaphores behind when it is killed.
-    pool = ProcessPoolExecutor(core_count(), multiprocessing.get_context("fork"), become_child, ("modeld.compiler",))
+    pool = ProcessPoolExecutor(core_count(), multiprocessing.get_context("fork"), become_child, (title, os.getpid()))
     try:
         yield pool
     finally:

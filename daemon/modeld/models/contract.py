@@ -7,6 +7,7 @@ from pathlib import Path
 
 from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Heads
+from modeld.core.errors import InputError
 from modeld.core.inputs import StepInputs
 
 PREDICTIONS = "outputs"
@@ -85,6 +86,10 @@ class Network:
     output_size: int
     heads: Heads
     checkpoint: str | None = None
+
+    def check_output(self, size: int) -> None:
+        if size != self.output_size:
+            raise InputError(f"{self.path} declares {self.output_size} outputs but computes {size}; export it again")
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,9 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
 
+    def __str__(self) -> str:
+        return f"{'x'.join(map(str, self.shape))} {self.dtype}"
+
 
 Ports = Mapping[str, Port]
 

@@ -1,9 +1,16 @@
-"""Files that are replaced whole or not at all."""
+"""Finding files, and replacing them whole or not at all."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+SAMPLE = Path(__file__).with_name("sample.onnx")
+
+
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise on a name such as `~old.onnx`."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 @contextmanager

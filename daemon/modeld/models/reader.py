@@ -56,8 +56,8 @@ def _read(path: Path) -> Contract:
     if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in model.graph.initializer):
         raise InputError("its weights are in separate files; save it as one file")
     weights = {tensor.name for tensor in model.graph.initializer}
-    inputs = _ports(value for value in model.graph.input if value.name not in weights)
-    outputs = _ports(model.graph.output)
+    inputs = _ports((value for value in model.graph.input if value.name not in weights), like={})
+    outputs = _ports(model.graph.output, like={families.STATE_PREFIX + name: port for name, port in inputs.items()})
 
     if (family := families.family_of(inputs, outputs)) not in _SUPPORTED:
         raise InputError(f"it is of the {family} family; use a driving_supercombo.onnx (merged or stateful)")
@@ -86,9 +86,13 @@ def _parse(data: bytes) -> onnx.ModelProto:
     return model
 
 
-def _ports(values: Iterable[onnx.ValueInfoProto]) -> Ports:
+def _ports(values: Iterable[onnx.ValueInfoProto], like: Ports) -> Ports:
+    """Some exporters leave an output's shape open, although its input settles it: `like` has those."""
+
     def port(value: onnx.ValueInfoProto) -> Port:
         tensor = value.type.tensor_type
+        if value.name in like and any(dim.dim_value < 1 for dim in tensor.shape.dim):
+            return like[value.name]
         if not tensor.elem_type or any(dim.dim_value < 1 for dim in tensor.shape.dim[1:]):
             raise InputError(f"{value.name} has no fixed shape and type; export it with static shapes")
         shape = tuple(max(dim.dim_value, 1) for dim in tensor.shape.dim)  # an open batch size is 1

@@ -103,7 +103,7 @@ def route_ticks(route: Route, footage: Footage, notes: Notes) -> Generator[Tick,
                     size, opened = main.video.upright_size, True
                     opening = opening_events(segment.route, ahead, shots, size, footage, notes, comma=True)
                     events = _latest([*opening, *events])
-                yield Tick(segment.name, events, shots, log.recorded.get(last.frame_id), count)
+                yield Tick(segment.name, events, shots, log.recorded, count)
 
 
 def _latest(events: list[Logged]) -> list[Logged]:

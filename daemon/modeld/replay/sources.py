@@ -9,6 +9,7 @@ from itertools import groupby, pairwise
 from pathlib import Path
 
 from modeld.core.errors import InputError
+from modeld.models.files import user_path
 from modeld.replay.notes import Notes
 
 RLOGS = ("rlog.zst", "rlog.bz2", "rlog", "raw_log.bz2", "raw_log")
@@ -18,7 +19,7 @@ NARROW_VIDEOS = ("fcamera.hevc", "narrow_road.hevc", "video.hevc", SMALL_VIDEO)
 WIDE_VIDEOS = ("ecamera.hevc", "wide_road.hevc")
 DRIVER_VIDEOS = ("dcamera.hevc", "cabin.hevc")
 
-_SEGMENT_FILES = (*RLOGS, *QLOGS, *NARROW_VIDEOS, *WIDE_VIDEOS, *DRIVER_VIDEOS)
+SEGMENT_FILES = (*RLOGS, *QLOGS, *NARROW_VIDEOS, *WIDE_VIDEOS, *DRIVER_VIDEOS)
 _VIDEO_SUFFIXES = (
     ".3gp",
     ".avi",
@@ -53,7 +54,7 @@ class Segment:
 
     @property
     def name(self) -> str:
-        return self.route if self.number is None else f"{self.route}--{self.number}"
+        return self.route.lstrip(".") or "segment" if self.number is None else f"{self.route}--{self.number}"
 
     def find(self, names: Iterable[str]) -> list[Path]:
         """In the order of `names`."""
@@ -82,7 +83,7 @@ class Clip:
 
     @property
     def names(self) -> list[str]:
-        return [self.source.stem if isinstance(self.source, Path) else "stream"]
+        return [self.source.stem.lstrip(".") or "video" if isinstance(self.source, Path) else "stream"]
 
 
 Drive = Route | Clip
@@ -120,7 +121,7 @@ def _runs(segments: Iterable[Segment], notes: Notes) -> Iterator[Route]:
 def _find(source: str) -> Sequence[Segment | Clip]:
     if re.match(r"\w+://", source):
         return [Clip(source)]
-    path = Path(os.path.abspath(os.path.expanduser(source)))  # noqa: PTH100, PTH111 (links keep their own names)
+    path = Path(os.path.abspath(user_path(source)))  # noqa: PTH100 (links keep their own names)
     if os.path.isdir(path):  # noqa: PTH112 (False, not an error, for a name that is too long)
         if not (found := _group(_walk(path))):
             raise InputError(f"{source} holds no segment and no video; name a segment, a route or a video file")
@@ -141,7 +142,7 @@ def _walk(folder: Path, depth: int = _MAX_DEPTH) -> Iterator[Path]:
 def _identify(path: Path) -> tuple[str, int | None, str] | None:
     """The route, segment number and kind of a segment's file."""
     prefix, _, kind = path.name.rpartition("--")
-    if kind not in _SEGMENT_FILES:
+    if kind not in SEGMENT_FILES:
         return None
     if numbered := _NUMBERED.fullmatch(prefix or path.parent.name):
         return numbered["route"], int(numbered["number"]), kind
@@ -160,7 +161,7 @@ def _group(paths: Iterable[Path]) -> list[Segment | Clip]:
         elif path.suffix.lower() in _VIDEO_SUFFIXES:
             others.append(path)
     # A video inside a segment's own folder was made from that segment, as an overlay is.
-    taken = {segment.folder for segment in segments.values() if all(map(_SEGMENT_FILES.__contains__, _names(segment)))}
+    taken = {segment.folder for segment in segments.values() if all(map(SEGMENT_FILES.__contains__, _names(segment)))}
     return [*segments.values(), *(Clip(path) for path in others if path.parent not in taken)]
 
 
@@ -194,7 +195,7 @@ def _named_range(source: str) -> list[Segment]:
 
 def _route_named(name: str) -> list[Segment]:
     """Looks beside the name, then where openpilot keeps its drives. A device's folders lack the dongle id."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     log_id = _DONGLE.sub("", path.name)
     beside = [path.parent, path.parent.parent] if _DONGLE.match(f"{path.parent.name}/") else [path.parent]
     home = Path.home() / f".comma{os.environ.get('OPENPILOT_PREFIX', '')}"

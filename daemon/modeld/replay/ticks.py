@@ -6,6 +6,7 @@ import threading
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from modeld.core.errors import InputError
@@ -49,8 +50,8 @@ class Tick(NamedTuple):
     """Those since the previous tick that were logged before this frame ended."""
     shots: tuple[Shot, ...]
     """The main camera's, then the wide camera's if that is another."""
-    recorded: bytes | None = None
-    """The log's own `modelV2` for this frame."""
+    recorded: Mapping[int, bytes] = MappingProxyType({})
+    """The segment's own `modelV2` messages, by frame id."""
     expected_frames: int | None = None
     """In the whole segment."""
     live: bool = False

@@ -62,7 +62,7 @@ class Reset:
 
 @dataclass(frozen=True)
 class Failed:
-    error: ModeldError
+    error: ModeldError | OSError
 
 
 Message = Load | Ready | Map | Attach | Reset | Failed

@@ -28,7 +28,7 @@ class Listener:
     def __init__(self, sockets: Sockets, poller: zmq.Poller, settings: Settings) -> None:
         self.world = World(calibration=settings.calibration, longitudinal_delay_s=settings.longitudinal_delay)
         self._poller = poller
-        ignored = ("liveCalibration",) if settings.calibration else ()
+        ignored = ("liveCalibration",) if settings.calibration or settings.calibrate else ()
         self._services = {sockets.subscriber(name): name for name in INPUT_SERVICES if name not in ignored}
         self._per_frame = [subscriber for subscriber, name in self._services.items() if name in _PER_FRAME]
         # The first camera state names the sensor, which the first warp needs.

@@ -6,6 +6,8 @@ import queue
 import threading
 from collections.abc import Iterator
 
+from modeld.core.errors import printable
+
 _BACKLOG = 1000
 _REPEAT_AFTER_S = 10.0
 _FLUSH_S = 1.0
@@ -14,8 +16,7 @@ _FLUSH_S = 1.0
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        # A file name or a peer's text must not forge a line or drive the terminal.
-        return level + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in record.getMessage())
+        return level + printable(record.getMessage())
 
 
 class _Queued(logging.Handler):

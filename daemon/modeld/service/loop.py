@@ -15,6 +15,8 @@ import zmq
 from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE, Messages
 from modeld.bus.sockets import Socket, Sockets
 from modeld.bus.visionipc import StreamBuffers
+from modeld.core.calibrator import Calibrator
+from modeld.core.geometry import Stream
 from modeld.core.pairing import Pair
 from modeld.core.pipeline import Pipeline, Result
 from modeld.service.cameras import Cameras
@@ -79,6 +81,7 @@ class _Loop:
         self._messages = Messages(self._pipeline.decoder.positions)
         self._last: Result | None = None
         self._described: object = None
+        self._calibrator = Calibrator() if settings.calibrate else None
         if contract.toy:
             log.warning("%s is %s: its outputs must never control a vehicle", contract.name, contract.toy)
         log.info("ready: %s (%s family) with %s", contract.name, contract.family, ready.description)
@@ -160,6 +163,8 @@ class _Loop:
         )
         self._publishers[TIMING_SERVICE].send(self._messages.timing(result, clock(), marks))
         self._last = result
+        if self._calibrator and self._calibrator.update(world, result.prediction.pose, result.prediction.pose_std):
+            log.info("estimated calibration: %.4f,%.4f,%.4f", *self._calibrator.estimate, extra=repeats("estimate"))
         self._remark(pair)
 
     def _rehearse(self) -> None:
@@ -176,11 +181,12 @@ class _Loop:
             log.warning(
                 "the cameras are %.0f ms out of step at frame %d", skew_ms, pair.main.frame_id, extra=repeats("skew")
             )
-        if world.calibration is None:
+        if world.calibration is None and not self._calibrator:
             log.warning(
                 "outputs are marked invalid until a liveCalibration arrives; if none will, pass --calibration 0,0,0",
                 extra=repeats("calibration"),
             )
         if (camera := self._pipeline.camera(pair.main, world)) != self._described:
             self._described = camera
-            log.info("the main camera's focal length is taken to be %.0f px (--focal sets it)", camera.fx)
+            flag = "--wide-focal" if pair.main.stream is Stream.WIDE else "--focal"
+            log.info("the main camera's focal length is taken to be %.0f px (%s sets it)", camera.fx, flag)

@@ -80,12 +80,12 @@ def _work(loop: socket.socket, requested: int, finished: int) -> None:
 
 
 def main() -> None:
-    become_child("modeld.worker")
-    control, requested, finished = map(int, sys.argv[1:])
+    parent, control, requested, finished = map(int, sys.argv[1:])
+    become_child("modeld.worker", parent)
     with socket.socket(fileno=control) as loop, logging_to(logging.StreamHandler()), suppress(BrokenPipeError):
         try:
             _work(loop, requested, finished)
-        except ModeldError as error:
+        except (ModeldError, OSError) as error:
             channel.send(loop, channel.Failed(error))
             channel.receive(loop)  # the loop ends this process once it has read why
 

@@ -32,7 +32,7 @@ class Worker:
         with theirs:
             descriptors = (theirs.fileno(), self._requested, self._finished)
             # A group of its own, so that its compilers can be killed with it. -P keeps the current folder off its path.
-            command = [sys.executable, "-P", "-m", "modeld.service.worker", *map(str, descriptors)]
+            command = [sys.executable, "-P", "-m", "modeld.service.worker", *map(str, (os.getpid(), *descriptors))]
             self._process = subprocess.Popen(
                 command, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True
             )

@@ -7,7 +7,7 @@ from modeld.engines.cuda.plan import KERNELS_FILE, WEIGHTS_FILE, Launch, Plan, P
 from modeld.engines.jit.internals import Binary, Compiler
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
-from modeld.engines.processes import compiler_pool
+from modeld.engines.processes import process_pool
 from modeld.models.contract import Contract
 
 _ALIGNMENT = 256
@@ -26,7 +26,7 @@ def cuda_compiler(arch: str) -> Compiler:
 def build_plan(contract: Contract, arch: str, winners: Winners, folder: Path) -> None:
     compiler, trace = cuda_compiler(arch), Trace(contract, "CUDA")
     kernels = {call.kernel.key: call.kernel for call in trace.calls}
-    with compiler_pool() as pool:
+    with process_pool("modeld.compiler") as pool:
         compiled = pool.map(compiler.compile, kernels.values(), map(winners.get, kernels))
         binaries = dict(zip(kernels, compiled, strict=True))
 

@@ -12,6 +12,7 @@ from modeld.core.arrays import Bytes
 from modeld.core.errors import InputError, ModeldError
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+_ABSENT = (34, 100, 101)  # a stub library, no device, no such device
 _MAPPED = 0x02  # host memory that kernels can address
 
 
@@ -19,19 +20,24 @@ class CudaError(ModeldError):
     pass
 
 
+class NoDevice(CudaError):
+    """There is none, as opposed to one that is busy or broken."""
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        raise CudaError("the NVIDIA driver is not installed") from error
+        raise NoDevice("the NVIDIA driver is not installed") from error
 
 
 def call(name: str, *arguments: Any) -> None:
     if status := getattr(_library(), name)(*arguments):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        raise CudaError(f"CUDA's {name} failed: {(text.value or b'unknown error').decode()} ({status})")
+        kind = NoDevice if status in _ABSENT else CudaError
+        raise kind(f"CUDA's {name} failed: {(text.value or b'unknown error').decode()} ({status})")
 
 
 def _get(kind: Any, name: str, *arguments: Any) -> Any:
@@ -44,8 +50,10 @@ def device_count() -> int:
     try:
         call("cuInit", 0)
         return int(_get(c_int, "cuDeviceGetCount").value)
-    except CudaError:
+    except NoDevice:
         return 0
+    except CudaError as error:  # a broken GPU must not pass for a machine without one
+        raise CudaError(f"the GPU does not work: {error}; check nvidia-smi, or use --device cpu") from error
 
 
 def address_of(array: Bytes) -> int:
@@ -106,7 +114,8 @@ class Gpu:
             device = _get(c_int, "cuDeviceGet", ordinal)
             self._context = _get(c_void_p, "cuCtxCreate_v2", 0, device)
         except CudaError as error:
-            raise InputError(
+            kind = InputError if isinstance(error, NoDevice) else ModeldError  # a busy device is worth a restart
+            raise kind(
                 f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu"
             ) from error
         call("cuDeviceGetName", name := ctypes.create_string_buffer(128), len(name), device)

@@ -65,6 +65,7 @@ class Step:
         predictions, pushes = [], []
         for network, graph in self._graphs:
             values = self._run(network, graph, now, rings)
+            network.check_output(math.prod(values(PREDICTIONS).shape))
             predictions.append(values(PREDICTIONS).whole().flatten())
             for signal, head in HEAD_SIGNALS.items():
                 if (at := network.heads.get(head)) and signal not in now:

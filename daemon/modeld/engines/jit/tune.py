@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from modeld.engines.jit.internals import Binary, Call, Compiler, Kernel
 from modeld.engines.jit.search import Search
 from modeld.engines.jit.winners import Opts, Winners
-from modeld.engines.processes import compiler_pool, core_count
+from modeld.engines.processes import core_count, process_pool
 
 _KERNELS_AT_ONCE = 4  # enough to keep the pool busy while each search waits to learn from its results
 _COMPILE_LIMIT_S = 5
@@ -69,7 +69,7 @@ def tune(
     trials: int,
 ) -> Iterator[Tuned]:
     """Yields each kernel once its winner is saved."""
-    with compiler_pool() as pool:
+    with process_pool("modeld.compiler") as pool:
         kernels = [call.kernel for call in calls.values()]
         defaults = pool.map(compiler.compile, kernels, [None] * len(kernels))
         waiting = zip(calls.values(), defaults, pool.map(compiler.spaces, kernels), strict=True)

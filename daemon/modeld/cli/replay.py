@@ -1,0 +1,92 @@
+import json
+import logging
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Exit, Option
+
+from modeld.cli import options
+from modeld.cli.terminal import progress_bar
+from modeld.core.behaviour import STEP_S
+from modeld.core.errors import InputError, printable
+
+log = logging.getLogger(__name__)
+
+
+def replay(
+    sources: options.Sources,
+    out: Annotated[Path, Option(metavar="DIR", help="Gets a folder for each segment or video.")],
+    model: options.Model = None,
+    video: Annotated[bool, Option("--video", help="Also draw overlay.mp4.")] = False,
+    recorded: Annotated[bool, Option("--recorded", help="Draw the log's own modelV2. It needs no model.")] = False,
+    frames: options.Frames = None,
+    fov: options.Fov = None,
+    focal: options.Focal = None,
+    pitch: options.Pitch = None,
+    yaw: options.Yaw = None,
+    speed: options.Speed = None,
+    calibrate: options.Calibrate = None,
+    engine: options.Engine = None,
+    device: options.Device = None,
+    as_json: options.Json = False,
+    config: options.Config = None,
+) -> None:
+    """Run a model over recordings or videos as fast as it goes, and write its messages as openpilot logs."""
+    from modeld.engines.factory import open_engine
+    from modeld.models.reader import read_contract
+    from modeld.replay.job import Job, caption_of, check_job
+    from modeld.replay.notes import Notes
+    from modeld.replay.sources import find_drives
+    from modeld.replay.ticks import Footage, Tick
+
+    settings = options.settings_from(config, model=model, engine=engine, device=device, calibrate=calibrate)
+    footage, notes = Footage(fov, focal, pitch, yaw, speed, frames=options.parse_frames(frames)), Notes()
+    drives = find_drives(sources, notes)
+    check_job(drives, out)
+    report: dict[str, Any] = {"model": None, "engine": None, "segments": [], "errors": []}
+
+    with ExitStack() as stack:
+        loaded = None
+        if model or not recorded:
+            contract = read_contract(options.model_path(settings))
+            loaded = contract, stack.enter_context(closing(open_engine(contract, settings.engine_options)))
+            report |= {"model": caption_of(contract), "engine": loaded[1].description}
+        job, bar = Job(out, settings, footage, notes, loaded, video, recorded), stack.enter_context(progress_bar())
+        task, segments = bar.add_task("", total=None), sum(len(drive.names) for drive in drives)
+
+        def on_tick(tick: Tick) -> None:
+            total = tick.expected_frames and min(tick.expected_frames * segments, len(footage.frames) * len(drives))
+            bar.update(task, description=printable(tick.segment), advance=1, total=total)
+
+        start = time.monotonic()
+        for drive in drives:
+            try:
+                for written in job.replay(drive, on_tick):
+                    report["segments"].append(asdict(written))
+            except InputError as error:  # one bad source does not stop the others
+                log.error("%s", error)
+                report["errors"].append(str(error))
+        seconds, count = time.monotonic() - start, sum(segment["frames"] for segment in report["segments"])
+
+    report |= {"frames": count, "seconds": round(seconds, 3), "frames_per_second": round(count / seconds, 1)}
+    report |= {"assumptions": notes.assumptions, "warnings": notes.warnings}
+    if as_json or count:
+        print(json.dumps(report, indent=2, default=str) if as_json else _summary(report))
+    if report["errors"]:
+        raise Exit(InputError.exit_code)
+
+
+def _summary(report: dict[str, Any]) -> str:
+    lines = [f"{report['model']}; {report['engine']}"] if report["model"] else []
+    for segment in report["segments"]:
+        files = ", ".join(str(segment[kind]) for kind in ("log", "video") if segment[kind])
+        lines.append(f"{segment['frames']} frames ({segment['first_frame_id']} to {segment['last_frame_id']}): {files}")
+        if rpy := segment["estimated_calibration"]:
+            lines.append(f"  estimated calibration: --pitch {rpy[1]:.4f} --yaw {rpy[2]:.4f}")
+    rate = report["frames_per_second"]
+    speed = f"{rate:.0f} a second, {rate * STEP_S:.1f} times real time"
+    lines.append(f"{report['frames']} frames in {report['seconds']:.1f} s: {speed}")
+    return "\n".join(map(printable, lines))

@@ -1,0 +1,1 @@
+"""`modeld demo`: a rendered road, served to the real daemon."""

@@ -1,0 +1,145 @@
+"""Serves the rendered road to a private daemon, and keeps what comes back."""
+
+import logging
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
+from modeld.bus.sockets import Sockets, receive
+from modeld.core.errors import ModeldError
+from modeld.core.inputs import World
+from modeld.core.optics import Optics
+from modeld.demo.road import lane_error_m, lead_error
+from modeld.demo.scene import Scene
+from modeld.engines.devices import choose_target
+from modeld.engines.jit.toolchain import has_clang, prepare_tinygrad
+from modeld.replay.feed import Feeder
+from modeld.replay.lockstep import moments_of
+from modeld.replay.log_writer import LOG_NAME, log_writer
+from modeld.replay.ticks import Tick
+from modeld.replay.video_writer import VIDEO_NAME, video_writer
+from modeld.service.private import private_daemon
+from modeld.settings import Settings
+from modeld_msgs import Bus, decode
+
+_SERVICES = (*OUTPUT_SERVICES, TIMING_SERVICE)
+
+log = logging.getLogger(__name__)
+
+
+def preferring_the_jit(settings: Settings) -> Settings:
+    """On a CPU `auto` usually means onnxruntime. The demo is there to show the JIT."""
+    if settings.engine != "auto":
+        return settings
+    prepare_tinygrad(settings.home)
+    if not (compiles := choose_target(settings.engine_options).device != "CPU" or has_clang()):
+        log.info("there is no clang for the tinygrad JIT, so onnxruntime runs the model")
+    return settings.model_copy(update={"engine": "tinygrad" if compiles else "onnxruntime"})
+
+
+class Audience:
+    """Everything that the daemon published, by frame id and service."""
+
+    def __init__(self, scenes: Sequence[Scene]) -> None:
+        self._scenes = scenes
+        self.messages: dict[int, dict[str, bytes]] = defaultdict(dict)
+        self._latencies_ms: list[float] = []
+        self._lane_errors_m: list[float] = []
+        self._lead_errors: list[float] = []
+
+    def hear(self, service: str, data: bytes) -> None:
+        message = getattr(decode(data), service)
+        self.messages[message.frameId][service] = data
+        if service == TIMING_SERVICE:
+            self._latencies_ms.append(1000 * message.latency)
+        elif service == "modelV2":
+            scene = self._scenes[message.frameId]
+            self._lane_errors_m.append(lane_error_m(message, scene))
+            if (error := lead_error(message, scene)) is not None:
+                self._lead_errors.append(100 * error)
+
+    def figures(self, frames: int) -> dict[str, Any]:
+        """After so many frames have had their time."""
+
+        def spread(values: list[float]) -> dict[str, float]:
+            return dict(
+                zip(("p50", "p99", "max"), np.percentile(values or [0], (50, 99, 100)).round(3).tolist(), strict=True)
+            )
+
+        return {
+            "frames": frames,
+            "dropped": sum(frame_id not in self.messages for frame_id in range(frames)),
+            "latency_ms": spread(self._latencies_ms),
+            "lane_error_m": spread(self._lane_errors_m),
+            "lead_error_percent": spread(self._lead_errors),
+        }
+
+
+class Stage:
+    def __init__(self, daemon: subprocess.Popen[bytes], bus: Bus, daemon_log: Path) -> None:
+        self._daemon, self._bus, self._daemon_log = daemon, bus, daemon_log
+
+    def play(self, ticks: Sequence[Tick], audience: Audience) -> Iterator[int]:
+        """Yields the number of frames that have had their 50 ms."""
+        with Sockets(self._bus) as sockets:
+            feeder = Feeder(sockets, padded=False)
+            subscribers = {service: sockets.subscriber(service, latest_only=False) for service in _SERVICES}
+
+            def heard() -> list[tuple[str, bytes]]:
+                self._check_alive()
+                return [
+                    (name, data)
+                    for name, socket in subscribers.items()
+                    for data in iter(partial(receive, socket), None)
+                ]
+
+            while not heard():  # a drive of one frame, until the daemon has compiled and answers
+                list(feeder.play(ticks[:1]))
+            with closing(feeder.play(ticks)) as played:
+                for count, _ in enumerate(played):
+                    for message in heard():
+                        audience.hear(*message)
+                    yield count
+            for message in heard():
+                audience.hear(*message)
+
+    def _check_alive(self) -> None:
+        if self._daemon.poll() is not None:
+            last_line = self._daemon_log.read_text().strip().rpartition("\n")[2].removeprefix("error: ")
+            error = ModeldError(f"the daemon stopped: {last_line} (its log is {self._daemon_log})")
+            error.exit_code = 2 if self._daemon.returncode == 2 else 1
+            raise error
+
+
+@contextmanager
+def stage(settings: Settings, model: Path, out: Path) -> Iterator[Stage]:
+    """The daemon starts at once, so that it compiles while the road is rendered."""
+    out.mkdir(parents=True, exist_ok=True)
+    with (
+        (path := out / "daemon.log").open("wb") as file,
+        private_daemon(settings, model, log=file.fileno()) as (daemon, bus),
+    ):
+        yield Stage(daemon, bus, path)
+
+
+def save(ticks: Sequence[Tick], audience: Audience, caption: str, out: Path) -> Iterator[None]:
+    """Writes the log and the overlay. Yields after each frame."""
+    moments = moments_of(ticks, World())
+    first = next(moments)
+    with (
+        log_writer(out / LOG_NAME, first, starts_route=True, ends_route=True) as write_log,
+        video_writer(out / VIDEO_NAME, first, Optics()) as write_video,
+    ):
+        for moment in chain([first], moments):
+            heard = audience.messages.get(moment.tick.pair.main.frame_id, {})
+            write_log(moment._replace(outputs=tuple(heard[service] for service in _SERVICES if service in heard)))
+            write_video(moment, decode(heard["modelV2"]).modelV2 if "modelV2" in heard else None, caption)
+            yield

@@ -1,0 +1,136 @@
+"""A log's messages as plain values: for JSON lines, or for the rows of a table."""
+
+import base64
+import csv
+import difflib
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from typing import Any, TextIO
+
+import capnp
+import numpy as np
+
+from modeld.core.errors import InputError
+from modeld.replay.log_writer import is_ours
+from modeld.replay.notes import Notes
+from modeld_msgs import MessageError, decode, schema, service_of
+
+Record = dict[str, Any]
+
+_FORK_SLOTS = ("modelManagerSP", "modeldOptics", "modeldTiming", "modeldStatus")
+"""Other forks put other structs there, so they are read only from our own logs."""
+
+
+def _steps(field: str) -> list[str]:
+    return re.findall(r"[^.\[\]]+", field)
+
+
+def _nearest(name: str, known: Iterable[str]) -> str:
+    return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1, 0.3))
+
+
+def check_selection(services: Sequence[str], fields: Sequence[str]) -> None:
+    event = schema().Event.schema
+    for service in services:
+        if service not in event.union_fields:
+            raise InputError(f"there is no service {service}{_nearest(service, event.union_fields)}")
+    for field in fields:
+        known = {path for service in services or event.union_fields for path in _paths(event.fields[service])}
+        if (path := ".".join(step for step in _steps(field) if not step.isdecimal())) not in known:
+            raise InputError(f"{' or '.join(services) or 'a message'} has no field {field}{_nearest(path, known)}")
+
+
+def _paths(field: Any) -> Iterator[str]:
+    kind = field.proto.slot.type if field.proto.which() == "slot" else None
+    listed = kind is not None and kind.which() == "list" and kind.list.elementType.which() == "struct"
+    if kind is None or kind.which() == "struct" or listed:
+        for name, child in (field.schema.elementType if listed else field.schema).fields.items():
+            yield name
+            yield from (f"{name}.{path}" for path in _paths(child))
+
+
+def records(
+    messages: Iterator[bytes], services: Sequence[str], fields: Sequence[str], notes: Notes
+) -> Iterator[Record]:
+    """With `fields`, only messages that have one of them. A service without a schema here has no `data`."""
+    ours = False
+    for position, message in enumerate(messages):
+        try:
+            ours = ours or (position == 0 and is_ours(message))
+            event = decode(message)
+            service = service_of(event) or "unknown"
+            if service in _FORK_SLOTS and not ours:
+                service = "unknown"
+            if services and service not in services:
+                continue
+            record = {"logMonoTime": event.logMonoTime, "service": service, "valid": event.valid}
+            data = None if service == "unknown" else _plain(getattr(event, service))
+        except (MessageError, capnp.KjException, UnicodeDecodeError):
+            notes.warn("some messages are damaged, and are left out")
+            continue
+        if not fields:
+            yield record if data is None else record | {"data": data}
+        elif picked := {field: value for field in fields if (value := _pick(data, _steps(field))) is not None}:
+            yield record | {"data": picked}
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case bool() | int() | str():
+            return value
+        case float():  # every float of these schemas is a float32, which has few digits worth printing
+            return float(str(np.float32(value))) if math.isfinite(value) else None
+        case bytes() | memoryview():
+            return base64.b64encode(value).decode()
+        case capnp.lib.capnp._DynamicListReader():
+            return list(map(_plain, value))
+        case capnp.lib.capnp._DynamicStructReader():
+            names = (name for name in value.schema.non_union_fields if value._has(name))
+            return {name: plain for name in names if (plain := _plain(getattr(value, name))) is not None}
+        case capnp.lib.capnp._DynamicEnum():
+            try:
+                return str(value)
+            except capnp.KjException:
+                return value.raw
+    return None
+
+
+def _pick(value: Any, steps: Sequence[str]) -> Any:
+    if not steps or value is None:
+        return value
+    if isinstance(value, dict):
+        return _pick(value.get(steps[0]), steps[1:])
+    if not isinstance(value, list):
+        return None
+    if steps[0].isdecimal():
+        return _pick(value[int(steps[0])], steps[1:]) if int(steps[0]) < len(value) else None
+    return [_pick(element, steps) for element in value]
+
+
+def write_json_lines(found: Iterable[Record], out: TextIO) -> None:
+    out.writelines(json.dumps(record) + "\n" for record in found)
+
+
+def write_csv(found: Iterable[Record], out: TextIO) -> None:
+    """A column for each number: lists and structs are spread out, as in `position.x.0`."""
+
+    def cells(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict | list):
+            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from cells(child, f"{name}.{key}" if name else str(key))
+        else:  # a spreadsheet would run text that looks like a formula
+            yield name, f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+
+    def row(record: Record) -> Record:
+        data = record.pop("data", {})
+        return record | dict(cells(data, "" if isinstance(data, dict) else "data"))
+
+    rows = list(map(row, found))
+    writer = csv.DictWriter(
+        out, list(dict.fromkeys(chain(("logMonoTime", "service", "valid"), *rows))), lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(rows)

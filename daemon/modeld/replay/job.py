@@ -1,0 +1,122 @@
+"""`modeld replay`: drives in, a folder for each segment out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from itertools import chain, groupby
+from pathlib import Path
+from typing import Any
+
+from modeld.core.calibrator import Calibrator
+from modeld.core.errors import InputError
+from modeld.core.inputs import World
+from modeld.engines.base import Engine
+from modeld.models.contract import Contract
+from modeld.replay.drives import ticks_of
+from modeld.replay.lockstep import Moment, moments_of, run_model
+from modeld.replay.log_writer import LOG_NAME, check_destination, log_writer
+from modeld.replay.notes import Notes
+from modeld.replay.sources import Clip, Drive
+from modeld.replay.ticks import Footage, Tick
+from modeld.replay.video_writer import VIDEO_NAME, video_writer
+from modeld.settings import Settings
+from modeld_msgs import decode
+
+_HOLD_FRAMES = 40
+"""A qlog of 2023 kept one `modelV2` in forty. Each is drawn until the next."""
+
+
+@dataclass
+class Written:
+    segment: str
+    frames: int = 0
+    first_frame_id: int = 0
+    last_frame_id: int = 0
+    log: Path | None = None
+    video: Path | None = None
+    estimated_calibration: Sequence[float] | None = None
+
+
+def check_job(drives: Sequence[Drive], out: Path) -> None:
+    """Refuses, before any work is done, what would lose something."""
+    for name, count in Counter(name for drive in drives for name in drive.names).items():
+        if count > 1:
+            raise InputError(
+                f"{count} sources would all be written to {out / name}; replay them into different folders"
+            )
+        check_destination(out / name)
+    for drive in drives:
+        if isinstance(drive, Clip) and (isinstance(drive.source, str) or drive.source.is_char_device()):
+            raise InputError(f"{drive.source} is a live source; play it with `modeld feed`, or save it to a file first")
+    if any(folder.exists() and not folder.is_dir() for folder in (out, *out.parents)):
+        raise InputError(f"{out} cannot be a folder, because a file is in the way; choose another --out")
+
+
+def caption_of(contract: Contract) -> str:
+    return f"{contract.name}: {contract.toy}" if contract.toy else contract.name
+
+
+@dataclass(frozen=True)
+class Job:
+    out: Path
+    settings: Settings
+    footage: Footage
+    notes: Notes
+    model: tuple[Contract, Engine] | None
+    video: bool = False
+    recorded: bool = False
+    """Whether the video shows the log's own `modelV2`."""
+
+    def replay(self, drive: Drive, on_tick: Callable[[Tick], None]) -> Iterable[Written]:
+        """Yields each segment once its files are in place."""
+        calibrator = Calibrator() if self.settings.calibrate and self.model else None
+        world = World(longitudinal_delay_s=self.settings.longitudinal_delay)
+        with closing(ticks_of(drive, self.footage, self.notes)) as ticks:
+            moments = moments_of(ticks, world, calibrator)
+            if self.model:
+                moments = run_model(moments, *self.model, self.settings.optics, calibrator, self.notes)
+            for _, segment in groupby(moments, lambda moment: moment.tick.segment):
+                written = self._write(drive, segment, on_tick)
+                if calibrator and calibrator.count:
+                    written.estimated_calibration = calibrator.estimate
+                yield written
+        if calibrator and not calibrator.count:
+            self.notes.warn(
+                f"{drive.names[0]}: the model saw no straight, fast driving, so there is no calibration estimate"
+            )
+
+    def _write(self, drive: Drive, moments: Iterator[Moment], on_tick: Callable[[Tick], None]) -> Written:
+        first = next(moments)
+        name = first.tick.segment
+        if self.recorded and not first.tick.recorded:
+            raise InputError(
+                f"{name} has no recorded modelV2 to draw; that needs an rlog, or a qlog from before mid 2024"
+            )
+        written = Written(name, first_frame_id=first.tick.pair.main.frame_id)
+        with ExitStack() as files:
+            write_log = write_video = None
+            if self.model:
+                written.log, ends = self.out / name / LOG_NAME, name == drive.names[-1]
+                write_log = files.enter_context(
+                    log_writer(written.log, first, starts_route=name == drive.names[0], ends_route=ends)
+                )
+            if self.video or self.recorded:
+                written.video = self.out / name / VIDEO_NAME
+                write_video = files.enter_context(video_writer(written.video, first, self.settings.optics))
+            for moment in chain([first], moments):
+                if write_log:
+                    write_log(moment)
+                if write_video:
+                    write_video(moment, *self._shown(moment))
+                written.frames, written.last_frame_id = written.frames + 1, moment.tick.pair.main.frame_id
+                on_tick(moment.tick)
+        return written
+
+    def _shown(self, moment: Moment) -> tuple[Any | None, str]:
+        if self.model and not self.recorded:
+            return decode(moment.outputs[0]).modelV2 if moment.outputs else None, caption_of(self.model[0])
+        frame_id, recorded = moment.tick.pair.main.frame_id, moment.tick.recorded
+        if (held := next((n for n in range(frame_id, frame_id - _HOLD_FRAMES, -1) if n in recorded), None)) is None:
+            return None, "recorded: no modelV2 for this frame"
+        return decode(recorded[held]).modelV2, f"recorded: the car's own modelV2 of frame {held}"

@@ -1,0 +1,65 @@
+"""Writes a segment's log in openpilot's format."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+
+import capnp
+import zstandard
+
+from modeld.core.behaviour import STEP_NS
+from modeld.core.errors import InputError
+from modeld.models.files import replacing
+from modeld.replay.lockstep import Moment
+from modeld.replay.sources import SEGMENT_FILES
+from modeld_msgs import MessageError, decode, encode, service_of, split_log
+
+LOG_NAME = "rlog.zst"
+_SIGNATURE = "modeld "
+_KEPT_INPUTS = ("carState", "carControl", "liveCalibration", "roadCameraState")
+"""What a plot or an overlay needs beside the outputs. Every reader since 2019 knows them."""
+
+
+def is_ours(first_message: bytes) -> bool:
+    event = decode(first_message)
+    return service_of(event) == "initData" and bool(event.initData.version.startswith(_SIGNATURE))
+
+
+def check_destination(folder: Path) -> None:
+    """An earlier output may be replaced. A recording may not, and neither may its qlog be hidden by our rlog."""
+    for path in (folder / name for name in SEGMENT_FILES):
+        if path.exists() and not (path.name == LOG_NAME and _written_by_us(path)):
+            raise InputError(f"{folder} holds a recording ({path.name}); choose another --out")
+
+
+def _written_by_us(path: Path) -> bool:
+    try:
+        with zstandard.open(path) as log:
+            return is_ours(next(split_log(log)))
+    except (zstandard.ZstdError, MessageError, capnp.KjException, UnicodeDecodeError, StopIteration):
+        return False
+
+
+@contextmanager
+def log_writer(
+    path: Path, first: Moment, *, starts_route: bool, ends_route: bool
+) -> Iterator[Callable[[Moment], None]]:
+    """The file appears only once it is complete."""
+    time_ns = first.tick.pair.main.sof_ns
+    with replacing(path) as staged, zstandard.open(staged, "wb") as log:
+
+        def write(moment: Moment) -> None:
+            nonlocal time_ns
+            log.write(
+                b"".join(
+                    [*(event.data for event in moment.tick.events if event.service in _KEPT_INPUTS), *moment.outputs]
+                )
+            )
+            time_ns = moment.tick.pair.main.eof_ns + STEP_NS
+
+        start = {"version": _SIGNATURE + version("modeld"), "deviceType": first.world.device_type}
+        log.write(encode("initData", start, time_ns=time_ns))
+        log.write(encode("sentinel", {"type": "startOfRoute" if starts_route else "startOfSegment"}, time_ns=time_ns))
+        yield write
+        log.write(encode("sentinel", {"type": "endOfRoute" if ends_route else "endOfSegment"}, time_ns=time_ns))

@@ -1,0 +1,131 @@
+"""Draws a `modelV2` over its frame, with the two views that the network sees below it."""
+
+from typing import Any
+
+import numpy as np
+from av import VideoFrame
+from PIL import Image as Pillow
+from PIL import ImageDraw, ImageFont
+
+from modeld.core.arrays import Bytes, Doubles
+from modeld.core.errors import printable
+from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, Rpy, projection, warp_matrix
+from modeld.core.nv12 import Image, Nv12
+from modeld.core.optics import Optics
+from modeld.core.warp import LUMA_PHASES, Warp
+from modeld.replay.lockstep import Moment
+
+WIDTH = 1024
+_MAX_HEIGHT = 768
+_VIEW_HEIGHT = 256
+_CAMERA_HEIGHT_M = 1.22
+_NEAREST_M, _FARTHEST_M = 1.5, 100.0
+_PATH_HALF_WIDTH_M, _LINE_HALF_WIDTH_M, _LEAD_HALF_WIDTH_M = 0.7, 0.05, 0.9
+_MIN_LEAD_PROB = 0.5
+_PATH, _LANE, _EDGE, _LEAD = (40, 140, 255), (50, 255, 90), (255, 60, 50), (255, 210, 0)
+
+Pixels = list[tuple[float, float]]
+
+
+def project(points: Doubles, camera: Pinhole, rpy: Rpy) -> Pixels:
+    """From rows of x, y and z in the calibrated frame. Points behind the camera, or not finite, are left out."""
+    u, v, depth = projection(camera, rpy) @ points[np.isfinite(points).all(axis=1)].T
+    seen = depth > 0.1
+    return list(zip(*((n[seen] / depth[seen]).clip(-1e4, 1e4).tolist() for n in (u, v)), strict=True))
+
+
+def _points(line: Any, farthest_m: float = _FARTHEST_M) -> Doubles:
+    """A line's points at even distances ahead."""
+    if not len(line.x) == len(line.y) == len(line.z) > 0:
+        return np.empty((0, 3))
+    x = np.maximum.accumulate(np.nan_to_num(np.array(line.x)))
+    if (farthest_m := min(farthest_m, x[-1])) <= _NEAREST_M:
+        return np.empty((0, 3))
+    ahead = np.geomspace(_NEAREST_M, farthest_m, 48)
+    return np.stack([ahead, np.interp(ahead, x, np.array(line.y)), np.interp(ahead, x, np.array(line.z))], axis=1)
+
+
+class Overlay:
+    def __init__(self, layout: Nv12, optics: Optics) -> None:
+        """Every picture has the size that suits frames of `layout`."""
+        scale = min(WIDTH / layout.width, _MAX_HEIGHT / layout.height)
+        self._frame_size = max(2, round(layout.width * scale / 2) * 2), max(2, round(layout.height * scale / 2) * 2)
+        self.size = WIDTH, self._frame_size[1] + _VIEW_HEIGHT
+        self._optics, self._font = optics, ImageFont.load_default(17)
+        self._views = [
+            (name, frame, Warp(128, 256))
+            for name, frame in (("narrow", NARROW_MODEL_FRAME), ("wide", WIDE_MODEL_FRAME))
+        ]
+
+    def draw(self, moment: Moment, model: Any | None, caption: str) -> Pillow.Image:
+        tick, world, _ = moment
+        rpy, shots = world.calibration or (0.0, 0.0, 0.0), (tick.shots[0], tick.shots[-1])
+        cameras = [self._optics.pinhole(shot.frame, world) for shot in shots]
+        picture = _rgb(shots[0].image, self._frame_size)
+        if model is not None:
+            self._draw_model(ImageDraw.Draw(picture, "RGBA"), model, cameras[0].scaled(*self._frame_size), rpy)
+
+        canvas = Pillow.new("RGB", self.size)
+        canvas.paste(picture, ((WIDTH - picture.width) // 2, 0))
+        pen = ImageDraw.Draw(canvas, "RGBA")
+        for left, shot, camera, (name, frame, warp) in zip((0, WIDTH // 2), shots, cameras, self._views, strict=True):
+            canvas.paste(_rgb(_unpacked(warp(shot.image, warp_matrix(camera, frame, rpy)))), (left, picture.height))
+            self._label(pen, (left + 8, picture.height + 8), f"the network's {name} view")
+        self._label(pen, (8, 8), caption)
+        self._label(pen, (8, 34), f"{tick.segment}   frame {tick.pair.main.frame_id}   {world.speed_mps:.1f} m/s")
+        return canvas
+
+    def _draw_model(self, pen: ImageDraw.ImageDraw, model: Any, camera: Pinhole, rpy: Rpy) -> None:
+        def ribbon(points: Doubles, half_width_m: float, colour: tuple[int, int, int], opacity: float) -> None:
+            sideways = np.array([0, half_width_m, 0])
+            outline = np.concatenate([points - sideways, points[::-1] + sideways])
+            if len(corners := project(outline, camera, rpy)) > 2 and opacity > 0:
+                pen.polygon(corners, (*colour, int(255 * min(opacity, 1))))
+
+        leads = [
+            lead
+            for lead in model.leadsV3
+            if lead.prob > _MIN_LEAD_PROB and lead.x and lead.y and lead.x[0] > _NEAREST_M
+        ]
+        path = _points(model.position, leads[0].x[0] if leads else _FARTHEST_M) + np.array([0, 0, _CAMERA_HEIGHT_M])
+        ribbon(path, _PATH_HALF_WIDTH_M, _PATH, 0.35)
+        for line, probability in zip(model.laneLines, model.laneLineProbs, strict=False):
+            ribbon(_points(line), _LINE_HALF_WIDTH_M, _LANE, 0.85 * probability)
+        for edge, std_m in zip(model.roadEdges, model.roadEdgeStds, strict=False):
+            ribbon(_points(edge), 2 * _LINE_HALF_WIDTH_M, _EDGE, 0.85 * max(0.25, 1 - std_m))
+
+        # The later slots are the leads in 2 and 4 s: usually the same car.
+        for lead in leads[:1] + [lead for lead in leads[1:2] if abs(lead.x[0] - leads[0].x[0]) > 3]:
+            x, y, z = (
+                lead.x[0],
+                lead.y[0],
+                np.interp(lead.x[0], path[:, 0], path[:, 2]) if len(path) else _CAMERA_HEIGHT_M,
+            )
+            box = np.array(
+                [(x, y + side * _LEAD_HALF_WIDTH_M, z - up) for side, up in ((-1, 0), (1, 0), (1, 1.5), (-1, 1.5))]
+            )
+            if len(corners := project(box, camera, rpy)) == len(box):
+                pen.polygon(corners, outline=_LEAD, width=2)
+                self._label(pen, (corners[3][0], corners[3][1] - 24), f"{x:.0f} m")
+
+    def _label(self, pen: ImageDraw.ImageDraw, at: tuple[float, float], text: str) -> None:
+        text = printable(text)
+        left, _, right, _ = pen.textbbox(at, text, self._font)
+        pen.rectangle((left - 4, at[1] - 1, right + 4, at[1] + 21), (0, 0, 0, 150))
+        pen.text(at, text, (255, 255, 255), self._font)
+
+
+def _unpacked(planes: Bytes) -> Image:
+    layout = Nv12.packed(2 * planes.shape[2], 2 * planes.shape[1])
+    pixels = np.empty(layout.used_bytes, np.uint8)
+    luma, chroma = layout.planes(pixels)
+    for (row, column), plane in zip(LUMA_PHASES, planes, strict=False):
+        luma[row::2, column::2] = plane
+    chroma[:, 0::2], chroma[:, 1::2] = planes[4:]
+    return Image(pixels, layout)
+
+
+def _rgb(image: Image, size: tuple[int, int] | None = None) -> Pillow.Image:
+    frame = VideoFrame.from_ndarray(np.concatenate(image.layout.planes(image.pixels)), format="nv12")
+    width, height = size or (frame.width, frame.height)
+    return Pillow.fromarray(frame.to_ndarray(width=width, height=height, format="rgb24"))
