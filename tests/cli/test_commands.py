@@ -93,4 +93,5 @@ def test_an_installed_copy_works_outside_the_checkout(tmp_path, source):
     assert "latency" in run(
         "site/bin/modeld", "bench", "--model", "m.onnx", "--device", "cpu", "--frames", "1", "--no-plain"
     )
+    run("site/bin/modeld", "compile", "sample", "--device", "cpu")
     assert list((tmp_path / "site").glob("modeld/engines/jit/tuned/CUDA-sm_90-*.json"))

@@ -1,5 +1,12 @@
 """`feed` into `run`, both as processes, as a subscriber sees it."""
 
+import functools
+import http.server
+import io
+import threading
+import time
+
+import av
 import numpy as np
 import pytest
 
@@ -92,3 +99,46 @@ def test_every_frame_of_a_real_drive_on_the_tuned_path(modeld, bus, standin):
     assert [(event.modelV2.frameId, event.valid) for event in events["modelV2"]] == [
         (n, True) for n in range(1202, 2402)
     ]
+
+
+@pytest.mark.parametrize("name", ["clip.mp4", "live.mjpeg"])
+def test_a_url(modeld, bus, standin, tmp_path, name):
+    video = write_video(tmp_path / "clip.mp4", range(60))
+    pictures = [frame.to_image() for frame in av.open(video).decode(video=0)]
+
+    class Server(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if name == "clip.mp4":
+                return super().do_GET()
+            self.send_response(200)
+            self.send_header("Content-Type", "multipart/x-mixed-replace;boundary=frame")
+            self.end_headers()
+            for picture in pictures * 2:  # as a network camera sends them: no length, and in real time
+                picture.save(jpeg := io.BytesIO(), "JPEG")
+                self.wfile.write(
+                    b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%s\r\n"
+                    % (jpeg.tell(), jpeg.getvalue())
+                )
+                time.sleep(0.04)
+            return None
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Server, directory=tmp_path)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        last_id = 59 if name == "clip.mp4" else 90
+        events, _ = play(
+            modeld,
+            bus,
+            ("--model", standin()),
+            (f"http://127.0.0.1:{server.server_port}/{name}", "--frames", f":{last_id + 1}"),
+            last_id,
+        )
+        server.shutdown()
+    assert len(events["modelV2"]) > 25
+    assert all(event.valid for event in events["modelV2"])
+
+
+def test_run_can_calibrate_itself(modeld, bus):
+    feed = (reference("data/real/udacity-highway.mp4"), "--frames", ":60")
+    events, log = play(modeld, bus, ("--model", "sample", "--calibrate"), feed, 59)
+    assert (events["modelV2"][0].valid, events["modelV2"][-1].valid) == (False, True)
+    assert float(log.split("estimated calibration: ")[1].split(",")[1]) == pytest.approx(-0.051, abs=0.012)

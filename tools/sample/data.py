@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, Rpy, projection, rotation, warp_matrix
 from modeld.core.warp import LUMA_PHASES
@@ -27,22 +28,23 @@ class Batch(NamedTuple):
     """(n, y and z) of the direction of travel."""
 
 
-def random_batch(random: np.random.Generator, count: int, device: torch.device) -> Batch:
-    scenes, rigs = random_scenes(random, count), [_random_rig(random) for _ in range(count)]
+class Roads(Dataset):
+    """Each item is the numbers of `size` random roads: the arguments of `render`, then the rest of a `Batch`."""
 
-    def tensor(values: object) -> Tensor:
-        host = torch.from_numpy(np.array(values, np.float32))
-        return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host
+    def __init__(self, seed: int, items: int, size: int) -> None:
+        self._seed, self._items, self._size = seed, items, size
 
-    # One transfer for all of a scene's numbers, and each scene twice: once for each view.
-    numbers: list[np.ndarray] = []
-    map_numbers(scenes, lambda number: numbers.append(np.broadcast_to(number, count).repeat(2)))
-    columns = iter(tensor(numbers)[:, :, None, None])
-    views = [view for rig in rigs for view in rig.views]
-    images = _render(map_numbers(scenes, lambda _: next(columns)), *(tensor(part) for part in zip(*views, strict=True)))
-    return Batch(
-        images.reshape(count, 12, 128, 256), *map(tensor, _answers(scenes, np.array([rig.error for rig in rigs])))
-    )
+    def __len__(self) -> int:
+        return self._items
+
+    def __getitem__(self, item: int) -> list[np.ndarray]:
+        random = np.random.default_rng((self._seed, item))
+        scenes, rigs = random_scenes(random, self._size), [_random_rig(random) for _ in range(self._size)]
+        numbers: list[np.ndarray] = []
+        map_numbers(scenes, lambda number: numbers.append(np.broadcast_to(number, self._size).repeat(2)))  # two views
+        views = zip(*(view for rig in rigs for view in rig.views), strict=True)
+        answers = _answers(scenes, np.array([rig.error for rig in rigs]))
+        return [np.array(part, np.float32) for part in (numbers, *views, *answers)]
 
 
 class _Rig(NamedTuple):
@@ -75,19 +77,21 @@ def _random_rig(random: np.random.Generator) -> _Rig:
     return _Rig(views, rotation(claimed).T @ rotation(mounted))
 
 
-def _render(scenes: Scene, warps: Tensor, rays: Tensor, cameras: Tensor) -> Tensor:
+def render(numbers: Tensor, warps: Tensor, rays: Tensor, cameras: Tensor) -> Tensor:
     """Shades only the camera pixels that the warp would take."""
 
     def apply(matrices: Tensor, x: Tensor, y: Tensor) -> list[Tensor]:
         return [row[:, 0] * x + row[:, 1] * y + row[:, 2] for row in matrices[..., None, None].unbind(1)]
 
+    columns = iter(numbers[..., None, None])
+    scenes = map_numbers(Scene(), lambda _: next(columns))
     width, height, focal = cameras[..., None, None].unbind(1)
     a, b, c = apply(warps, torch.arange(512, device=warps.device), torch.arange(256, device=warps.device)[:, None])
     u, v = (torch.minimum((n / c).round().clip(min=0), size - 1) for n, size in ((a, width), (b, height)))
     forward, right, down = apply(rays, u, v)
     luma, *chroma = shade(scenes, right / forward, down / forward, 1 / focal, torch)
     planes = [*(luma[:, row::2, column::2] for row, column in LUMA_PHASES), *(plane[:, ::2, ::2] for plane in chroma)]
-    return torch.stack(planes, 1).to(torch.uint8)
+    return torch.stack(planes, 1).to(torch.uint8).reshape(-1, 12, 128, 256)
 
 
 def _answers(scenes: Scene, errors: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -45,7 +45,7 @@ class Network(nn.Module):
         self.dense = nn.ModuleList([nn.Linear(FLAT, HIDDEN), nn.Linear(HIDDEN, HIDDEN), nn.Linear(HIDDEN, CODE)])
 
     def forward(self, images: Tensor) -> Tensor:
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=images.is_cuda):
-            x = self.blocks(((images - 127.5) / 63.75).contiguous(memory_format=torch.channels_last))
+        with torch.autocast(images.device.type, torch.bfloat16):
+            x = self.blocks((images.contiguous(memory_format=torch.channels_last).half() - 127.5) / 63.75)
         x = self.dense[0](x.float().flatten(1)).relu()
         return self.dense[2](x + self.dense[1](x).relu())

@@ -1,5 +1,6 @@
 """Finding files, and replacing them whole or not at all."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,9 @@ def user_path(text: str | Path) -> Path:
 def replacing(path: Path) -> Iterator[Path]:
     """A path to write to. It takes the place of `path` only if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        if not Path("/proc", abandoned.suffixes[-2][1:]).exists():  # its writer was killed
+            abandoned.unlink(missing_ok=True)
     staged = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield staged

@@ -1,0 +1,25 @@
+import json
+
+import av
+
+from tests.cli.test_replay import messages
+
+
+def test_the_demo_drives_the_jit_over_the_bus(modeld, tmp_path, long):
+    seconds = 15 if long else 2
+    demo = modeld("demo", "--out", tmp_path, "--seconds", seconds, "--json")
+    report = json.loads(demo.output)
+    assert (report["engine"], report["frames"]) == ("tinygrad", 20 * seconds)
+    assert "teaching model" in report["model"]
+    assert " 1 s  latency" in demo.log
+    assert 0 < report["lane_error_m"]["max"] < 0.2
+    assert 0 < report["lead_error_percent"]["max"] < 10
+    assert len(messages(tmp_path, "modelV2")) == report["frames"] - report["dropped"] > 10
+    with av.open(report["video"]) as video:
+        assert video.streams.video[0].frames == report["frames"]
+
+
+def test_without_a_compiler_it_says_so_and_still_runs(modeld, tmp_path):
+    demo = modeld("demo", "--out", tmp_path, "--seconds", 1, "--device", "cpu", CC="absent")
+    assert "no clang" in demo.log
+    assert "20 frames at 20 Hz" in demo.output

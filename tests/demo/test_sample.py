@@ -1,0 +1,112 @@
+"""`sample` on roads that it has never seen, through the whole pipeline."""
+
+import numpy as np
+import pytest
+
+from modeld.core import decode as decoding
+from modeld.core import pipeline, warp
+from modeld.core.geometry import warp_matrix
+from modeld.core.inputs import World
+from modeld.core.optics import Optics
+from modeld.demo.road import lane_error_m, lead_error, road_ticks
+from modeld.demo.scene import demo_scene, map_numbers, random_scenes
+from modeld.engines.ort import OrtEngine
+from modeld.models.contract import Family
+from modeld.models.files import SAMPLE
+from modeld.models.reader import read_contract
+from modeld.replay.lockstep import moments_of, run_model
+from modeld.replay.notes import Notes
+from modeld_msgs import decode
+
+LANE_LIMIT_M, LEAD_LIMIT = 0.2, 0.1
+
+
+def unseen(count):
+    scenes = random_scenes(np.random.default_rng(2026), count)  # training seeds are pairs, so this is none of them
+    return [map_numbers(scenes, lambda values, i=i: np.broadcast_to(values, count)[i]) for i in range(count)]
+
+
+def is_clear(scene):
+    """By day, with no car so near that it hides the lane."""
+    return scene.daylight > 0.5 and min(car.distance for car in scene.cars) > 20
+
+
+@pytest.fixture(scope="module")
+def clear_roads():
+    scenes = [*filter(is_clear, unseen(120)), *map(demo_scene, range(15))]
+    return scenes, list(road_ticks(scenes))
+
+
+def errors(scenes, ticks):
+    """What the model does not see counts as infinitely wrong."""
+    contract = read_contract(SAMPLE)
+    moments = run_model(moments_of(ticks, World()), contract, OrtEngine(contract), Optics(), None, Notes())
+    seen = list(zip((decode(moment.outputs[0]).modelV2 for moment in moments), scenes, strict=True))
+    lanes = [
+        lane_error_m(m, scene) if min(m.laneLineProbs[1], m.laneLineProbs[2]) > 0.5 else np.inf for m, scene in seen
+    ]
+    leads = [
+        error if m.leadsV3[0].prob > 0.5 else np.inf for m, scene in seen if (error := lead_error(m, scene)) is not None
+    ]
+    return np.array(lanes), np.array(leads)
+
+
+def test_it_is_small_real_shaped_and_labelled(standin):
+    contract = read_contract(SAMPLE)
+    assert SAMPLE.stat().st_size <= 3_000_000
+    assert (contract.family, contract.networks[0].inputs) == (
+        Family.STATEFUL,
+        read_contract(standin()).networks[0].inputs,
+    )
+    assert "teaching model" in contract.toy
+
+
+def test_every_clear_road_is_within_the_limits(clear_roads):
+    lanes, leads = errors(*clear_roads)
+    print(
+        f"{len(lanes)} roads: lanes {np.percentile(lanes, (50, 100))}; {len(leads)} leads {np.percentile(leads, (50, 100))}"
+    )
+    assert len(leads) > 20
+    assert lanes.max() < LANE_LIMIT_M
+    assert leads.max() < LEAD_LIMIT
+
+
+def test_nine_in_ten_roads_of_any_kind_are_within_the_limits(long):
+    scenes = unseen(1000 if long else 100)
+    lanes, leads = errors(scenes, road_ticks(scenes))
+    print(
+        f"lanes: median {np.median(lanes):.3f}, {np.mean(lanes < LANE_LIMIT_M):.1%}; leads: median {np.median(leads):.3f}, {np.mean(leads < LEAD_LIMIT):.1%}"
+    )
+    assert min(np.mean(lanes < LANE_LIMIT_M), np.mean(leads < LEAD_LIMIT)) >= 0.9
+
+
+def decoding_y_as_z(heads, sources=decoding._sources):
+    means, *rest = sources(heads)
+    return means | {"lane_lines": means["lane_lines"][..., ::-1]}, *rest
+
+
+FAULTS = {
+    "warp": (
+        pipeline,
+        "warp_matrix",
+        lambda *given: warp_matrix(*given) @ np.float32([[1, 0, 12], [0, 1, 0], [0, 0, 1]]),
+    ),
+    "calibration": (
+        pipeline,
+        "warp_matrix",
+        lambda camera, frame, rpy: warp_matrix(camera, frame, (rpy[0], rpy[1], -rpy[2])),
+    ),
+    "luma order": (warp, "LUMA_PHASES", ((0, 0), (0, 1), (1, 0), (1, 1))),
+    "chroma order": (
+        warp,
+        "sample_offsets",
+        lambda *given, offsets=warp.sample_offsets: offsets(*given)[[0, 1, 2, 3, 5, 4]],
+    ),
+    "decoding": (decoding, "_sources", decoding_y_as_z),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_the_pipeline_breaks_the_limits(clear_roads, monkeypatch, fault):
+    monkeypatch.setattr(*FAULTS[fault])
+    assert np.mean(errors(*clear_roads)[0] > LANE_LIMIT_M) > 0.8

@@ -1,0 +1,200 @@
+"""Recordings as they really are. Each picture shows its frame id."""
+
+import random
+
+import numpy as np
+import pytest
+
+from modeld.core.errors import InputError
+from modeld.core.geometry import Stream, rotation
+from modeld.core.inputs import World
+from modeld.replay.drives import ticks_of
+from modeld.replay.lockstep import moments_of
+from modeld.replay.notes import Notes
+from modeld.replay.sources import find_drives
+from modeld.replay.ticks import Footage
+from modeld_msgs import decode, encode, schema, service_of
+from tests.support.recordings import RPY, eof_ns, number_in, segment_events, write_log, write_segment, write_video
+
+IDS = range(3000, 3020)
+
+
+class Played:
+    def __init__(self, source, **footage):
+        self.notes, self.ticks, self.worlds = Notes(), [], []
+        for drive in find_drives([str(source)], self.notes):
+            for moment in moments_of(ticks_of(drive, Footage(**footage), self.notes), World()):
+                self.ticks.append(moment.tick)
+                self.worlds.append(World(**{name: getattr(moment.world, name) for name in World.__slots__}))
+        self.ids = [tick.pair.main.frame_id for tick in self.ticks]
+        self.shown = [[number_in(shot.image) for shot in tick.shots] for tick in self.ticks]
+
+
+def without(services, events):
+    return [event for event in events if service_of(decode(event)) not in services]
+
+
+@pytest.mark.parametrize("log", ["rlog.zst", "rlog.bz2", "rlog", "qlog.zst", "qlog.bz2", "qlog"])
+def test_each_frame_sees_what_was_logged_before_it_ended(tmp_path, log):
+    events = list(segment_events(IDS, speed=lambda frame_id: frame_id - 3000))
+    events += [encode("carState", {"vEgo": 99}, time_ns=eof_ns(frame_id) + 1) for frame_id in IDS]
+    unknown = bytearray(encode("carState", {"vEgo": 77}, time_ns=eof_ns(3005)))
+    unknown[24:26] = (999).to_bytes(2, "little")
+    random.Random(0).shuffle(events := [*events, bytes(unknown)])
+    played = Played(write_segment(tmp_path / "r--0", IDS, log=log, events=events))
+    assert (played.ids, played.shown) == (list(IDS), [[n, n] for n in IDS])
+    assert [tick.pair.main.eof_ns for tick in played.ticks] == list(map(eof_ns, IDS))
+    assert [world.speed_mps for world in played.worlds] == list(range(20))
+    first = played.worlds[0]
+    assert (first.calibration, first.device_type, first.sensor) == (RPY, "tizi", "ox03c10")  # looked ahead for
+    assert played.notes.warnings == []
+
+
+def test_events_carry_over_into_the_next_segment(tmp_path):
+    late = encode("liveDelay", {"lateralDelay": 0.5}, time_ns=eof_ns(3021) + 1)
+    early = encode("liveDelay", {"lateralDelay": 0.25}, time_ns=eof_ns(3001))
+    write_segment(tmp_path / "r--0", IDS, events=[*segment_events(IDS), early, late])
+    write_segment(tmp_path / "r--1", range(3020, 3025), 1)
+    assert [world.lateral_delay_s for world in Played(tmp_path).worlds[-5:]] == [0.25, 0.25, 0.5, 0.5, 0.5]
+
+
+@pytest.mark.parametrize(
+    ("videos", "streams"),
+    [
+        (["qcamera.ts"], [Stream.NARROW]),
+        (["ecamera.hevc"], [Stream.WIDE]),
+        (["qcamera.ts", "ecamera.hevc"], [Stream.NARROW, Stream.WIDE]),
+        (["narrow_road.hevc"], [Stream.NARROW]),
+    ],
+)
+def test_whichever_cameras_there_are(tmp_path, videos, streams):
+    played = Played(write_segment(tmp_path / "r--0", IDS, videos=videos))
+    assert [shot.frame.stream for shot in played.ticks[0].shots] == streams
+    assert played.shown == [[n] * len(streams) for n in IDS]
+    assert any("feeds both" in note for note in played.notes.assumptions) == (len(streams) == 1)
+
+
+def test_frames_join_by_id_where_a_camera_dropped_some(tmp_path):
+    narrow, wide = [n for n in IDS if n != 3004], [n for n in IDS if n != 3009]
+    events = [
+        *without(["wideRoadEncodeIdx"], segment_events(narrow)),
+        *without(["roadEncodeIdx", "qRoadEncodeIdx"], segment_events(wide)),
+    ]
+    write_segment(tmp_path / "r--0", wide, videos=["ecamera.hevc"], log=None)
+    played = Played(write_segment(tmp_path / "r--0", narrow, videos=["fcamera.hevc"], events=events))
+    assert played.shown == [[n] if n == 3009 else [n, n] for n in narrow]
+    assert len(played.notes.warnings) == 1
+
+
+@pytest.mark.parametrize(("filmed", "logged", "cause"), [(20, 12, "continue at 20 Hz"), (12, 20, "cut off")])
+def test_more_or_fewer_frames_than_index_entries(tmp_path, filmed, logged, cause):
+    played = Played(
+        write_segment(tmp_path / "r--0", IDS[:filmed], videos=["fcamera.hevc"], events=segment_events(IDS[:logged]))
+    )
+    assert played.shown == [[n] for n in played.ids] == [[n] for n in IDS[:filmed]]
+    (warning,) = played.notes.warnings
+    assert f"has {filmed} frames, but its log lists {logged}" in warning
+    assert cause in warning
+
+
+@pytest.mark.parametrize("video", ["fcamera.hevc", "qcamera.ts"])
+def test_a_video_that_is_cut_off(tmp_path, video):
+    path = write_segment(tmp_path / "r--0", IDS, videos=[video]) / video
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3 + 7])
+    played = Played(path.parent)
+    assert 5 < len(played.ids) < 20
+    assert played.shown[:-1] == [[n] for n in played.ids[:-1]]
+    assert len(played.notes.warnings) == 1
+
+
+def test_a_logger_that_started_in_mid_stream(tmp_path):
+    events = [event for event in segment_events(range(2990, 3020)) if decode(event).logMonoTime >= eof_ns(3000)]
+    assert Played(write_segment(tmp_path / "r--0", IDS, events=events)).shown == [[n, n] for n in IDS]
+
+
+@pytest.mark.parametrize(
+    "lacking",
+    [["roadEncodeIdx", "wideRoadEncodeIdx", "qRoadEncodeIdx"], ["roadCameraState", "wideRoadCameraState", "initData"]],
+)
+def test_either_the_index_or_the_camera_states_will_do(tmp_path, lacking):
+    played = Played(write_segment(tmp_path / "r--0", IDS, events=without(lacking, segment_events(IDS))))
+    assert (played.ids, played.shown) == (list(IDS), [[n, n] for n in IDS])
+
+
+def test_broken_files_give_way_to_the_smaller_ones(tmp_path):
+    folder = write_segment(tmp_path / "r--0", IDS, videos=["qcamera.ts"], log="qlog.zst")
+    (folder / "rlog.zst").touch()
+    (folder / "fcamera.hevc").write_bytes(b"<html>")
+    played = Played(folder)
+    assert played.ids == list(IDS)
+    assert [("rlog.zst" in warning, "fcamera.hevc" in warning) for warning in played.notes.warnings] == [
+        (True, False),
+        (False, True),
+    ]
+
+
+def test_a_segment_without_a_log_continues_the_one_before(tmp_path):
+    write_segment(tmp_path / "r--0", IDS)
+    write_segment(tmp_path / "r--1", range(3020, 3025), log=None)
+    played = Played(tmp_path)
+    assert played.shown == [[n, n] for n in played.ids] == [[n, n] for n in range(3000, 3025)]
+
+
+def test_what_a_log_lacks_comes_from_its_params_or_is_assumed(tmp_path):
+    stored = {
+        "CalibrationParams": encode("liveCalibration", {"rpyCalib": [0, 0.25, 0]}),
+        "CarParamsPersistent": schema("car").CarParams.new_message(longitudinalActuatorDelay=0.5).to_bytes(),
+    }
+    start = encode("initData", {"params": {"entries": [{"key": key, "value": value} for key, value in stored.items()]}})
+    bare = without(["initData", "liveCalibration", "carState"], segment_events(IDS))
+    world = Played(write_segment(tmp_path / "r--0", IDS, events=[start, *bare])).worlds[0]
+    assert (world.calibration, world.longitudinal_delay_s) == ((0, 0.25, 0), 0.5)
+
+    write_log(tmp_path / "r--0" / "rlog.zst", bare)
+    played = Played(tmp_path)
+    assert (played.worlds[0].calibration, played.worlds[0].speed_mps) == ((0, 0, 0), 20)
+    assert [note.split(";")[0] for note in played.notes.assumptions[1:]] == ["r: no calibration", "r: no speed"]
+
+
+def test_flags_count_over_the_log(tmp_path):
+    world = Played(write_segment(tmp_path / "r--0", IDS), pitch_rad=0.125, speed_mps=3, fov_deg=90).worlds[-1]
+    assert (world.calibration, world.speed_mps) == ((0, 0.125, RPY[2]), 3)
+    assert [(stream, camera.fx) for stream, camera in world.declared_cameras] == [(0, pytest.approx(96))]
+
+
+def test_a_frame_range_starts_with_the_inputs_then_in_force(tmp_path):
+    for number, first in enumerate((3000, 3020, 3040, 3060)):
+        write_segment(
+            tmp_path / f"r--{number}",
+            ids := range(first, first + 20),
+            videos=["qcamera.ts"],
+            events=segment_events(ids, speed=lambda n: n - 3000),
+        )
+    played = Played(tmp_path, frames=range(3058, 3062))
+    assert played.ids == [3058, 3059, 3060, 3061]
+    assert [(world.speed_mps, world.calibration) for world in played.worlds] == [(n, RPY) for n in range(58, 62)]
+    with pytest.raises(InputError, match="range of --frames"):
+        Played(tmp_path, frames=range(10))
+
+
+def test_comma2k19(tmp_path):
+    folder, times = tmp_path / "b0c9d2329ad1606b|2018-08-02--08-34-47" / "2", 100 + np.arange(10) / 20
+    half_turn = 0.4  # the camera faces 0.8 rad east of Earth's x axis
+    arrays = {
+        "global_pose/frame_times": times,
+        "global_pose/frame_orientations": np.tile([np.cos(half_turn), 0, 0, np.sin(half_turn)], (10, 1)),
+        "global_pose/frame_velocities": np.tile(
+            rotation((0, 0, 0.8)) @ rotation((0, 0.05, -0.02)) @ (30, 0, 0), (10, 1)
+        ),
+        "processed_log/CAN/speed/t": times - 0.01,
+        "processed_log/CAN/speed/value": 20 + np.arange(10.0)[:, None],
+    }
+    for name, values in arrays.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with (folder / name).open("wb") as file:
+            np.save(file, values)
+    write_video(folder / "video.hevc", range(2400, 2410), codec="libx265", container="hevc")
+    played = Played(tmp_path)
+    assert played.shown == [[n] for n in played.ids] == [[n] for n in range(2400, 2410)]
+    assert [world.speed_mps for world in played.worlds] == list(range(20, 30))
+    assert (played.worlds[0].device_type, played.worlds[0].calibration) == ("neo", pytest.approx((0, 0.05, -0.02)))
