@@ -15,7 +15,7 @@ from modeld.bus.visionipc import fetch_buffers, parse_packet, socket_path
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Image, Nv12
 from tests.support.data import reference
-from tests.support.recordings import eof_ns, number_in, write_segment
+from tests.support.recordings import eof_ns, number_in, write_segment, write_video
 from tests.support.stage import TIMEOUT_MS, Consumer
 
 
@@ -101,14 +101,14 @@ def test_every_frame_of_a_real_drive_on_the_tuned_path(modeld, bus, standin):
     ]
 
 
-@pytest.mark.parametrize("name", ["clip.mp4", "live.mjpeg"])
+@pytest.mark.parametrize("name", ["clip.mkv", "live.mjpeg"])
 def test_a_url(modeld, bus, standin, tmp_path, name):
-    video = write_video(tmp_path / "clip.mp4", range(60))
+    video = write_video(tmp_path / "clip.mkv", range(60))
     pictures = [frame.to_image() for frame in av.open(video).decode(video=0)]
 
     class Server(http.server.SimpleHTTPRequestHandler):
         def do_GET(self):
-            if name == "clip.mp4":
+            if name == "clip.mkv":
                 return super().do_GET()
             self.send_response(200)
             self.send_header("Content-Type", "multipart/x-mixed-replace;boundary=frame")
@@ -124,7 +124,7 @@ def test_a_url(modeld, bus, standin, tmp_path, name):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Server, directory=tmp_path)) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        last_id = 59 if name == "clip.mp4" else 90
+        last_id = 59 if name == "clip.mkv" else 90
         events, _ = play(
             modeld,
             bus,

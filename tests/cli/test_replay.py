@@ -105,7 +105,8 @@ def test_openpilots_own_reader_opens_the_log(replay, tmp_path):
 import json, sys
 from openpilot_logging.logreader import LogReader
 log = list(LogReader(sys.argv[1]))
-models = [[m.modelV2.frameId, m.modelV2.leadsV3[2].xStd[5], m.modelV2.action.desiredCurvature] for m in log if m.which() == "modelV2"]
+models = [m.modelV2 for m in log if m.which() == "modelV2"]
+models = [[m.frameId, m.leadsV3[2].xStd[5], m.action.desiredCurvature] for m in models]
 print(json.dumps([[m.which() for m in log], models]))
 """
     result = subprocess.run(
@@ -184,7 +185,7 @@ def test_memory_stays_flat_over_segments(standin, tmp_path, long):
 
     def peak_kb(source):
         # A process inherits its parent's peak, so the replay reports its own high-water mark.
-        script = "import atexit, modeld.cli; atexit.register(lambda: print(open('/proc/self/status').read())); modeld.cli.main()"
+        script = "import modeld.cli\ntry: modeld.cli.main()\nfinally: print(open('/proc/self/status').read())"
         command = [
             sys.executable,
             "-c",

@@ -27,8 +27,8 @@ def unseen(count):
 
 
 def is_clear(scene):
-    """By day, with no car so near that it hides the lane."""
-    return scene.daylight > 0.5 and min(car.distance for car in scene.cars) > 20
+    """By day, without fog, and with no car so near that it hides the lane."""
+    return scene.daylight > 0.5 and scene.visibility > 200 and min(car.distance for car in scene.cars) > 20
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +38,23 @@ def clear_roads():
 
 
 def errors(scenes, ticks):
-    """What the model does not see counts as infinitely wrong."""
+    """What the model does not see, or sees in planes that it finds out of order, counts as infinitely wrong."""
     contract = read_contract(SAMPLE)
     moments = run_model(moments_of(ticks, World()), contract, OrtEngine(contract), Optics(), None, Notes())
     seen = list(zip((decode(moment.outputs[0]).modelV2 for moment in moments), scenes, strict=True))
     lanes = [
-        lane_error_m(m, scene) if min(m.laneLineProbs[1], m.laneLineProbs[2]) > 0.5 else np.inf for m, scene in seen
+        lane_error_m(m, scene) if min(m.laneLineProbs[1], m.laneLineProbs[2], m.meta.engagedProb) > 0.5 else np.inf
+        for m, scene in seen
     ]
     leads = [
         error if m.leadsV3[0].prob > 0.5 else np.inf for m, scene in seen if (error := lead_error(m, scene)) is not None
     ]
     return np.array(lanes), np.array(leads)
+
+
+def describe(lanes, leads):
+    for name, values, limit in (("lanes", lanes, LANE_LIMIT_M), ("leads", leads, LEAD_LIMIT)):
+        print(f"{len(values)} {name}: median {np.median(values):.3f}, {np.mean(values < limit):.1%} within the limit")
 
 
 def test_it_is_small_real_shaped_and_labelled(standin):
@@ -63,9 +69,7 @@ def test_it_is_small_real_shaped_and_labelled(standin):
 
 def test_every_clear_road_is_within_the_limits(clear_roads):
     lanes, leads = errors(*clear_roads)
-    print(
-        f"{len(lanes)} roads: lanes {np.percentile(lanes, (50, 100))}; {len(leads)} leads {np.percentile(leads, (50, 100))}"
-    )
+    describe(lanes, leads)
     assert len(leads) > 20
     assert lanes.max() < LANE_LIMIT_M
     assert leads.max() < LEAD_LIMIT
@@ -74,9 +78,9 @@ def test_every_clear_road_is_within_the_limits(clear_roads):
 def test_nine_in_ten_roads_of_any_kind_are_within_the_limits(long):
     scenes = unseen(1000 if long else 100)
     lanes, leads = errors(scenes, road_ticks(scenes))
-    print(
-        f"lanes: median {np.median(lanes):.3f}, {np.mean(lanes < LANE_LIMIT_M):.1%}; leads: median {np.median(leads):.3f}, {np.mean(leads < LEAD_LIMIT):.1%}"
-    )
+    describe(lanes, leads)
+    clear = list(filter(is_clear, scenes))
+    describe(*errors(clear, road_ticks(clear)))
     assert min(np.mean(lanes < LANE_LIMIT_M), np.mean(leads < LEAD_LIMIT)) >= 0.9
 
 

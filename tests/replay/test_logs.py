@@ -13,7 +13,7 @@ from modeld_msgs import encode
 
 MESSAGES = [encode("carState", {"vEgo": random.Random(n).random()}, time_ns=n) for n in range(20_000)]
 WHOLE = b"".join(MESSAGES)
-formats = pytest.mark.parametrize("compress", [bytes, zstandard.compress, bz2.compress])
+formats = pytest.mark.parametrize("compress", [bytes, zstandard.compress, bz2.compress], ids=["plain", "zstd", "bzip2"])
 
 
 def read(tmp_path, data):
@@ -28,7 +28,7 @@ def test_the_content_decides_the_format(tmp_path, compress):
 
 @formats
 def test_a_cut_log_keeps_its_start_and_warns_once(tmp_path, compress):
-    data = compress(WHOLE)
+    data = compress(WHOLE) if compress is not bz2.compress else bz2.compress(WHOLE, 1)  # only whole blocks can be read
     messages, (warning,) = read(tmp_path, data[: len(data) * 3 // 4 + 1])
     assert 5000 < len(messages) < len(MESSAGES)
     assert messages == MESSAGES[: len(messages)]

@@ -23,9 +23,9 @@ FRESH, FRESH_EVERY, BATCH, POOL = 128, 4, 128, 16384
 """Rendering costs more than learning, so roads are added to a pool now and then, and each step samples the pool."""
 PEAK_RATE = 2e-3
 
-# A road looks much the same with its planes out of order, so the model is taught to see no lines then.
+# A road looks much the same with its planes out of order, so the model is taught to say whether they are.
 # That is what lets a test of the model catch such a fault in the warp.
-WRONG_ORDERS = ((0, 2, 1, 3, 4, 5), (0, 1, 2, 3, 5, 4), (3, 2, 1, 0, 4, 5), (1, 0, 3, 2, 4, 5))
+WRONG_ORDERS = ((0, 2, 1, 3, 4, 5), (0, 1, 2, 3, 5, 4))
 DISORDERED = 8
 
 
@@ -40,19 +40,22 @@ class Objective:
         )
 
     def __call__(self, code: Tensor, batch: Batch) -> dict[str, Tensor]:
-        seen = batch.present.clone()
-        seen[:DISORDERED] = 0
-        errors = (torch.tensordot(code, self._weights, 1) + self._bias - batch.lines)[DISORDERED:].abs()
-        lead, leads = seen[:, 4], seen[:, 4].sum().clip(min=1)
+        in_order = (torch.arange(len(code), device=code.device) >= DISORDERED).float()
+        order = functional.binary_cross_entropy_with_logits(n.LOGIT_GAIN * code[:, n.IN_ORDER], in_order)
+        code, batch = code[DISORDERED:], Batch(*(part[DISORDERED:] for part in batch))
+
+        painted, lead = batch.present[:, 1, None, None, None], batch.present[:, 4]
+        errors = (torch.tensordot(code, self._weights, 1) + self._bias - batch.lines).abs()
+        lead_x = code[:, n.LEAD_LOG_X] - (batch.lead[:, 0] / n.USUAL_LEAD_M).log()
         direction = torch.stack([code[:, n.BEND.start], code[:, n.SLOPE]], 1) - n.REACH_M * batch.direction
+        presence = functional.binary_cross_entropy_with_logits(n.LOGIT_GAIN * code[:, n.LOGITS], batch.present)
         return {
-            "lines": 5 * (errors * self._care).mean(),
-            "presence": 0.5 * functional.binary_cross_entropy_with_logits(n.LOGIT_GAIN * code[:, n.LOGITS], seen),
-            "lead_x": 2
-            * (lead * (code[:, n.LEAD_LOG_X] - (batch.lead[:, 0] / n.USUAL_LEAD_M).log()).abs()).sum()
-            / leads,
-            "lead_y": 0.1 * (lead * (code[:, n.LEAD_Y] - batch.lead[:, 1]).abs()).sum() / leads,
-            "direction": 0.2 * direction[DISORDERED:].abs().mean(),
+            "lines": 5 * (errors * self._care * painted.clip(min=0.1)).mean(),
+            "presence": 0.5 * presence,
+            "order": 0.3 * order,
+            "lead_x": 2 * (lead * lead_x.abs()).sum() / lead.sum().clip(min=1),
+            "lead_y": 0.1 * (lead * (code[:, n.LEAD_Y] - batch.lead[:, 1]).abs()).sum() / lead.sum().clip(min=1),
+            "direction": 0.2 * direction.abs().mean(),
         }
 
 

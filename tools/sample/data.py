@@ -1,5 +1,6 @@
 """Batches of what the network would be given for random roads, with what it should answer."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from modeld.demo.render import shade
 from modeld.demo.scene import CAMERA_HEIGHT_M, Scene, map_numbers, random_scenes
 
 DISTANCES_M = (0.0, 10.0, 20.0, 30.0, 40.0, 60.0, 90.0)
+_UNPAINTED = 0.04
 
 
 class Batch(NamedTuple):
@@ -40,6 +42,7 @@ class Roads(Dataset):
     def __getitem__(self, item: int) -> list[np.ndarray]:
         random = np.random.default_rng((self._seed, item))
         scenes, rigs = random_scenes(random, self._size), [_random_rig(random) for _ in range(self._size)]
+        scenes = replace(scenes, line_contrast=scenes.line_contrast * (random.random(self._size) > _UNPAINTED))
         numbers: list[np.ndarray] = []
         map_numbers(scenes, lambda number: numbers.append(np.broadcast_to(number, self._size).repeat(2)))  # two views
         views = zip(*(view for rig in rigs for view in rig.views), strict=True)
@@ -100,10 +103,16 @@ def _answers(scenes: Scene, errors: np.ndarray) -> tuple[np.ndarray, ...]:
 
     x, lead = np.array(DISTANCES_M)[:, None], scenes.cars[0]
     offsets = np.array([*(scenes.line(index) for index in (-1, 0, 1, 2)), *scenes.edges])[:, None]
-    always, near = np.ones(len(errors)), lead.distance.clip(max=100)
+    painted, near = scenes.line_contrast > 0, lead.distance.clip(max=100)
     return (
         claimed(x, offsets + scenes.bend(x), CAMERA_HEIGHT_M)[..., 1:],
-        np.stack([scenes.side_lanes[0] > 0, always, always, scenes.side_lanes[1] > 0, lead.distance < 100], 1),
+        np.stack(
+            [
+                *(painted & (lanes > 0) for lanes in (scenes.side_lanes[0], 1, 1, scenes.side_lanes[1])),
+                lead.distance < 100,
+            ],
+            1,
+        ),
         claimed(near, scenes.car_right(lead._replace(distance=near)), CAMERA_HEIGHT_M)[:, :2],
-        claimed(always, scenes.heading, 0)[:, 1:],
+        claimed(np.ones(len(errors)), scenes.heading, 0)[:, 1:],
     )

@@ -88,6 +88,6 @@ def _heads() -> tuple[np.ndarray, np.ndarray]:
     pose[n.BEND.start, 0, 1] = pose[n.SLOPE, 0, 2] = SPEED_MPS / n.REACH_M
     pose[:, 0, 5] = SPEED_MPS * (lines(np.array([-1.0, 0, 1]))[:, 1, :, 0] @ [1, -2, 1])
     head("road_transform", 2, 6)[-1, 0, 2] = CAMERA_HEIGHT_M
-    head("meta", 55)[-1] = _NEVER
+    head("meta", 55)[-1, 1:], head("meta", 55)[n.IN_ORDER, 0] = _NEVER, n.LOGIT_GAIN
     head("desire_state", 8)[-1, 1:] = head("desire_pred", 4, 8)[-1, :, 1:] = _NEVER
     return table[:-1], table[-1]

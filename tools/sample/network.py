@@ -13,7 +13,7 @@ FLAT, HIDDEN = 96 * 4 * 8, 256
 
 # The code that the network predicts. Every head is a linear function of it.
 OFFSETS, HEIGHTS, BEND, SLOPE = slice(0, 6), slice(6, 12), slice(12, 15), 15
-LOGITS, LEAD_LOG_X, LEAD_Y, CODE = slice(16, 21), 21, 22, 23
+LOGITS, LEAD_LOG_X, LEAD_Y, IN_ORDER, CODE = slice(16, 21), 21, 22, 23, 24
 USUAL_OFFSETS_M = np.array([-5.4, -1.8, 1.8, 5.4, -8.0, 8.0])
 USUAL_LEAD_M = 25.0
 LOGIT_GAIN = 4.0

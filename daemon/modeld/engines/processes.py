@@ -1,4 +1,4 @@
-"""Child processes that cannot outlive their parent."""
+"""Setting up processes: their memory, and children that cannot outlive their parent."""
 
 import ctypes
 import multiprocessing
@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from setproctitle import setproctitle
 
 _PR_SET_PDEATHSIG = 1
-_prctl = ctypes.CDLL(None).prctl
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_libc = ctypes.CDLL(None)
 
 
 def die_with_parent(how: signal.Signals) -> None:
-    _prctl(_PR_SET_PDEATHSIG, how)
+    _libc.prctl(_PR_SET_PDEATHSIG, how)
 
 
 def become_child(title: str, parent: int) -> None:
@@ -25,6 +26,13 @@ def become_child(title: str, parent: int) -> None:
     setproctitle(title)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def reuse_freed_frames() -> None:
+    """By default glibc returns a freed frame to the kernel, and faulting in the next costs ten times its copy."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def core_count() -> int:

@@ -93,7 +93,7 @@ def _plain(value: Any) -> Any:
         case capnp.lib.capnp._DynamicEnum():
             try:
                 return str(value)
-            except capnp.KjException:
+            except RuntimeError:  # it is newer than our schema
                 return value.raw
     return None
 

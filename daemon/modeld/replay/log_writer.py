@@ -1,5 +1,6 @@
 """Writes a segment's log in openpilot's format."""
 
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -47,19 +48,21 @@ def log_writer(
 ) -> Iterator[Callable[[Moment], None]]:
     """The file appears only once it is complete."""
     time_ns = first.tick.pair.main.sof_ns
-    with replacing(path) as staged, zstandard.open(staged, "wb") as log:
+    start = {"version": _SIGNATURE + version("modeld"), "deviceType": first.world.device_type}
+    head = encode("initData", start, time_ns=time_ns)
+    head += encode("sentinel", {"type": "startOfRoute" if starts_route else "startOfSegment"}, time_ns=time_ns)
+    with replacing(path) as staged, staged.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as plain:
 
         def write(moment: Moment) -> None:
             nonlocal time_ns
-            log.write(
-                b"".join(
-                    [*(event.data for event in moment.tick.events if event.service in _KEPT_INPUTS), *moment.outputs]
-                )
-            )
+            plain.writelines(event.data for event in moment.tick.events if event.service in _KEPT_INPUTS)
+            plain.writelines(moment.outputs)
             time_ns = moment.tick.pair.main.eof_ns + STEP_NS
 
-        start = {"version": _SIGNATURE + version("modeld"), "deviceType": first.world.device_type}
-        log.write(encode("initData", start, time_ns=time_ns))
-        log.write(encode("sentinel", {"type": "startOfRoute" if starts_route else "startOfSegment"}, time_ns=time_ns))
+        plain.write(head)
         yield write
-        log.write(encode("sentinel", {"type": "endOfRoute" if ends_route else "endOfSegment"}, time_ns=time_ns))
+        plain.write(encode("sentinel", {"type": "endOfRoute" if ends_route else "endOfSegment"}, time_ns=time_ns))
+        # Some of openpilot's readers need the size in the header, so it is compressed only once it is whole.
+        size = plain.tell()
+        plain.seek(0)
+        zstandard.ZstdCompressor().copy_stream(plain, file, size)

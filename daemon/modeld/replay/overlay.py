@@ -38,7 +38,7 @@ def _points(line: Any, farthest_m: float = _FARTHEST_M) -> Doubles:
     """A line's points at even distances ahead."""
     if not len(line.x) == len(line.y) == len(line.z) > 0:
         return np.empty((0, 3))
-    x = np.maximum.accumulate(np.nan_to_num(np.array(line.x)))
+    x = np.maximum.accumulate(np.nan_to_num(np.array(line.x), posinf=0))
     if (farthest_m := min(farthest_m, x[-1])) <= _NEAREST_M:
         return np.empty((0, 3))
     ahead = np.geomspace(_NEAREST_M, farthest_m, 48)

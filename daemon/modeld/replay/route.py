@@ -26,6 +26,7 @@ class _Camera:
 
     def __init__(self, stream: Stream, path: Path, stamps: Stamps, footage: Footage, notes: Notes) -> None:
         self.stream, self.path, self.stamps, self._notes = stream, path, stamps, notes
+        self._pictures: Iterator[Picture]
         self.video = Video(path, notes, footage.size)
         try:
             pictures = self.video.pictures(by_packet=True)
@@ -51,6 +52,7 @@ class _Camera:
         return Shot.of(self.stream, stamp, self.video.image(picture))
 
     def close(self) -> None:
+        self._pictures = iter(())  # it refers back to this object, and would keep the decoder until a collection
         self.video.close()
 
     def _counted(self, pictures: Iterator[Picture]) -> Iterator[Picture]:

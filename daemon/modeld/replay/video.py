@@ -47,6 +47,7 @@ class Video:
             self.close()
             raise InputError(f"{source} holds no video that FFmpeg can decode")
         self._stream, stream.thread_type = stream, "AUTO"
+        self._turns: int | None = None
         self._reformatter = VideoReformatter()
         self.duration_s = self._container.duration / av.time_base if self._container.duration else None
         self.live = (webcam or isinstance(source, str)) and self.duration_s is None
@@ -67,7 +68,10 @@ class Video:
             raise InputError(f"{self._source} holds no picture that can be decoded")
 
     def image(self, picture: Picture) -> Image:
-        frame, turns = picture.frame, round(picture.frame.rotation / 90) % 4
+        frame = picture.frame
+        if self._turns is None:  # read once: it is slow, and ties the frame into a reference cycle
+            self._turns = round(frame.rotation / 90) % 4
+        turns = self._turns
 
         def turned(width: int, height: int) -> Size:
             return (height, width) if turns % 2 else (width, height)
@@ -78,7 +82,7 @@ class Video:
             self._size = self._size or (max(2, int(width * scale) & ~1), max(2, int(height * scale) & ~1))
         assert self._size is not None
         width, height = turned(*self._size)
-        converted = self._reformatter.reformat(frame, width, height, "nv12")
+        converted = self._reformatter.reformat(frame, width, height, "nv12", threads=1)
 
         layout = Nv12.packed(*self._size)
         pixels = np.empty(layout.used_bytes, np.uint8)
