@@ -74,3 +74,17 @@ def test_a_wrong_selection_is_named(modeld, log, flags, message):
 def test_a_real_log(modeld):
     process = modeld("log", reference("data/real/demo--0/qlog.bz2"))
     assert (len(list(map(json.loads, process.output.splitlines()))), process.warnings) == (8237, [])
+
+
+def test_a_field_may_name_its_service_and_the_envelope(modeld, log):
+    assert (
+        modeld("log", log, "--csv", "-f", "logMonoTime,carState.vEgo").output
+        == "logMonoTime,service,valid,vEgo\n3,carState,True,3.3\n"
+    )
+
+
+def test_old_slots_missing_schemas_and_empty_selections_are_told(modeld):
+    qlog = reference("data/real/demo--0/qlog.bz2")
+    assert modeld("log", qlog, "-s", "driverMonitoringState", "-f", "isRHD").output.count('"isRHD": false') == 121
+    assert "no schema for the content of radarState" in modeld("log", qlog, "-s", "radarState").log
+    assert "no message in" in modeld("log", qlog, "-s", "liveDelay").log

@@ -8,6 +8,7 @@ from collections import Counter
 
 import av
 import pytest
+import zstandard
 
 from modeld.replay.logs import read_log
 from modeld.replay.notes import Notes
@@ -206,3 +207,21 @@ def test_memory_stays_flat_over_segments(standin, tmp_path, long):
     one, ten = peak_kb(first), peak_kb(tmp_path / "in")
     print(f"peak memory: {one // 1024} MB for one segment, {ten // 1024} MB for ten")
     assert ten < 1.2 * one
+
+
+def test_a_refused_log_costs_only_its_own_segment(modeld, standin, tmp_path):
+    for number in range(3):
+        write_segment(tmp_path / "in" / f"r--{number}", range(3 * number, 3 * number + 3), number)
+    (tmp_path / "in/r--1/rlog.zst").write_bytes(zstandard.compress(bytes(64 << 20)) * 10)
+    assert "inflates past" in modeld.refuses("replay", tmp_path / "in", "--model", standin(), "--out", tmp_path / "out")
+    assert [len(messages(folder, "modelV2")) for folder in sorted((tmp_path / "out").iterdir())] == [3, 3]
+
+
+def test_a_frame_range_need_only_meet_one_drive(replay, modeld, standin, tmp_path):
+    for number in (0, 2):
+        write_segment(tmp_path / "in" / f"r--{number}", range(10 * number, 10 * number + 5), number)
+    assert replay(tmp_path / "in", "--frames", "21:23", "--video")["frames"] == 2
+    assert "from an earlier run" in replay(tmp_path / "in", "--frames", "21:23")["warnings"][-1]
+    assert "range of --frames" in modeld.refuses(
+        "replay", tmp_path / "in", "--model", standin(), "--out", tmp_path / "out", "--frames", "50:"
+    )

@@ -14,9 +14,14 @@ from modeld.engines.ort import OrtEngine
 from modeld.models.contract import Family
 from modeld.models.files import SAMPLE
 from modeld.models.reader import read_contract
+from modeld.replay.drives import ticks_of
 from modeld.replay.lockstep import moments_of, run_model
 from modeld.replay.notes import Notes
+from modeld.replay.overlay import project
+from modeld.replay.sources import Clip
+from modeld.replay.ticks import Footage
 from modeld_msgs import decode
+from tests.support.data import reference
 
 LANE_LIMIT_M, LEAD_LIMIT = 0.2, 0.1
 
@@ -114,3 +119,21 @@ FAULTS = {
 def test_a_fault_in_the_pipeline_breaks_the_limits(clear_roads, monkeypatch, fault):
     monkeypatch.setattr(*FAULTS[fault])
     assert np.mean(errors(*clear_roads)[0] > LANE_LIMIT_M) > 0.8
+
+
+def test_it_follows_the_solid_line_of_a_real_highway():
+    """The marking's place is the brightest pixel of a row, right of the picture's centre."""
+    notes, contract, errors_m = Notes(), read_contract(SAMPLE), []
+    ticks = ticks_of(Clip(reference("data/real/udacity-highway.mp4")), Footage(), notes)
+    for tick, world, outputs in run_model(
+        moments_of(ticks, World()), contract, OrtEngine(contract), Optics(), None, notes
+    ):
+        model, (frame, image) = decode(outputs[0]).modelV2, tick.shots[0]
+        line, camera = model.laneLines[2], Optics().pinhole(frame, world)
+        assert model.laneLineProbs[2] > 0.5
+        for i in (6, 8, 10):  # 7, 12 and 19 m
+            ((u, v),) = project(np.array([[line.x[i], line.y[i], line.z[i]]]), camera, world.calibration)
+            row = frame.layout.planes(image.pixels)[0][round(v), 500 : 500 + 2 * (round(v) - 300)]
+            errors_m.append(abs(500 + np.flatnonzero(row > row.max() - 25).mean() - u) * line.x[i] / camera.fx)
+    print("metres from the marking at p50 and p95:", np.percentile(errors_m, (50, 95)))
+    assert np.median(errors_m) < LANE_LIMIT_M

@@ -88,3 +88,24 @@ def test_what_is_no_video_is_refused(tmp_path, content):
 def test_impossible_flags_name_their_unit(tmp_path, flags, cause):
     with pytest.raises(InputError, match=cause):
         Played(write_video(tmp_path / "clip.mp4", [0]), **flags)
+
+
+def test_a_raw_stream_plays_at_the_rate_that_it_declares(tmp_path):
+    with av.open(tmp_path / "raw.h264", "w") as output:
+        stream = output.add_stream("libx264", 40, width=64, height=48)
+        for number in range(40):
+            frame = av.VideoFrame.from_ndarray(np.zeros((48, 64, 3), np.uint8))
+            frame.pts = number
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode(None))
+    played = Played(tmp_path / "raw.h264")
+    assert len(played.ids) == 20
+    assert "taking it as 40 frames a second" in played.notes.assumptions[0]
+
+
+def test_a_clip_that_is_cut_off(tmp_path):
+    path = write_video(tmp_path / "clip.mkv", range(100))
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    played = Played(path)
+    assert 30 < len(played.ids) < 70
+    assert len(played.notes.warnings) == 1

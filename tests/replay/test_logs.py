@@ -66,3 +66,12 @@ def test_random_damage_is_never_a_crash(tmp_path, compress):
         with contextlib.suppress(InputError):
             survived += bool(read(tmp_path, data))
     assert survived or compress is bz2.compress  # its one block has a checksum
+
+
+def test_a_cut_between_two_messages_is_noticed_too(tmp_path):
+    compressor = zstandard.ZstdCompressor().compressobj()
+    messages, (warning,) = read(
+        tmp_path, compressor.compress(WHOLE) + compressor.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
+    )
+    assert messages == MESSAGES
+    assert "cut off" in warning

@@ -198,3 +198,31 @@ def test_comma2k19(tmp_path):
     assert played.shown == [[n] for n in played.ids] == [[n] for n in range(2400, 2410)]
     assert [world.speed_mps for world in played.worlds] == list(range(20, 30))
     assert (played.worlds[0].device_type, played.worlds[0].calibration) == ("neo", pytest.approx((0, 0.05, -0.02)))
+
+
+def test_frames_after_a_hole_keep_their_ids(tmp_path):
+    path = write_segment(tmp_path / "r--0", range(3000, 3060), videos=["qcamera.ts"]) / "qcamera.ts"
+    packets = np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, 188).copy()
+    packets[len(packets) // 10 : len(packets) // 3] = 0
+    path.write_bytes(packets.tobytes())
+    played = Played(tmp_path)
+    assert len(played.ids) < 55
+    assert played.shown[-15:] == [[n] for n in played.ids[-15:]] == [[n] for n in range(3045, 3060)]
+    assert any("lost frames" in warning for warning in played.notes.warnings)
+
+
+def test_the_qlog_takes_over_where_the_rlog_is_cut(tmp_path):
+    events = list(segment_events(IDS, speed=lambda frame_id: frame_id - 3000))
+    write_log(write_segment(tmp_path / "r--0", IDS, log="qlog.zst", events=events) / "rlog", [*events[:30], b"cut"])
+    played = Played(tmp_path)
+    assert ([world.speed_mps for world in played.worlds], played.ids) == (list(range(20)), list(IDS))
+    assert len(played.notes.warnings) == 1
+
+
+def test_the_first_log_of_a_route_counts_even_if_it_comes_late(tmp_path):
+    write_segment(tmp_path / "r--0", range(3), log=None)
+    write_segment(tmp_path / "r--1", IDS, 1)
+    assert [(world.calibration, world.device_type) for world in Played(tmp_path).worlds[2:4]] == [
+        ((0, 0, 0), "unknown"),
+        (RPY, "tizi"),
+    ]

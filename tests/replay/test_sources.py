@@ -101,3 +101,10 @@ def test_what_names_nothing_is_refused(make, tmp_path, source, cause):
     make("logs--{n}/{file}", (0,), ["qlog.zst"])
     with pytest.raises(InputError, match=cause):
         names(tmp_path / source)
+
+
+def test_no_video_is_passed_over_in_silence(make, tmp_path):
+    make("{file}", (0,), ["a.mp4", "video.hevc", "dcamera.hevc"])
+    assert names(tmp_path) == [[tmp_path.name], ["a"]]
+    with pytest.raises(InputError, match="shows the driver"):
+        names(tmp_path / "dcamera.hevc")

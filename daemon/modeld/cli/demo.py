@@ -27,7 +27,7 @@ def demo(
     from modeld.models.reader import read_contract
     from modeld.replay.job import caption_of
     from modeld.replay.log_writer import LOG_NAME, check_destination
-    from modeld.replay.video_writer import VIDEO_NAME
+    from modeld.replay.sources import OVERLAY
 
     settings = show.preferring_the_jit(settings_from(None, model="sample", engine=engine, device=device))
     model, target = model_path(settings), choose_target(settings.engine_options)
@@ -48,7 +48,7 @@ def demo(
         list(bar.track(show.save(ticks, audience, caption, out), len(ticks), description="drawing"))
 
     report = {"model": caption, "engine": target.engine, "device": target.device, **audience.figures(len(ticks))}
-    report |= {"video": str(out / VIDEO_NAME), "log": str(out / LOG_NAME)}
+    report |= {"video": str(out / OVERLAY), "log": str(out / LOG_NAME)}
     print(json.dumps(report, indent=2) if as_json else _summary(report))
 
 

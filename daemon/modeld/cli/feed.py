@@ -1,13 +1,12 @@
 import logging
 from contextlib import closing
-from itertools import cycle
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from modeld.cli import options
 from modeld.cli.terminal import progress_bar
-from modeld.core.errors import printable
+from modeld.core.errors import InputError, printable
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +30,10 @@ def feed(
     from setproctitle import setproctitle
 
     from modeld.bus.sockets import Sockets
-    from modeld.replay.drives import ticks_of
+    from modeld.replay.drives import for_each, ticks_of
     from modeld.replay.feed import Feeder
     from modeld.replay.notes import Notes
-    from modeld.replay.sources import find_drives
+    from modeld.replay.sources import Drive, find_drives
     from modeld.replay.ticks import Footage
 
     settings, notes = options.settings_from(config, bus=bus), Notes()
@@ -45,10 +44,16 @@ def feed(
     setproctitle("modeld.feed")
     with Sockets(settings.endpoints) as sockets, progress_bar() as bar:
         feeder, task = Feeder(sockets, padded=size is not None), bar.add_task("", total=None)
-        for drive in cycle(drives) if loop else drives:
+
+        def play(drive: Drive) -> None:
             count = 0
             with closing(ticks_of(drive, footage, notes)) as ticks, closing(feeder.play(ticks)) as played:
                 for count, tick in enumerate(played, 1):
                     total = tick.expected_frames and tick.expected_frames * len(drive.names)
                     bar.update(task, description=printable(tick.segment), completed=count, total=total)
             log.info("played %d frames of %s", count, ", ".join(drive.names))
+
+        while not (errors := for_each(drives, play)) and loop:
+            pass
+    if errors:
+        raise Exit(InputError.exit_code)

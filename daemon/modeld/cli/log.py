@@ -1,4 +1,5 @@
 import sys
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -27,11 +28,14 @@ def log(
         [name.strip() for given in names or () for name in given.split(",") if name.strip()]
         for names in (service, field)
     )
-    dump.check_selection(services, fields)
+    services, fields = dump.checked_selection(services, fields)
     if as_csv and not services and not fields:
         raise InputError("a table of every service would have thousands of columns; add --service or --field")
     if file.is_dir():
         file = next((file / name for name in (*RLOGS, *QLOGS) if (file / name).exists()), file / RLOGS[0])
     notes = Notes()
     found = dump.records(read_log(file, notes), services, fields, notes)
-    (dump.write_csv if as_csv else dump.write_json_lines)(found, sys.stdout)
+    if first := next(found, None):
+        (dump.write_csv if as_csv else dump.write_json_lines)(chain([first], found), sys.stdout)
+    else:
+        notes.warn(f"no message in {file} matches")

@@ -1,5 +1,4 @@
 import json
-import logging
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict
@@ -12,8 +11,6 @@ from modeld.cli import options
 from modeld.cli.terminal import progress_bar
 from modeld.core.behaviour import STEP_S
 from modeld.core.errors import InputError, printable
-
-log = logging.getLogger(__name__)
 
 
 def replay(
@@ -37,9 +34,10 @@ def replay(
     """Run a model over recordings or videos as fast as it goes, and write its messages as openpilot logs."""
     from modeld.engines.factory import open_engine
     from modeld.models.reader import read_contract
+    from modeld.replay.drives import for_each
     from modeld.replay.job import Job, caption_of, check_job
     from modeld.replay.notes import Notes
-    from modeld.replay.sources import find_drives
+    from modeld.replay.sources import Drive, find_drives
     from modeld.replay.ticks import Footage, Tick
 
     settings = options.settings_from(config, model=model, engine=engine, device=device, calibrate=calibrate)
@@ -61,14 +59,12 @@ def replay(
             total = tick.expected_frames and min(tick.expected_frames * segments, len(footage.frames) * len(drives))
             bar.update(task, description=printable(tick.segment), advance=1, total=total)
 
+        def replay_drive(drive: Drive) -> None:
+            for written in job.replay(drive, on_tick):
+                report["segments"].append(asdict(written))
+
         start = time.monotonic()
-        for drive in drives:
-            try:
-                for written in job.replay(drive, on_tick):
-                    report["segments"].append(asdict(written))
-            except InputError as error:  # one bad source does not stop the others
-                log.error("%s", error)
-                report["errors"].append(str(error))
+        report["errors"] = for_each(drives, replay_drive)
         seconds, count = time.monotonic() - start, sum(segment["frames"] for segment in report["segments"])
 
     report |= {"frames": count, "seconds": round(seconds, 3), "frames_per_second": round(count / seconds, 1)}

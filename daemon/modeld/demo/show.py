@@ -24,8 +24,9 @@ from modeld.engines.jit.toolchain import has_clang, prepare_tinygrad
 from modeld.replay.feed import Feeder
 from modeld.replay.lockstep import moments_of
 from modeld.replay.log_writer import LOG_NAME, log_writer
+from modeld.replay.sources import OVERLAY
 from modeld.replay.ticks import Tick
-from modeld.replay.video_writer import VIDEO_NAME, video_writer
+from modeld.replay.video_writer import video_writer
 from modeld.service.private import private_daemon
 from modeld.settings import Settings
 from modeld_msgs import Bus, decode
@@ -136,7 +137,7 @@ def save(ticks: Sequence[Tick], audience: Audience, caption: str, out: Path) -> 
     first = next(moments)
     with (
         log_writer(out / LOG_NAME, first, starts_route=True, ends_route=True) as write_log,
-        video_writer(out / VIDEO_NAME, first, Optics()) as write_video,
+        video_writer(out / OVERLAY, first, Optics()) as write_video,
     ):
         for moment in chain([first], moments):
             heard = audience.messages.get(moment.tick.pair.main.frame_id, {})

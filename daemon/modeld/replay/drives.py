@@ -1,6 +1,7 @@
 """The ticks of any drive."""
 
-from collections.abc import Generator
+import logging
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
 from modeld.core.errors import InputError
@@ -11,19 +12,39 @@ from modeld.replay.route import route_ticks
 from modeld.replay.sources import Clip, Drive
 from modeld.replay.ticks import ALL_FRAMES, Footage, Tick, prefetched
 
+log = logging.getLogger(__name__)
+
+
+class _OutOfRange(InputError):
+    pass
+
 
 def ticks_of(drive: Drive, footage: Footage, notes: Notes) -> Generator[Tick, None, None]:
     """Decoded a few frames ahead. Raises `InputError` if there is none."""
     reuse_freed_frames()
     ticks = clip_ticks(drive, footage, notes) if isinstance(drive, Clip) else route_ticks(drive, footage, notes)
     with closing(prefetched(ticks)) as ahead:
-        if (first := next(ahead, None)) is None:
-            why = (
-                "no video that can be decoded"
-                if footage.frames == ALL_FRAMES
-                else "no frame with an id in the range of --frames"
-            )
-            raise InputError(f"{', '.join(drive.names)} has {why}")
-        yield first
-        del first
-        yield from ahead
+        if first := next(ahead, None):
+            yield first
+            yield from ahead
+        elif footage.frames == ALL_FRAMES:
+            raise InputError(f"{', '.join(drive.names)} has no video that can be decoded")
+        else:
+            raise _OutOfRange("no frame has an id in the range of --frames")
+
+
+def for_each(drives: Sequence[Drive], action: Callable[[Drive], None]) -> list[str]:
+    """One bad drive does not stop the others. Logs the errors, and returns them."""
+    errors, missed = [], []
+    for drive in drives:
+        try:
+            action(drive)
+        except _OutOfRange as error:
+            missed.append(str(error))
+        except InputError as error:
+            errors.append(str(error))
+            log.error("%s", error)
+    if len(missed) == len(drives):
+        log.error("%s", missed[0])
+        return missed[:1]
+    return errors

@@ -13,13 +13,15 @@ from typing import Any, TextIO
 import capnp
 import numpy as np
 
+from modeld.bus.inputs import input_service
 from modeld.core.errors import InputError
 from modeld.replay.log_writer import is_ours
 from modeld.replay.notes import Notes
-from modeld_msgs import MessageError, decode, schema, service_of
+from modeld_msgs import SERVICES, MessageError, decode, schema, service_of
 
 Record = dict[str, Any]
 
+_ENVELOPE = ("logMonoTime", "service", "valid")
 _FORK_SLOTS = ("modelManagerSP", "modeldOptics", "modeldTiming", "modeldStatus")
 """Other forks put other structs there, so they are read only from our own logs."""
 
@@ -32,8 +34,12 @@ def _nearest(name: str, known: Iterable[str]) -> str:
     return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1, 0.3))
 
 
-def check_selection(services: Sequence[str], fields: Sequence[str]) -> None:
+def checked_selection(services: Sequence[str], fields: Sequence[str]) -> tuple[list[str], list[str]]:
+    """A field may begin with its service. The time, service and flag of a message are always shown."""
     event = schema().Event.schema
+    parts = [field.partition(".") for field in fields if field not in _ENVELOPE]
+    services = [*services, *(first for first, _, rest in parts if rest and first in SERVICES)]
+    fields = [rest if rest and first in SERVICES else first + dot + rest for first, dot, rest in parts]
     for service in services:
         if service not in event.union_fields:
             raise InputError(f"there is no service {service}{_nearest(service, event.union_fields)}")
@@ -41,6 +47,7 @@ def check_selection(services: Sequence[str], fields: Sequence[str]) -> None:
         known = {path for service in services or event.union_fields for path in _paths(event.fields[service])}
         if (path := ".".join(step for step in _steps(field) if not step.isdecimal())) not in known:
             raise InputError(f"{' or '.join(services) or 'a message'} has no field {field}{_nearest(path, known)}")
+    return services, fields
 
 
 def _paths(field: Any) -> Iterator[str]:
@@ -61,16 +68,19 @@ def records(
         try:
             ours = ours or (position == 0 and is_ours(message))
             event = decode(message)
-            service = service_of(event) or "unknown"
+            slot = service_of(event) or "unknown"
+            service = input_service(event) or slot
             if service in _FORK_SLOTS and not ours:
                 service = "unknown"
             if services and service not in services:
                 continue
             record = {"logMonoTime": event.logMonoTime, "service": service, "valid": event.valid}
-            data = None if service == "unknown" else _plain(getattr(event, service))
+            data = None if service == "unknown" else _plain(getattr(event, slot))
         except (MessageError, capnp.KjException, UnicodeDecodeError):
             notes.warn("some messages are damaged, and are left out")
             continue
+        if data is None and services:
+            notes.warn(f"modeld has no schema for the content of {service}, so only its times are shown")
         if not fields:
             yield record if data is None else record | {"data": data}
         elif picked := {field: value for field in fields if (value := _pick(data, _steps(field))) is not None}:
@@ -129,8 +139,6 @@ def write_csv(found: Iterable[Record], out: TextIO) -> None:
         return record | dict(cells(data, "" if isinstance(data, dict) else "data"))
 
     rows = list(map(row, found))
-    writer = csv.DictWriter(
-        out, list(dict.fromkeys(chain(("logMonoTime", "service", "valid"), *rows))), lineterminator="\n"
-    )
+    writer = csv.DictWriter(out, list(dict.fromkeys(chain(_ENVELOPE, *rows))), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)

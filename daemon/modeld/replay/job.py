@@ -17,9 +17,9 @@ from modeld.replay.drives import ticks_of
 from modeld.replay.lockstep import Moment, moments_of, run_model
 from modeld.replay.log_writer import LOG_NAME, check_destination, log_writer
 from modeld.replay.notes import Notes
-from modeld.replay.sources import Clip, Drive
+from modeld.replay.sources import OVERLAY, Clip, Drive
 from modeld.replay.ticks import Footage, Tick
-from modeld.replay.video_writer import VIDEO_NAME, video_writer
+from modeld.replay.video_writer import video_writer
 from modeld.settings import Settings
 from modeld_msgs import decode
 
@@ -72,8 +72,16 @@ class Job:
         """Yields each segment once its files are in place."""
         calibrator = Calibrator() if self.settings.calibrate and self.model else None
         world = World(longitudinal_delay_s=self.settings.longitudinal_delay)
+        failures: list[InputError] = []
+
+        def sound(ticks: Iterable[Tick]) -> Iterator[Tick]:
+            try:
+                yield from ticks
+            except InputError as error:  # held back, so that the segment being written is kept
+                failures.append(error)
+
         with closing(ticks_of(drive, self.footage, self.notes)) as ticks:
-            moments = moments_of(ticks, world, calibrator)
+            moments = moments_of(sound(ticks), world, calibrator)
             if self.model:
                 moments = run_model(moments, *self.model, self.settings.optics, calibrator, self.notes)
             for _, segment in groupby(moments, lambda moment: moment.tick.segment):
@@ -81,6 +89,8 @@ class Job:
                 if calibrator and calibrator.count:
                     written.estimated_calibration = calibrator.estimate
                 yield written
+        if failures:
+            raise failures[0]
         if calibrator and not calibrator.count:
             self.notes.warn(
                 f"{drive.names[0]}: the model saw no straight, fast driving, so there is no calibration estimate"
@@ -102,8 +112,10 @@ class Job:
                     log_writer(written.log, first, starts_route=name == drive.names[0], ends_route=ends)
                 )
             if self.video or self.recorded:
-                written.video = self.out / name / VIDEO_NAME
+                written.video = self.out / name / OVERLAY
                 write_video = files.enter_context(video_writer(written.video, first, self.settings.optics))
+            elif (self.out / name / OVERLAY).exists():
+                self.notes.warn(f"{self.out / name / OVERLAY} is from an earlier run; --video redraws it")
             for moment in chain([first], moments):
                 if write_log:
                     write_log(moment)

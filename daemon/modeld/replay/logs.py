@@ -5,7 +5,6 @@ import io
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import zstandard
 
@@ -17,6 +16,7 @@ MAX_LOG_BYTES = 512 << 20
 MAX_MESSAGES = 2_000_000
 """A real segment's log inflates to under 100 MiB, and holds about 100,000 messages."""
 _CHUNK_BYTES = 1 << 16
+_ZSTD_STEP_BYTES = 1 << 10  # which can inflate to 32 MiB at most
 
 
 class OverLimit(InputError):
@@ -49,15 +49,9 @@ def _inflate(path: Path) -> tuple[io.BytesIO, str | None]:
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     with file:
-        magic = file.peek(4)[:4]
-        stream: Any
-        if magic == b"\x28\xb5\x2f\xfd":
-            stream = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
-        else:
-            stream = bz2.BZ2File(file) if magic.startswith(b"BZh") else file
         try:
-            while data.write(stream.read1(_CHUNK_BYTES)):
-                if data.tell() > MAX_LOG_BYTES:
+            for chunk in _chunks(file):
+                if data.write(chunk) and data.tell() > MAX_LOG_BYTES:
                     raise OverLimit(f"{path} inflates past {MAX_LOG_BYTES >> 20} MiB, the limit for one log; split it")
         except EOFError:
             damage = "it is cut off"
@@ -65,3 +59,20 @@ def _inflate(path: Path) -> tuple[io.BytesIO, str | None]:
             damage = first_line(error)
     data.seek(0)
     return data, damage
+
+
+def _chunks(file: io.BufferedReader) -> Iterator[bytes]:
+    """Raises `EOFError` if the compressed stream is unfinished."""
+    magic = file.peek(4)[:4]
+    if magic != b"\x28\xb5\x2f\xfd":
+        stream = bz2.BZ2File(file) if magic.startswith(b"BZh") else file
+        yield from iter(lambda: stream.read1(_CHUNK_BYTES), b"")
+        return
+    # zstandard's own stream reader takes a cut for the end.
+    frame, left = None, b""
+    while compressed := left or file.read(_ZSTD_STEP_BYTES):
+        frame = frame or zstandard.ZstdDecompressor().decompressobj()
+        yield frame.decompress(compressed)
+        frame, left = (None, frame.unused_data) if frame.eof else (frame, b"")
+    if frame:
+        raise EOFError

@@ -12,6 +12,7 @@ from modeld.core.errors import InputError
 from modeld.core.geometry import Stream
 from modeld.core.pairing import HALF_FRAME_NS
 from modeld.replay.comma2k19 import FRAMES_PER_SEGMENT, read_comma2k19
+from modeld.replay.logs import OverLimit
 from modeld.replay.notes import Notes
 from modeld.replay.opening import opening_events, overridden_services
 from modeld.replay.segment_log import SegmentLog, read_segment_log
@@ -19,6 +20,8 @@ from modeld.replay.sources import NARROW_VIDEOS, SMALL_VIDEO, WIDE_VIDEOS, Route
 from modeld.replay.stamps import Stamp, Stamps
 from modeld.replay.ticks import Footage, Logged, Shot, Tick
 from modeld.replay.video import Picture, Video
+
+_MAX_HOLE_NS = 72_000_000_000  # the longest that a segment gets
 
 
 class _Camera:
@@ -56,22 +59,38 @@ class _Camera:
         self.video.close()
 
     def _counted(self, pictures: Iterator[Picture]) -> Iterator[Picture]:
-        count = 0
+        count, previous = 0, None
         for picture in pictures:
-            count = picture.position + 1
-            yield picture
+            position = count if picture.timed else picture.position
+            # Pictures that vanished with a damaged stretch of the file show only as a jump in its times.
+            if previous and picture.timed and (jump_ns := (picture.time_s - previous.time_s) * 1e9) > 1.5 * STEP_NS:
+                due_ns = self.stamps[previous.position].eof_ns + min(jump_ns, _MAX_HOLE_NS) - HALF_FRAME_NS
+                while self.stamps[position].eof_ns < due_ns:
+                    position += 1
+            if position > count:
+                self._notes.warn(f"{self.path} has lost frames in its middle; the others keep their ids")
+            count, previous = position + 1, picture._replace(position=position)
+            yield previous
         if (indexed := self.stamps.count or count) != count:
             effect = (
-                "the rest get ids and times that continue at 20 Hz" if count > indexed else "it may have been cut off"
+                "the rest get ids and times that continue at 20 Hz"
+                if count > indexed
+                else "it is cut off, or else later ids are shifted"
             )
             self._notes.warn(f"{self.path} has {count} frames, but its log lists {indexed}; {effect}")
 
 
 def route_ticks(route: Route, footage: Footage, notes: Notes) -> Generator[Tick, None, None]:
+    """A segment whose log is over the limit is passed over, and raises once the others are done."""
     pending: deque[Logged] = deque()  # a log runs on past its segment's last frame
-    overridden, opened, last = overridden_services(footage), False, None
+    overridden, informed, last, refusal = overridden_services(footage), False, None, None
     for segment in route.segments:
-        log = read_comma2k19(segment, notes) or read_segment_log(segment, notes)
+        try:
+            log = read_comma2k19(segment, notes) or read_segment_log(segment, notes)
+        except OverLimit as error:
+            refusal = error
+            continue
+        opened = informed
         ahead = [*log.events, *log.at_start]
         pending = deque(
             sorted(
@@ -92,7 +111,7 @@ def route_ticks(route: Route, footage: Footage, notes: Notes) -> Generator[Tick,
                 continue
             for last, picture in main:
                 if last.frame_id >= footage.frames.stop:
-                    return
+                    break
                 if last.frame_id < footage.frames.start:
                     continue
                 shots = (main.shot(last, picture), *(shot for other in others if (shot := other.at(last.sof_ns))))
@@ -102,10 +121,14 @@ def route_ticks(route: Route, footage: Footage, notes: Notes) -> Generator[Tick,
                 while pending and pending[0].time_ns <= last.eof_ns:
                     events.append(pending.popleft())
                 if not opened:
-                    size, opened = main.video.upright_size, True
+                    size, opened, informed = main.video.upright_size, True, bool(log.events)
                     opening = opening_events(segment.route, ahead, shots, size, footage, notes, comma=True)
                     events = _latest([*opening, *events])
                 yield Tick(segment.name, events, shots, log.recorded, count)
+        if last and last.frame_id >= footage.frames.stop:
+            break
+    if refusal:
+        raise refusal
 
 
 def _latest(events: list[Logged]) -> list[Logged]:

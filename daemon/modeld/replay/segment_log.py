@@ -30,9 +30,12 @@ class SegmentLog:
     indexes: dict[str, list[IndexEntry]] = field(default_factory=lambda: defaultdict(list))
     states: dict[str, dict[int, Stamp]] = field(default_factory=lambda: defaultdict(dict))
     recorded: dict[int, bytes] = field(default_factory=dict)
+    latest_ns: int = -1
 
-    def add(self, data: bytes) -> None:
-        event = decode(data)
+    def add(self, data: bytes, after_ns: int) -> None:
+        if (event := decode(data)).logMonoTime <= after_ns:
+            return
+        self.latest_ns = max(self.latest_ns, event.logMonoTime)
         name = service_of(event)
         if name in _INDEXES:
             index = getattr(event, name)
@@ -65,7 +68,7 @@ def _stamp(message: Any, fallback_ns: int = 0) -> Stamp:
 
 
 def read_segment_log(segment: Segment, notes: Notes) -> SegmentLog:
-    """From the best log that can be read. With none, it is empty."""
+    """From the best log, continued by the qlog where that goes on for longer. With no log, it is empty."""
     log = SegmentLog()
     for path in segment.find((*RLOGS, *QLOGS)):
         try:
@@ -75,14 +78,13 @@ def read_segment_log(segment: Segment, notes: Notes) -> SegmentLog:
         except InputError as error:
             notes.warn(f"{error}; going on without it")
             continue
-        faults = []
+        faults, after_ns = [], log.latest_ns
         for data in messages:
             try:
-                log.add(data)
+                log.add(data, after_ns)
             except (MessageError, capnp.KjException, UnicodeDecodeError) as error:
                 faults.append(str(error) if isinstance(error, MessageError) else "it is damaged")
         if faults:
             notes.warn(f"{path}: ignoring {len(faults)} unusable messages (of the first, {faults[0]})")
-        log.events.sort(key=lambda event: event.time_ns)
-        break
+    log.events.sort(key=lambda event: event.time_ns)
     return log

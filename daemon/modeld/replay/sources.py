@@ -17,6 +17,7 @@ QLOGS = ("qlog.zst", "qlog.bz2", "qlog")
 SMALL_VIDEO = "qcamera.ts"
 NARROW_VIDEOS = ("fcamera.hevc", "narrow_road.hevc", "video.hevc", SMALL_VIDEO)
 WIDE_VIDEOS = ("ecamera.hevc", "wide_road.hevc")
+OVERLAY = "overlay.mp4"
 DRIVER_VIDEOS = ("dcamera.hevc", "cabin.hevc")
 
 SEGMENT_FILES = (*RLOGS, *QLOGS, *NARROW_VIDEOS, *WIDE_VIDEOS, *DRIVER_VIDEOS)
@@ -160,19 +161,16 @@ def _group(paths: Iterable[Path]) -> list[Segment | Clip]:
             segments.setdefault((route, number, path.parent), Segment(route, number, path.parent)).files[kind] = path
         elif path.suffix.lower() in _VIDEO_SUFFIXES:
             others.append(path)
-    # A video inside a segment's own folder was made from that segment, as an overlay is.
-    taken = {segment.folder for segment in segments.values() if all(map(SEGMENT_FILES.__contains__, _names(segment)))}
-    return [*segments.values(), *(Clip(path) for path in others if path.parent not in taken)]
-
-
-def _names(segment: Segment) -> list[str]:
-    return [path.name for path in segment.files.values()]
+    ours = {segment.folder / OVERLAY for segment in segments.values()}
+    return [*segments.values(), *(Clip(path) for path in others if path not in ours)]
 
 
 def _named_file(path: Path) -> Segment | Clip:
     """A segment's file stands for its segment, and is preferred to the others of its kind."""
     if not (identity := _identify(path)):
         return Clip(path)
+    if identity[2] in DRIVER_VIDEOS:
+        raise InputError(f"{path} shows the driver, not the road; name its segment's folder")
     siblings = (other for other in path.parent.iterdir() if (_identify(other) or ())[:2] == identity[:2])
     (segment,) = _group(siblings)
     assert isinstance(segment, Segment)

@@ -19,12 +19,15 @@ Size = tuple[int, int]
 
 _NETWORK_TIMEOUT_S = 10.0
 _RAW_FORMATS = ("hevc", "h264")
-_RAW_RATE_HZ = 20  # they carry no times, and whatever a probe reports, openpilot records at 20 Hz
+_DEFAULT_RATE_HZ = 20
+_END_SLACK_S = 1.0  # an audio track may run on a little
 
 
 class Picture(NamedTuple):
     position: int
     time_s: float
+    timed: bool
+    """Whether the time is the file's own, and not counted."""
     frame: av.VideoFrame
 
 
@@ -47,6 +50,7 @@ class Video:
             self.close()
             raise InputError(f"{source} holds no video that FFmpeg can decode")
         self._stream, stream.thread_type = stream, "AUTO"
+        self._warned = False
         self._turns: int | None = None
         self._reformatter = VideoReformatter()
         self.duration_s = self._container.duration / av.time_base if self._container.duration else None
@@ -55,17 +59,22 @@ class Video:
         """The size of the source's pictures as a player shows them. It is known once one has been converted."""
 
     def pictures(self, *, by_packet: bool = False) -> Iterator[Picture]:
-        """With `by_packet`, positions count packets, so that a damaged one does not shift those after it."""
+        """With `by_packet`, a raw stream's positions count packets, so that a damaged one does not shift the rest."""
         stream, raw = self._stream, self._container.format.name in _RAW_FORMATS
-        by_packet = by_packet and not stream.codec_context.has_b_frames
-        step_s = 1 / float(_RAW_RATE_HZ if raw else stream.guessed_rate or _RAW_RATE_HZ)
-        position, time_s = -1, -step_s
+        step_s = 1 / float((stream.codec_context.framerate if raw else stream.guessed_rate) or _DEFAULT_RATE_HZ)
+        if raw and not by_packet:
+            self._notes.assume(f"{self._source} carries no times; taking it as {1 / step_s:g} frames a second")
+        by_packet = by_packet and raw and not stream.codec_context.has_b_frames
+        position, time_s, start_s = -1, -step_s, None
         for frame in self._frames(number_packets=by_packet):
             position = max(position + 1, frame.pts or 0) if by_packet else position + 1
             time_s = time_s + step_s if raw or frame.pts is None else frame.time
-            yield Picture(position, time_s, frame)
-        if position < 0:
+            start_s = time_s if start_s is None else start_s
+            yield Picture(position, time_s, not raw, frame)
+        if start_s is None:
             raise InputError(f"{self._source} holds no picture that can be decoded")
+        if (length_s := time_s - start_s) < (self.duration_s or 0) - _END_SLACK_S and not raw:
+            self._damaged(f"its pictures end after {length_s:.1f} of {self.duration_s:.1f} s")
 
     def image(self, picture: Picture) -> Image:
         frame = picture.frame
@@ -113,4 +122,6 @@ class Video:
                 yield from decoder.decode(None)
 
     def _damaged(self, cause: str) -> None:
-        self._notes.warn(f"{self._source} is damaged ({cause}); using the pictures that are sound")
+        if not self._warned:
+            self._warned = True
+            self._notes.warn(f"{self._source} is damaged ({cause}); using the pictures that can be decoded")

@@ -14,8 +14,6 @@ from modeld.models.files import replacing
 from modeld.replay.lockstep import Moment
 from modeld.replay.overlay import Overlay
 
-VIDEO_NAME = "overlay.mp4"
-
 
 @contextmanager
 def video_writer(path: Path, first: Moment, optics: Optics) -> Iterator[Callable[[Moment, Any | None, str], None]]:
