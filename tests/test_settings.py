@@ -57,3 +57,7 @@ def test_a_file_from_a_windows_editor(tmp_path, encoding):
 def test_a_mistake_is_named(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         from_text(tmp_path, text)
+
+
+def test_an_engines_name_in_any_case(tmp_path):
+    assert from_text(tmp_path, 'engine = "ONNXRuntime"').engine == "onnxruntime"

@@ -56,7 +56,7 @@ class Settings(BaseModel):
 
     format: Literal[1] = 1
     model: str | None = None
-    engine: EngineName = "auto"
+    engine: Annotated[EngineName, BeforeValidator(lambda name: str(name).lower())] = "auto"
     device: str = "auto"
     zero_copy: bool = True
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("modeld"))
