@@ -226,3 +226,8 @@ def test_the_first_log_of_a_route_counts_even_if_it_comes_late(tmp_path):
         ((0, 0, 0), "unknown"),
         (RPY, "tizi"),
     ]
+
+
+def test_a_configured_calibration_counts_over_the_log(tmp_path):
+    played = Played(write_segment(tmp_path / "r--0", IDS), calibration=(0.5, 0.25, 0.125), yaw_rad=0)
+    assert {world.calibration for world in played.worlds} == {(0.5, 0.25, 0)}

@@ -41,7 +41,8 @@ def replay(
     from modeld.replay.ticks import Footage, Tick
 
     settings = options.settings_from(config, model=model, engine=engine, device=device, calibrate=calibrate)
-    footage, notes = Footage(fov, focal, pitch, yaw, speed, frames=options.parse_frames(frames)), Notes()
+    footage = Footage(fov, focal, pitch, yaw, speed, None, options.parse_frames(frames), settings.calibration)
+    notes = Notes()
     drives = find_drives(sources, notes)
     check_job(drives, out)
     report: dict[str, Any] = {"model": None, "engine": None, "segments": [], "errors": []}

@@ -18,7 +18,7 @@ _SLOW_SERVICES = ("deviceState", "liveCalibration", "carParams", "liveDelay", "d
 
 
 def overridden_services(footage: Footage) -> set[str]:
-    aimed = footage.pitch_rad is not None or footage.yaw_rad is not None
+    aimed = any(given is not None for given in (footage.calibration, footage.pitch_rad, footage.yaw_rad))
     return {
         service for service, given in (("liveCalibration", aimed), ("carState", footage.speed_mps is not None)) if given
     }
@@ -60,7 +60,7 @@ def opening_events(
             notes.assume(
                 f"{name}: no calibration; assuming a level camera that looks straight ahead (see --pitch, --yaw)"
             )
-        roll, pitch, yaw = world.calibration or (0.0, 0.0, 0.0)
+        roll, pitch, yaw = footage.calibration or world.calibration or (0.0, 0.0, 0.0)
         given = (
             pitch if footage.pitch_rad is None else footage.pitch_rad,
             yaw if footage.yaw_rad is None else footage.yaw_rad,

@@ -21,7 +21,7 @@ from modeld.replay.stamps import Stamp, Stamps
 from modeld.replay.ticks import Footage, Logged, Shot, Tick
 from modeld.replay.video import Picture, Video
 
-_MAX_HOLE_NS = 72_000_000_000  # the longest that a segment gets
+_MAX_HOLE_FRAMES = 1440  # the longest that a segment gets
 
 
 class _Camera:
@@ -64,8 +64,8 @@ class _Camera:
             position = count if picture.timed else picture.position
             # Pictures that vanished with a damaged stretch of the file show only as a jump in its times.
             if previous and picture.timed and (jump_ns := (picture.time_s - previous.time_s) * 1e9) > 1.5 * STEP_NS:
-                due_ns = self.stamps[previous.position].eof_ns + min(jump_ns, _MAX_HOLE_NS) - HALF_FRAME_NS
-                while self.stamps[position].eof_ns < due_ns:
+                due_ns = self.stamps[previous.position].eof_ns + jump_ns - HALF_FRAME_NS
+                while self.stamps[position].eof_ns < due_ns and position < count + _MAX_HOLE_FRAMES:
                     position += 1
             if position > count:
                 self._notes.warn(f"{self.path} has lost frames in its middle; the others keep their ids")

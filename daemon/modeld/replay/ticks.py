@@ -10,7 +10,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from modeld.core.errors import InputError
-from modeld.core.geometry import Stream
+from modeld.core.geometry import Rpy, Stream
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.pairing import Frame, Pair
 from modeld.replay.stamps import Stamp
@@ -72,6 +72,8 @@ class Footage:
     speed_mps: float | None = None
     size: Size | None = None
     frames: range = ALL_FRAMES
+    calibration: Rpy | None = None
+    """A fixed one from the settings. `pitch_rad` and `yaw_rad` count over it."""
 
     def __post_init__(self) -> None:
         if self.fov_deg is not None and self.focal_px is not None:
