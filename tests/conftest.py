@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def pytest_configure():
     # One home for the whole run, so that each model is compiled once.
     os.environ |= {"MODELD_HOME": _HOME.name, "PARAMS_ROOT": f"{_HOME.name}/params"}
     prepare_tinygrad(Path(_HOME.name))
+    # A background job starts with Ctrl-C ignored, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     logging.getLogger("modeld").setLevel(logging.INFO)
 
 

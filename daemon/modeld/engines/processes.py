@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from setproctitle import setproctitle
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _libc = ctypes.CDLL(None)
 
 
@@ -33,6 +33,7 @@ def reuse_freed_frames() -> None:
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        _libc.mallopt(_M_ARENA_MAX, 1)  # or each segment's new decoder threads would keep frames of their own
 
 
 def core_count() -> int:
