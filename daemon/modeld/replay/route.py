@@ -55,7 +55,7 @@ class _Camera:
         return Shot.of(self.stream, stamp, self.video.image(picture))
 
     def close(self) -> None:
-        self._pictures = iter(())  # it refers back to this object, and would keep the decoder until a collection
+        self._pictures, self._next = iter(()), None  # they would keep the decoder alive
         self.video.close()
 
     def _counted(self, pictures: Iterator[Picture]) -> Iterator[Picture]:

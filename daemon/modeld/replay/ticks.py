@@ -18,7 +18,7 @@ from modeld.replay.video import Size
 from modeld_msgs import encode
 
 ALL_FRAMES = range(2**32)
-_PREFETCH = 4
+_PREFETCH = 2
 
 Item = TypeVar("Item")
 

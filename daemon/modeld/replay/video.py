@@ -103,6 +103,7 @@ class Video:
 
     def close(self) -> None:
         self._container.close()
+        vars(self).pop("_stream", None)  # closing does not free the decoder's frames; dropping it does
 
     def _frames(self, *, number_packets: bool) -> Iterator[av.VideoFrame]:
         decoder = self._stream.codec_context
