@@ -6,40 +6,46 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from onnx import helper, numpy_helper
 
 from modeld.models.families import Ports
 
-OPSET = 20
+LATEST_OPSET = 20
+_TINYGRAD_DOMAIN = "org.tinygrad"
 _IR_VERSION = 10
 RECTIFIED_GAIN = math.sqrt(2)
 """Makes up for the half of the signal that a ReLU or GELU removes."""
+
+Gain = float | NDArray[np.float32]
+"""One for all of a layer's inputs, or one for each."""
 
 
 class Builder:
     """Each method adds nodes and returns the name of their result. Weights are float16."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, opset: int = LATEST_OPSET) -> None:
+        self.opset = opset
         self._random = np.random.default_rng(seed)
-        self._nodes: list[onnx.NodeProto] = []
-        self._constants: list[onnx.TensorProto] = []
+        # Filled in place, because onnx's helpers copy every weight twice.
+        self._model = onnx.ModelProto(ir_version=_IR_VERSION, producer_name="modeld")
+        self._graph = self._model.graph
 
     def op(self, op_type: str, *inputs: str, output: str | None = None, **attributes: Any) -> str:
-        name = f"{op_type.lower()}_{len(self._nodes)}"
-        self._nodes.append(helper.make_node(op_type, inputs, [output or name], name, **attributes))
+        name = f"{op_type.lower()}_{len(self._graph.node)}"
+        self._graph.node.append(helper.make_node(op_type, inputs, [output or name], name, **attributes))
         return output or name
 
     def constant(self, value: ArrayLike, dtype: str = "float16") -> str:
-        name = f"weight_{len(self._constants)}"
-        self._constants.append(numpy_helper.from_array(np.asarray(value, dtype), name))
-        return name
+        if self.opset < LATEST_OPSET:  # as the exporters of the time wrote it
+            return self.op("Constant", value=numpy_helper.from_array(np.asarray(value, dtype)))
+        return self._initializer(np.asarray(value, dtype))
 
     def ints(self, *values: int) -> str:
         return self.constant(values, "int64")
 
-    def random(self, shape: Sequence[int], std: float, mean: float = 0.0) -> str:
-        return self.constant(mean + std * self._random.standard_normal(shape, np.float32))
+    def random(self, shape: Sequence[int], std: Gain, mean: float = 0.0) -> str:
+        return self._initializer((mean + std * self._random.standard_normal(shape, np.float32)).astype(np.float16))
 
     def cast(self, x: str, dtype: str, output: str | None = None) -> str:
         return self.op("Cast", x, output=output, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
@@ -53,6 +59,21 @@ class Builder:
     def select(self, x: str, axis: int, index: int) -> str:
         return self.op("Gather", x, self.constant(index, "int64"), axis=axis)
 
+    def split(self, x: str, axis: int, count: int) -> list[str]:
+        first = (
+            self.op("Split", x, axis=axis, num_outputs=count) if self.opset >= 18 else self.op("Split", x, axis=axis)
+        )
+        outputs = self._graph.node[-1].output
+        outputs.extend(f"{first}_{part}" for part in range(1, count))
+        return list(outputs)
+
+    def contiguous(self, x: str) -> str:
+        """Equal to Identity. Only the big networks have it."""
+        return self.op("Contiguous", x, domain=_TINYGRAD_DOMAIN)
+
+    def silu(self, x: str) -> str:
+        return self.op("Mul", x, self.op("Sigmoid", x))
+
     def gelu(self, x: str) -> str:
         return self.op("Gelu", x, approximate="tanh")
 
@@ -61,10 +82,11 @@ class Builder:
     ) -> str:
         shape = (out, channels // groups, size, size)
         weight, bias = self.random(shape, gain / math.sqrt(math.prod(shape[1:]))), self._bias(out)
-        return self.op("Conv", x, weight, bias, group=groups, strides=[stride] * 2, pads=[size // 2] * 4)
+        pad = size // 2 if size % 2 else 0  # an even kernel cuts the image into patches
+        return self.op("Conv", x, weight, bias, group=groups, strides=[stride] * 2, pads=[pad] * 4)
 
-    def linear(self, x: str, width: int, out: int, gain: float = 1.0) -> str:
-        """Of one row."""
+    def linear(self, x: str, width: int, out: int, gain: Gain = 1.0) -> str:
+        """Of each row of a matrix."""
         return self.op("Gemm", x, self.random((out, width), gain / math.sqrt(width)), self._bias(out), transB=1)
 
     def token_linear(self, x: str, width: int, out: int, gain: float = 1.0) -> str:
@@ -81,12 +103,19 @@ class Builder:
                 for name, (shape, dtype) in ports.items()
             ]
 
-        graph = helper.make_graph(self._nodes, "driving", declare(inputs), declare(outputs), self._constants)
-        model = helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=_IR_VERSION, producer_name="modeld"
-        )
-        helper.set_model_props(model, metadata)
-        return model
+        self._graph.name = "driving"
+        self._graph.input.extend(declare(inputs))
+        self._graph.output.extend(declare(outputs))
+        self._model.opset_import.append(helper.make_opsetid("", self.opset))
+        if any(node.domain for node in self._graph.node):
+            self._model.opset_import.append(helper.make_opsetid(_TINYGRAD_DOMAIN, 1))
+        helper.set_model_props(self._model, metadata)
+        return self._model
+
+    def _initializer(self, value: NDArray[Any]) -> str:
+        name = f"weight_{len(self._graph.initializer)}"
+        self._graph.initializer.append(numpy_helper.from_array(value, name))
+        return name
 
     def _bias(self, width: int) -> str:
         return self.random([width], 0.02)

@@ -5,10 +5,11 @@ import math
 import numpy as np
 
 from modeld.models.standin.builder import RECTIFIED_GAIN, Builder
-from modeld.models.standin.interface import FEATURES, HEAD_SIZES, SLICES, BodyInputs
+from modeld.models.standin.interface import SLICES, BodyInputs
 
 _STAGES = ((64, 2), (128, 2), (256, 6), (512, 2))  # width, depth
-_WIDTH = 512
+_WIDTH = _FEATURES = 512
+_HEAD_SIZES = {name: at.stop - at.start for name, at in SLICES.items()}
 _TOKENS, _ATTENTION_HEADS = 9, 8
 _UNIT_VECTOR_GAIN = math.sqrt(_WIDTH)  # lifts an L2-normalised vector back to elements of about 1
 _BRANCH_GAIN = 0.5  # keeps a chain of residual blocks from growing
@@ -21,18 +22,18 @@ def small_body(b: Builder, inputs: BodyInputs) -> str:
         return _residuals(b, b.op("Relu", b.linear(trunk, 2048, _WIDTH, RECTIFIED_GAIN)), blocks)
 
     def bottleneck() -> str:
-        x = b.linear(branch(2), _WIDTH, FEATURES)
+        x = b.linear(branch(2), _WIDTH, _FEATURES)
         norm = b.op("Clip", b.op("ReduceL2", x, b.ints(1)), b.constant(1e-4))
-        return b.op("Div", x, b.op("Expand", norm, b.ints(1, FEATURES)))
+        return b.op("Div", x, b.op("Expand", norm, b.ints(1, _FEATURES)))
 
     scene = _residuals(b, bottleneck(), 2, _UNIT_VECTOR_GAIN)
     heads = _heads(b, scene, lead=64, lead_prob=16, lane_lines_prob=16, road_edges=32, lane_lines=64)
     heads |= _heads(b, branch(4), meta=64, desire_pred=32, pose=32, road_transform=32, wide_from_device_euler=32)
     heads["hidden_state"] = bottleneck()
-    vision = b.op("Concat", *(heads[name] for name in HEAD_SIZES if name in heads), axis=1)
+    vision = b.op("Concat", *(heads[name] for name in _HEAD_SIZES if name in heads), axis=1)
 
     hidden = b.slice(vision, 1, SLICES["hidden_state"].start, SLICES["hidden_state"].stop)
-    features = b.op("Concat", inputs.features, b.reshape(hidden, 1, 1, FEATURES), axis=1)
+    features = b.op("Concat", inputs.others["features_buffer"].name, b.reshape(hidden, 1, 1, _FEATURES), axis=1)
     policy = _heads(b, _residuals(b, _policy(b, features, inputs), 2), plan=256, desire_state=32)
     return b.op("Concat", vision, b.op("Concat", *policy.values(), b.constant([[0, 0]]), axis=1), axis=1)
 
@@ -70,25 +71,24 @@ def _residuals(b: Builder, x: str, blocks: int, first_gain: float = 1.0) -> str:
 def _heads(b: Builder, x: str, **widths: int) -> dict[str, str]:
     def head(name: str, width: int) -> str:
         y = _residual(b, b.op("Relu", b.linear(x, _WIDTH, width, RECTIFIED_GAIN)), width, width)
-        y = b.linear(y, width, HEAD_SIZES[name])
-        return b.op("Mul", y, b.random([HEAD_SIZES[name]], 0.1, 1.0)) if name in ("lead", "plan") else y
+        y = b.linear(y, width, _HEAD_SIZES[name])
+        return b.op("Mul", y, b.random([_HEAD_SIZES[name]], 0.1, 1.0)) if name in ("lead", "plan") else y
 
     return {name: head(name, width) for name, width in widths.items()}
 
 
 def _policy(b: Builder, features: str, inputs: BodyInputs) -> str:
-    def silu(x: str) -> str:
-        return b.op("Mul", x, b.op("Sigmoid", x))
+    desire, traffic_convention = (inputs.others[name].name for name in ("desire_pulse", "traffic_convention"))
 
     def encoded(x: str, size: int, gain: float) -> str:
-        return b.op("Unsqueeze", b.linear(silu(b.linear(x, size, _WIDTH, gain)), _WIDTH, _WIDTH), b.ints(1))
+        return b.op("Unsqueeze", b.linear(b.silu(b.linear(x, size, _WIDTH, gain)), _WIDTH, _WIDTH), b.ints(1))
 
     newest = b.constant([[slot] for slot in range(25 - _TOKENS, 25)], "int64")
     x = b.op("Transpose", b.op("GatherND", b.op("Transpose", features, perm=[1, 0, 2]), newest), perm=[1, 0, 2])
-    x = b.token_linear(silu(b.token_linear(x, FEATURES, _WIDTH, _UNIT_VECTOR_GAIN)), _WIDTH, _WIDTH, RECTIFIED_GAIN)
+    x = b.token_linear(b.silu(b.token_linear(x, _FEATURES, _WIDTH, _UNIT_VECTOR_GAIN)), _WIDTH, _WIDTH, RECTIFIED_GAIN)
     x = b.op("Add", x, b.random((1, _TOKENS, _WIDTH), 0.2))
-    x = b.op("Add", x, encoded(b.reshape(inputs.desire, 1, 200), 200, 7))  # one element of 200 is set, at most a few
-    x = b.op("Add", x, encoded(inputs.traffic_convention, 2, 0.7))
+    x = b.op("Add", x, encoded(b.reshape(desire, 1, 200), 200, 7))  # one element of 200 is set, at most a few
+    x = b.op("Add", x, encoded(traffic_convention, 2, 0.7))
 
     x = b.op("Add", x, _attention(b, b.layer_norm(x, _WIDTH)))
     y = b.gelu(b.token_linear(b.layer_norm(x, _WIDTH), _WIDTH, 4 * _WIDTH))
