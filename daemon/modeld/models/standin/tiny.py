@@ -14,7 +14,10 @@ _GAINS: dict[str, Gain] = {
     "desire": 7,  # a few of its hundreds of elements are set
     "desire_pulse": 7,
     "lateral_control_params": np.array([0.03, 1], np.float32),  # tens of m/s, tenths of a second
-    "lat_planner_state": 0.2,
+    # A loop through few values has a peak gain of several times its mean.
+    "prev_desired_curv": 0.15,
+    "prev_desired_curvs": 0.15,
+    "lat_planner_state": 0.15,
     "radar_tracks": 0.02,  # metres
     "calib": 5,  # radians
 }
