@@ -1,3 +1,4 @@
+import functools
 import logging
 import os
 import signal
@@ -60,6 +61,19 @@ def standin(tmp_path_factory):
         if not path.exists():
             save_standin(kind, path, stateful=stateful)
         return path
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def layout(tmp_path_factory):
+    """A tiny model of a real layout: its file under the real name, or the folder of its files."""
+
+    @functools.cache
+    def make(name):
+        save_standin("tiny", folder := tmp_path_factory.mktemp(name), layout=name)
+        first, *others = folder.iterdir()
+        return folder if others else first
 
     return make
 

@@ -1,7 +1,5 @@
 """Settings: flags over `MODELD_*` variables over a TOML file over the defaults."""
 
-import difflib
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,19 +8,17 @@ import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from modeld.bus.params import default_root
-from modeld.core.errors import InputError
-from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S
+from modeld.core.behaviour import Behaviour, overridden, parse_overrides
+from modeld.core.errors import InputError, did_you_mean
+from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, World
+from modeld.core.nv12 import Nv12, Size, parse_size
 from modeld.core.optics import Optics
-from modeld.engines.base import EngineName, EngineOptions
-from modeld.models.files import user_path
+from modeld.engines.base import DEFAULT_CAMERAS, EngineName, EngineOptions
+from modeld.models.files import read_toml, user_path
 from modeld_msgs import SERVICES, Bus
 
-MAX_FILE_BYTES = 1 << 20
+_MAX_CAMERAS = 16
 _PORT_NAMES = (*SERVICES, *(f"visionipc_camerad_{stream}" for stream in range(4)))
-
-
-def _did_you_mean(name: str, known: Any) -> str:
-    return f"did you mean {difflib.get_close_matches(name, list(known), 1, 0)[0]}?"
 
 
 def _three_angles(value: Any) -> Any:
@@ -40,8 +36,30 @@ def _table(value: Any) -> Any:
 
 def _known_services(ports: dict[str, int]) -> dict[str, int]:
     for name in ports.keys() - set(_PORT_NAMES):
-        raise ValueError(f"there is no service {name}; {_did_you_mean(name, _PORT_NAMES)}")
+        raise ValueError(f"there is no service {name}; {did_you_mean(name, _PORT_NAMES)}")
     return ports
+
+
+def _sizes(value: Any) -> tuple[Size, ...]:
+    try:
+        items = value if isinstance(value, list) else str(value).split(",")
+        sizes = tuple(dict.fromkeys(parse_size(str(item)) for item in items if str(item).strip()))
+        for size in sizes:
+            Nv12.padded(*size)
+    except InputError as error:
+        raise ValueError(error) from error
+    if not 0 < len(sizes) <= _MAX_CAMERAS:
+        raise ValueError(f"write 1 to {_MAX_CAMERAS} sizes, such as 1928x1208,1344x760")
+    return sizes
+
+
+def _behaviour(value: Any) -> str:
+    text = ",".join(f"{key}={item}" for key, item in value.items()) if isinstance(value, dict) else str(value)
+    try:
+        overridden(Behaviour(), parse_overrides(text))
+    except InputError as error:
+        raise ValueError(error) from error
+    return text
 
 
 _Folder = Annotated[Path, AfterValidator(lambda path: user_path(path).absolute())]
@@ -56,9 +74,16 @@ class Settings(BaseModel):
 
     format: Literal[1] = 1
     model: str | None = None
+    behaviour: Annotated[str, BeforeValidator(_behaviour)] = ""
+    driver_model: str | None = None
+    raw_predictions: bool = False
+
     engine: Annotated[EngineName, BeforeValidator(lambda name: str(name).lower())] = "auto"
     device: str = "auto"
+    warp_device: str | None = None
     zero_copy: bool = True
+    cameras: Annotated[tuple[Size, ...], BeforeValidator(_sizes)] = DEFAULT_CAMERAS
+    max_error: float | None = Field(None, gt=0)
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("modeld"))
     params_root: _Folder = Field(default_factory=default_root)
 
@@ -71,7 +96,9 @@ class Settings(BaseModel):
     calibrate: bool = False
     focal: float | None = Field(None, gt=0)
     wide_focal: float | None = Field(None, gt=0)
-    longitudinal_delay: float = Field(DEFAULT_LONGITUDINAL_DELAY_S, ge=0, le=10)
+    longitudinal_delay: float = Field(DEFAULT_LONGITUDINAL_DELAY_S, ge=0, le=MAX_DELAY_S)
+    lateral_delay: float | None = Field(None, ge=0, le=MAX_DELAY_S)
+    camera_offset: float | None = Field(None, ge=-MAX_CAMERA_OFFSET_M, le=MAX_CAMERA_OFFSET_M)
 
     @property
     def endpoints(self) -> Bus:
@@ -79,7 +106,18 @@ class Settings(BaseModel):
 
     @property
     def engine_options(self) -> EngineOptions:
-        return EngineOptions(self.home, self.engine, self.device, self.zero_copy)
+        devices = self.device, self.zero_copy, self.warp_device
+        return EngineOptions(self.home, self.engine, *devices, self.cameras, self.max_error)
+
+    @property
+    def world(self) -> World:
+        """Before anything is heard."""
+        return World(
+            calibration=self.calibration,
+            camera_offset_m=self.camera_offset or 0.0,
+            fixed_lateral_delay_s=self.lateral_delay,
+            longitudinal_delay_s=self.longitudinal_delay,
+        )
 
     @property
     def optics(self) -> Optics:
@@ -88,7 +126,9 @@ class Settings(BaseModel):
 
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None = None) -> Settings:
     """A flag that is None, or a variable that is empty, was not given."""
-    given = {key: (value, f"{key} in {file}") for key, value in (_read(file) if file else {}).items()}
+    given = {key: (value, f"{key} in {file}") for key, value in (read_toml(file) if file else {}).items()}
+    if environment.get("SEND_RAW_PRED"):  # openpilot's own switch, for which any text means yes
+        given["raw_predictions"] = True, "SEND_RAW_PRED"
     variables = {"PARAMS_ROOT": "params_root"} | {f"MODELD_{key.upper()}": key for key in Settings.model_fields}
     given |= {key: (environment[name], name) for name, key in variables.items() if environment.get(name)}
     given |= {key: (value, "--" + key.replace("_", "-")) for key, value in flags.items() if value is not None}
@@ -98,22 +138,6 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file
         problem = error.errors()[0]
         value, origin = given[key := str(problem["loc"][0])]
         if problem["type"] == "extra_forbidden":
-            raise InputError(f"{origin} is not a setting; {_did_you_mean(key, Settings.model_fields)}") from error
+            raise InputError(f"{origin} is not a setting; {did_you_mean(key, Settings.model_fields)}") from error
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
         raise InputError(f"{origin} cannot be {value!r}: {reason}") from error
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        with file.open("rb") as opened:
-            data = opened.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise InputError(f"{file} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a configuration file")
-        # Windows editors add a byte-order mark, or save as UTF-16.
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read the configuration {file}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{file} is not valid TOML: {error}") from error

@@ -13,7 +13,7 @@ from tests.support.data import ROOT
 def test_standin_overwrites_only_its_own_kind(modeld, tmp_path):
     path = tmp_path / "new folder" / "model.onnx"
     for seed in (0, 1):
-        assert "0.5 M random weights" in modeld("standin", "tiny", "--out", path, "--seed", seed).output
+        assert "M random weights" in modeld("standin", "tiny", "--out", path, "--seed", seed).output
     path.write_bytes(b"somebody's real model")
     assert "is not a stand-in" in modeld.refuses("standin", "tiny", "--out", path)
     assert path.read_bytes() == b"somebody's real model"

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from modeld.core import aim, warp
 from modeld.core import decode as decoding
-from modeld.core import pipeline, warp
 from modeld.core.geometry import warp_matrix
 from modeld.core.inputs import World
 from modeld.core.optics import Optics
@@ -15,11 +15,12 @@ from modeld.models.contract import Family
 from modeld.models.files import SAMPLE
 from modeld.models.reader import read_contract
 from modeld.replay.drives import ticks_of
-from modeld.replay.lockstep import moments_of, run_model
+from modeld.replay.lockstep import Model, moments_of, run_model
 from modeld.replay.notes import Notes
 from modeld.replay.overlay import project
 from modeld.replay.sources import Clip
 from modeld.replay.ticks import Footage
+from modeld.settings import Settings
 from modeld_msgs import decode
 from tests.support.data import reference
 
@@ -45,7 +46,7 @@ def clear_roads():
 def errors(scenes, ticks):
     """What the model does not see, or sees in planes that it finds out of order, counts as infinitely wrong."""
     contract = read_contract(SAMPLE)
-    moments = run_model(moments_of(ticks, World()), contract, OrtEngine(contract), Optics(), None, Notes())
+    moments = run_model(moments_of(ticks, World()), Model(contract, OrtEngine(contract)), Settings(), None, Notes())
     seen = list(zip((decode(moment.outputs[0]).modelV2 for moment in moments), scenes, strict=True))
     lanes = [
         lane_error_m(m, scene) if min(m.laneLineProbs[1], m.laneLineProbs[2], m.meta.engagedProb) > 0.5 else np.inf
@@ -65,10 +66,9 @@ def describe(lanes, leads):
 def test_it_is_small_real_shaped_and_labelled(standin):
     contract = read_contract(SAMPLE)
     assert SAMPLE.stat().st_size <= 3_000_000
-    assert (contract.family, contract.networks[0].inputs) == (
-        Family.STATEFUL,
-        read_contract(standin()).networks[0].inputs,
-    )
+    assert contract.family is Family.STATEFUL
+    ours, real = ([(x.name, x.shape, x.dtype) for x in model.inputs] for model in (contract, read_contract(standin())))
+    assert ours == real
     assert "teaching model" in contract.toy
 
 
@@ -89,28 +89,24 @@ def test_nine_in_ten_roads_of_any_kind_are_within_the_limits(long):
     assert min(np.mean(lanes < LANE_LIMIT_M), np.mean(leads < LEAD_LIMIT)) >= 0.9
 
 
-def decoding_y_as_z(heads, sources=decoding._sources):
-    means, *rest = sources(heads)
+def decoding_y_as_z(heads, sources=decoding._sources, **options):
+    means, *rest = sources(heads, **options)
     return means | {"lane_lines": means["lane_lines"][..., ::-1]}, *rest
 
 
 FAULTS = {
     "warp": (
-        pipeline,
+        aim,
         "warp_matrix",
         lambda *given: warp_matrix(*given) @ np.float32([[1, 0, 12], [0, 1, 0], [0, 0, 1]]),
     ),
     "calibration": (
-        pipeline,
+        aim,
         "warp_matrix",
         lambda camera, frame, rpy: warp_matrix(camera, frame, (rpy[0], rpy[1], -rpy[2])),
     ),
     "luma order": (warp, "LUMA_PHASES", ((0, 0), (0, 1), (1, 0), (1, 1))),
-    "chroma order": (
-        warp,
-        "sample_offsets",
-        lambda *given, offsets=warp.sample_offsets: offsets(*given)[[0, 1, 2, 3, 5, 4]],
-    ),
+    "chroma order": (warp.Warp, "__call__", lambda *given, call=warp.Warp.__call__: call(*given)[[0, 1, 2, 3, 5, 4]]),
     "decoding": (decoding, "_sources", decoding_y_as_z),
 }
 
@@ -125,8 +121,8 @@ def test_it_follows_the_solid_line_of_a_real_highway():
     """The marking's place is the brightest pixel of a row, right of the picture's centre."""
     notes, contract, errors_m = Notes(), read_contract(SAMPLE), []
     ticks = ticks_of(Clip(reference("data/real/udacity-highway.mp4")), Footage(), notes)
-    for tick, world, outputs in run_model(
-        moments_of(ticks, World()), contract, OrtEngine(contract), Optics(), None, notes
+    for tick, world, outputs, _ in run_model(
+        moments_of(ticks, World()), Model(contract, OrtEngine(contract)), Settings(), None, notes
     ):
         model, (frame, image) = decode(outputs[0]).modelV2, tick.shots[0]
         line, camera = model.laneLines[2], Optics().pinhole(frame, world)

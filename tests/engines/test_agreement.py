@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from modeld.core.errors import InputError
+from modeld.core.trial import trial_steps
 from modeld.models.families import Port
 from modeld.models.reader import read_contract
 from tests.support.echo import echo_model
@@ -14,10 +15,12 @@ CPU, GPU = 1e-4, 2e-2
 gpu, long = pytest.mark.gpu, pytest.mark.long
 
 
-def assert_agree(engine, reference, heads, limit, count=150):
-    ours, theirs = np.array([(engine.step(*step).copy(), reference.step(*step)) for step in steps(count)]).swapaxes(
-        0, 1
+def assert_agree(engine, reference, contract, limit, count=150):
+    heads, given = (
+        contract.heads,
+        trial_steps(contract.view, [(964, 604)], count) if contract.view.luma_only else steps(count),
     )
+    ours, theirs = np.array([(engine.step(*step).copy(), reference.step(*step)) for step in given]).swapaxes(0, 1)
 
     def error(at, span=slice(None)):
         return np.linalg.norm((ours - theirs)[span, at]) / np.linalg.norm(theirs[span, at])
@@ -44,7 +47,7 @@ def assert_agree(engine, reference, heads, limit, count=150):
 )
 def test_over_150_steps(engine_for, standin, kind, stateful, target, limit):
     model = standin(kind, stateful=stateful)
-    assert_agree(engine_for(model, target), engine_for(model, "onnxruntime"), read_contract(model).heads, limit)
+    assert_agree(engine_for(model, target), engine_for(model, "onnxruntime"), read_contract(model), limit)
 
 
 def with_graph(path, heads):
@@ -84,10 +87,13 @@ def test_what_other_exporters_write(engine_for, tmp_path):
         np.testing.assert_array_equal(ours.step(*step), reference.step(*step))
 
 
-def test_an_unsupported_operator_is_named(engine_for, target, tmp_path):
-    model = with_graph(tmp_path / "alien.onnx", lambda b, x: {"x": (b.op("Teleport", x), 384)})
-    with pytest.raises(InputError, match=r"alien\.onnx.*Teleport"):
-        engine_for(model, target)
+@pytest.mark.parametrize(("operator", "size"), [("Teleport", 384), ("Det", 24)], ids=["not ONNX's", "not tinygrad's"])
+def test_an_unsupported_operator_is_named(engine_for, tmp_path, operator, size):
+    def heads(b, x):
+        return {"x": (b.op(operator, b.reshape(x, 24, 4, 4)), size)}
+
+    with pytest.raises(InputError, match=rf"alien\.onnx.*{operator}"):
+        engine_for(with_graph(tmp_path / "alien.onnx", heads), "jit-cpu")
 
 
 def test_a_model_that_misstates_its_size_is_refused(engine_for, target, standin, tmp_path):

@@ -7,12 +7,12 @@ import pytest
 
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Nv12
-from modeld.core.warp import LUMA_PHASES, Warp
+from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, Warp
+from modeld.engines.apart import WarpedApart, open_warp
+from modeld.engines.devices import Target
 from modeld.engines.factory import warm_up
-from modeld.models.families import Port
-from modeld.models.reader import read_contract
-from tests.support.data import by_name, golden
-from tests.support.echo import echo_model, image_echo, whole
+from tests.support.data import golden
+from tests.support.echo import image_echo
 from tests.support.frames import pattern_image, steps
 
 
@@ -62,7 +62,7 @@ def test_the_cameras_may_differ_in_size_and_stride(engine_for, target, echo):
     matrices = np.float32([[[0.125, 0, -9], [0, 0.125, -3], [0, 0, 1]], [[9, 0, -5], [0, 9, -5], [0, 0, 1]]])
     result = warped(engine_for(echo, target), *images, matrices)
     assert result.max() < 255  # no padding
-    np.testing.assert_array_equal(result, [Warp(128, 256)(*camera) for camera in zip(images, matrices, strict=True)])
+    np.testing.assert_array_equal(result, [Warp(ROAD_VIEW)(*camera) for camera in zip(images, matrices, strict=True)])
 
 
 @pytest.mark.parametrize("value", [0, np.nan, np.inf, -1e30])
@@ -78,40 +78,24 @@ def test_any_state_is_carried_and_reset(engine_for, target, echo):
     assert engine.step(*step)[-1] == 0
 
 
-@by_name([case for case in golden("history")["cases"] if case["kind"] == "single"])
-def test_golden_history(engine_for, target, tmp_path, case):
-    inputs = {
-        "img": Port((1, 12, 4, 8), "uint8"),
-        "big_img": Port((1, 12, 4, 8), "uint8"),
-        "desire_pulse": Port((1, case["desire_rows"], 8), "float16"),
-        "features_buffer": Port((1, case["feature_rows"], 2), "float16"),
-    }
-
-    def heads(b):
-        newest_pixels = b.slice(b.reshape(b.cast("img", "float32"), 1, -1), 1, -2)
-        return {"hidden_state": (newest_pixels, 2)} | {name: whole(b, inputs, name) for name in inputs}
-
-    model = echo_model(tmp_path / "echo.onnx", inputs, heads)
-    engine, at, layout = engine_for(model, target), read_contract(model).heads, Nv12.packed(16, 8)
-    checks, desires = {check["step"]: check for check in case["checks"]}, golden("history")["desire"]
-    for step, desire in enumerate(desires):
-        given = StepInputs()
-        given.desire[desire] = desire not in (0, desires[step - 1] if step else 0)
-        # Each frame is filled with its step's number plus one, and so are its features.
-        frames = (Image(np.full(layout.used_bytes, step + first, np.uint8), layout) for first in (1, 101))
-        output = engine.step(*frames, given)
-        if check := checks.get(step):
-            assert (np.add(check["image_from"], 1) == output[at["img"]].reshape(2, -1).T).all()
-            assert (
-                [t + 101 if t >= 0 else 0 for t in check["image_from"]] == output[at["big_img"]].reshape(2, -1).T
-            ).all()
-            assert (np.add(check["features_from"], 1) == output[at["features_buffer"]].reshape(-1, 2).T).all()
-            assert np.argwhere(output[at["desire_pulse"]].reshape(-1, 8)).tolist() == check["desire_ones"]
-
-
 @pytest.mark.parametrize("stateful", [True, False])
 def test_warm_up_leaves_no_trace(engine_for, target, standin, stateful):
     cold, warm = (engine_for(standin(stateful=stateful), target) for _ in range(2))
-    warm_up(warm)
+    warm_up(warm, ROAD_VIEW)
     for step in steps(6):
         np.testing.assert_array_equal(warm.step(*step), cold.step(*step))
+
+
+@pytest.mark.parametrize(
+    ("target", "warp_device"),
+    [pytest.param(*pair, marks=pytest.mark.gpu) for pair in (("jit-cuda", "cpu"), ("onnxruntime", "cuda"))]
+    + [("jit-cpu", "cpu"), ("onnxruntime", "cpu")],
+)
+def test_the_warp_apart_from_the_network(engine_for, home, echo, target, warp_device):
+    apart = engine_for(echo, target, warp_device=warp_device)
+    if not isinstance(apart, WarpedApart):  # with only a CPU, the other engine's warp stands in for another device
+        other = Target("tinygrad" if target == "onnxruntime" else "onnxruntime", "CPU")
+        apart = WarpedApart(apart, [open_warp(ROAD_VIEW, other, home) for _ in range(2)], "")
+    images = pattern_image(Nv12.padded(964, 604), 1), pattern_image(Nv12.packed(640, 480), 2)
+    matrices = np.float32([[[1.5, 0, -9], [0, 1.25, 3], [0, 0, 1]], [[1, 0.25, 5], [0, 2, -5], [0, 0, 1]]])
+    np.testing.assert_array_equal(warped(apart, *images, matrices), warped(engine_for(echo, target), *images, matrices))

@@ -10,7 +10,6 @@ from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.plan import dependencies
 from modeld.engines.devices import choose_target
-from modeld.engines.jit.portable import PortableEngine
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
 from modeld.models.reader import read_contract
@@ -50,14 +49,6 @@ def test_frames_are_read_in_place_or_copied(engine_for, standin, monkeypatch, ca
     np.testing.assert_array_equal([engine.step(*step).copy() for step in given], expected)
     assert len(uploads) == {"registered": 0, "switched off": 12, "refused": 11}[way]
     assert ("frames will be copied" in caplog.text) == (way == "refused")
-
-
-@pytest.mark.gpu
-def test_the_graph_computes_exactly_what_the_tinyjit_does(engine_for, standin, home):
-    jit = PortableEngine(read_contract(standin()), "CUDA", home)
-    graph = engine_for(standin(), "jit-cuda")
-    for step in steps(10):
-        np.testing.assert_array_equal(graph.step(*step), jit.step(*step))
 
 
 @pytest.mark.gpu

@@ -6,9 +6,9 @@ import onnx
 import pytest
 
 from modeld.core.errors import InputError
+from modeld.core.warp import ROAD_VIEW
 from modeld.models.contract import Family, Signal
 from modeld.models.families import window
-from modeld.models.graph import Queue, constants_of, find_queue
 from modeld.models.reader import read_contract
 from modeld.models.slices import decode_slices, encode_slices
 from tests.support.data import by_name, golden
@@ -16,7 +16,7 @@ from tests.support.data import by_name, golden
 
 def test_a_merged_model_gets_its_history_from_the_host(standin):
     contract = read_contract(standin(stateful=False))
-    assert (contract.family, contract.image_size, contract.output_size) == (Family.MERGED, (128, 256), 2576)
+    assert (contract.family, contract.view, contract.output_size) == (Family.MERGED, ROAD_VIEW, 2576)
     assert contract.history_depths == {
         Signal.NARROW_IMAGE: 4,
         Signal.WIDE_IMAGE: 4,
@@ -36,10 +36,9 @@ def test_a_stateful_model_keeps_its_own(standin):
 
 
 def test_a_stateful_models_queues_are_recognised(standin):
-    graph = onnx.load(standin()).graph
-    shapes = {"state_img_q": (2, 5, 6, 128, 256), "state_desire_q": (100, 1, 8), "state_feat_q": (96, 1, 512)}
-    queues = [find_queue(graph, constants_of(graph), name, shape) for name, shape in shapes.items()]
-    assert [queue.axis for queue in queues if isinstance(queue, Queue)] == [1, 0, 0]
+    contract = read_contract(standin())
+    assert [spec.queue.axis for spec in contract.inputs if spec.queue] == [1, 0, 0]
+    assert contract.history_steps == 100
 
 
 @by_name(golden("history")["cases"])
@@ -67,7 +66,7 @@ def test_a_folder_stands_for_its_one_driving_model(standin, tmp_path):
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html>404</html>", "web page"),
-        (pickle.dumps({}), "ONNX file that it was built from"),
+        (pickle.dumps({}), "ONNX files that it was built from"),
         (b"just some text", "not ONNX"),
     ],
 )

@@ -12,8 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from modeld.core.errors import InputError
 from modeld.engines.ort import OrtEngine
+from modeld.models.contract import TOY_KEY
 from modeld.models.files import SAMPLE
-from modeld.models.reader import TOY_KEY, read_contract
+from modeld.models.reader import read_contract
 from modeld.models.standin import LAYOUTS, build_standin, save_standin
 from tests.support.data import reference
 from tests.support.frames import steps

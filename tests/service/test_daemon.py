@@ -27,21 +27,6 @@ from tests.support.stage import BOTH, SMALL, Camera, Car, Consumer, Handshaking
 LEVEL = ("--calibration", "0,0,0")
 
 
-@pytest.fixture
-def sockets(bus):
-    with Handshaking(bus) as opened:
-        yield opened
-
-
-@pytest.fixture
-def start(modeld, standin, sockets):
-    def start_daemon(*flags, model=None, device="cpu", **environment):
-        daemon = modeld.start("run", "--model", model or standin(), "--device", device, *flags, **environment)
-        return daemon.expect("ready: "), Consumer(sockets)
-
-    return start_daemon
-
-
 def expected_plans(model, camera, frame_ids, world, optics=None):
     """What a fresh engine in this process makes of the same frames."""
     contract = read_contract(model)
@@ -227,7 +212,7 @@ def test_the_worker_does_not_outlive_a_killed_loop(modeld, standin, tmp_path, mo
     daemon = modeld.start("run", "--model", standin(), "--engine", "tinygrad", MODELD_HOME=tmp_path).expect(moment)
     daemon.popen.kill()
     daemon.wait(-signal.SIGKILL)  # which also waits for every process that shares its log
-    assert "compiled in" not in daemon.log
+    assert "compiled and" not in daemon.log
 
 
 def test_a_dead_worker_is_reported(start):

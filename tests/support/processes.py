@@ -101,3 +101,8 @@ def title(pid):
 def cpu_seconds(pid):
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def child_named(pid, name):
+    (child,) = (child for child in children(pid) if title(child) == name)
+    return child

@@ -77,7 +77,7 @@ class _PerHeadDecoder(Decoder):
             desire_state=softmax("desire_state"),
             desire_prediction=softmax("desire_pred"),
             action=heads.get("action", raw[:0]),
-            curvature=raw[:0],
+            **dict.fromkeys(("curvature", "sim_pose", "sim_pose_std", "plan_plus", "planner", "line_times"), raw[:0]),
             path=np.polynomial.polynomial.polyfit(T_IDXS, plan["plan"][:, :3], 4).T,
         )
 
@@ -101,7 +101,7 @@ def _serve(settings: Settings, sockets: Sockets) -> None:
     prepare_tinygrad(settings.home)
     os.environ["DEV"] = device.partition(":")[0]
     from modeld.bench.plain_step import PlainStep
-    from modeld.engines.jit.portable import open_device
+    from modeld.engines.jit.memory import open_device
 
     open_device(device)
     publishers = {service: sockets.publisher(service) for service in (*LAYOUTS, TIMING_SERVICE)}

@@ -10,7 +10,7 @@ from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import LUMA_PHASES
 from modeld.engines.jit.internals import stock_runner
-from modeld.models.contract import HEAD_SIGNALS, HOST_SIGNALS, PREDICTIONS, Contract, Input, Signal
+from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, PREDICTIONS, Contract, Input, Signal
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import constants_of, load_graph
 
@@ -20,10 +20,8 @@ class PlainStep:
 
     def __init__(self, contract: Contract, layout: Nv12) -> None:
         (self._network,) = contract.networks
-        self._layout, self._size = layout, contract.image_size
-        self._runner = stock_runner(
-            str(self._network.path), constants_of(load_graph(self._network, float32=False).graph)
-        )
+        self._layout, self._size = layout, (contract.view.rows, contract.view.columns)
+        self._runner = stock_runner(str(self._network.path), constants_of(load_graph(self._network).model.graph))
         self._packed = np.zeros((2, layout.used_bytes), np.uint8)
         self._inputs = StepInputs()
         self._inputs.warps[:] = np.eye(3)
@@ -47,14 +45,13 @@ class PlainStep:
         frames, floats = frames.to(None), floats.to(None)
         matrices = floats[StepInputs.WARPS].reshape(2, 3, 3)
         images = Tensor.stack(*(self._warp(frames[camera], matrices[camera]) for camera in (0, 1))).contiguous()
-        now = {Signal.BOTH_IMAGES: images, Signal.NARROW_IMAGE: images[0], Signal.WIDE_IMAGE: images[1]}
+        now = {signal: images[at] for signal, at in IMAGE_SIGNALS.items()}
         now |= {signal: floats[at] for signal, at in HOST_SIGNALS.items()}
 
         specs = self._network.inputs
         results = self._runner({spec.name: self._input(spec, now) for spec in specs})
         output = results[PREDICTIONS].flatten().float().contiguous()
-        for signal, head in HEAD_SIGNALS.items():
-            now[signal] = output[self._network.heads[head].start : self._network.heads[head].stop]
+        now |= {signal: output[at.start : at.stop] for signal, at in self._network.feedback.items()}
 
         def successor(spec: Input) -> Tensor:
             if spec.signal is Signal.STATE:

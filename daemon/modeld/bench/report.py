@@ -9,8 +9,10 @@ import numpy as np
 from modeld.bench.driver import LAYOUT, Driver, Run
 from modeld.bus.camera_server import CameraServer
 from modeld.bus.sockets import Sockets
+from modeld.core.behaviour import Behaviour
 from modeld.core.errors import ModeldError
 from modeld.engines.devices import choose_target, hardware_name
+from modeld.models.contract import Family
 from modeld.models.reader import read_contract
 from modeld.service.private import private_daemon
 from modeld.settings import Settings
@@ -21,7 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def benchmark(settings: Settings, model: Path, frames: int, *, plain: bool) -> dict[str, Any]:
-    contract, target = read_contract(model), choose_target(settings.engine_options)
+    contract = read_contract(model, behaviour=settings.behaviour, driver=False)
+    target, one_file = choose_target(settings.engine_options), [len(s.parts) for s in contract.sources] == [1]
+    standard = contract.family in (Family.MERGED, Family.STATEFUL) and contract.behaviour == Behaviour()
+    if plain and not (standard and one_file):
+        log.info("the plain loop is left out: it runs only merged and stateful models, from one file")
+        plain = False
     ours = _measure("modeld", ["modeld", "run"], settings, model, frames)
     report = {
         "model": contract.name,

@@ -8,7 +8,7 @@ import capnp
 import numpy as np
 
 from modeld.core.geometry import VIEW_FROM_DEVICE, Pinhole, euler_angles
-from modeld.core.inputs import World
+from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, World
 from modeld_msgs import MessageError, decode, decode_car_params, schema, service_of
 
 Fields = dict[str, Any]
@@ -32,6 +32,12 @@ def _calibration(message: Any) -> Fields:
     if len(message.rpyCalib) != 3:
         raise MessageError(f"its rpyCalib has {len(message.rpyCalib)} values, not 3")
     return {"calibration": tuple(_finite(angle, "rpyCalib") for angle in message.rpyCalib)}
+
+
+def _mounting(message: Any) -> Fields:
+    """Only the camera offset needs the height, so an absurd one is no reason to drop the angles."""
+    height_m = next(iter(message.height), 0.0)
+    return _calibration(message) | {"camera_height_m": height_m if 0.1 < height_m < 10 else DEFAULT_CAMERA_HEIGHT_M}
 
 
 def _car_state(message: Any) -> Fields:
@@ -66,11 +72,14 @@ def _optics(message: Any) -> Fields:
 
 
 def _car_params(message: Any) -> Fields:
-    return {"longitudinal_delay_s": _finite(message.longitudinalActuatorDelay, "longitudinalActuatorDelay")}
+    return {
+        "longitudinal_delay_s": _finite(message.longitudinalActuatorDelay, "longitudinalActuatorDelay"),
+        "steering_delay_s": _finite(message.steerActuatorDelay, "steerActuatorDelay"),
+    }
 
 
 _READERS: dict[str, Callable[[Any], Fields]] = {
-    "liveCalibration": _calibration,
+    "liveCalibration": _mounting,
     "deviceState": _device,
     "roadCameraState": _camera_state,
     "carState": _car_state,
@@ -96,6 +105,7 @@ def apply_event(world: World, service: str, data: bytes) -> None:
     if input_service(event) != service:
         raise MessageError(f"it holds {service_of(event) or 'an unknown service'}")
     _apply(world, lambda: _READERS[service](getattr(event, event.which())))
+    world.calibrations += service == "liveCalibration"
 
 
 def apply_car_params(world: World, data: bytes) -> None:

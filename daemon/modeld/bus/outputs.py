@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from modeld.bus.template import Given, Template
+from modeld.bus.template import Given, Raw, Template
 from modeld.core.decode import T_IDXS, X_IDXS, Prediction
-from modeld.core.pipeline import Result
+from modeld.core.pipeline import Pipeline, Result
+from modeld.models.contract import Contract
 
 TIMING_SERVICE = "modeldTiming"
 STAGES = ("pair", "prepare", "dispatch", "inference", "collect", "decode", "publish")
@@ -39,12 +40,19 @@ _LANE_CHANGE = _given("laneChangeState", "laneChangeDirection")
 _COMMON = _given("frameId", "frameIdExtra", "frameDropPerc", "modelExecutionTime") | {"action": _ACTION}
 
 
+def _temporal_pose(at: Prediction) -> Fields:
+    """Published, like the lines' times, until 2025."""
+    motion = [3, 4, 5, 12, 13, 14]  # the plan's velocity and rate of turn
+    mean, std = (at.sim_pose, at.sim_pose_std) if at.sim_pose.size else (at.plan[0, motion], at.plan_std[0, motion])
+    return {"trans": mean[:3], "transStd": std[:3], "rot": mean[3:], "rotStd": std[3:]}
+
+
 def _model_v2(at: Prediction) -> Fields:
     def over_time(first_column: int) -> Fields:
         return {"t": T_IDXS.tolist(), **_columns("xyz", at.plan[:, first_column:])}
 
     def over_distance(lines: Any) -> list[Fields]:
-        return [{"t": [], "x": X_IDXS.tolist(), **_columns("yz", line)} for line in lines]
+        return [{"t": at.line_times, "x": X_IDXS.tolist(), **_columns("yz", line)} for line in lines]
 
     def lead(slot: int) -> Fields:
         fields = {"prob": at.lead_probs[slot], "probTime": 2 * slot, "t": [0, 2, 4, 6, 8, 10]}
@@ -63,6 +71,7 @@ def _model_v2(at: Prediction) -> Fields:
         "laneLineStds": at.lane_lines_std[:, 0, 0],
         "roadEdges": over_distance(at.road_edges),
         "roadEdgeStds": at.road_edges_std[:, 0, 0],
+        **({"temporalPose": _temporal_pose(at)} if at.line_times.size else {}),
         "leadsV3": [lead(slot) for slot in range(3)],
         "meta": {
             **_LANE_CHANGE,
@@ -112,8 +121,9 @@ LAYOUTS = {"modelV2": _model_v2, "drivingModelData": _driving_model_data, "camer
 OUTPUT_SERVICES = tuple(LAYOUTS)
 
 
-def _template(service: str, fields: Fields) -> Template:
-    return Template({**_given("logMonoTime", "valid"), service: fields})
+def _template(service: str, fields: Fields, raw_size: int = 0) -> Template:
+    fields = fields | ({"rawPredictions": Raw(raw_size)} if raw_size else {})
+    return Template({**_given("logMonoTime", "valid"), service: fields}, raw_size)
 
 
 def _saturated(value: float) -> float:
@@ -145,18 +155,22 @@ def scalars(result: Result, now_ns: int, execution_s: float) -> dict[str, float]
 class Messages:
     """Laid out for one model, from its decoder's `positions`."""
 
-    def __init__(self, positions: Prediction) -> None:
-        self._model, self._driving, self._odometry = (
-            _template(service, layout(positions)) for service, layout in LAYOUTS.items()
-        )
+    def __init__(self, positions: Prediction, *, big: bool = False, raw_size: int = 0) -> None:
+        self._model = _template("modelV2", _model_v2(positions) | {"big": big}, raw_size)
+        self._driving = _template("drivingModelData", _driving_model_data(positions) | {"big": big})
+        self._odometry = _template("cameraOdometry", _camera_odometry(positions))
         counts = _given("frameId", "droppedFrames", "timestampEof", "receivedMonoTime", "sentMonoTime")
         self._timing = _template(TIMING_SERVICE, counts | _given("latency", *STAGES))
+
+    @classmethod
+    def of(cls, contract: Contract, pipeline: Pipeline, *, with_raw: bool) -> Self:
+        return cls(pipeline.decoder.positions, big=contract.big, raw_size=contract.output_size if with_raw else 0)
 
     def outputs(self, result: Result, now_ns: int, execution_s: float) -> Iterator[tuple[str, bytearray]]:
         """In order of publication. Each is only written when asked for, so that `modelV2` waits for no other."""
         given = scalars(result, now_ns, execution_s)
         vector = result.prediction.flat
-        yield "modelV2", self._model.fill(vector, given)
+        yield "modelV2", self._model.fill(vector, given, result.raw)
         yield "drivingModelData", self._driving.fill(vector, given)
         given["valid"] = result.valid and not result.after_gap  # motion across a gap is not one frame's motion
         yield "cameraOdometry", self._odometry.fill(vector, given)

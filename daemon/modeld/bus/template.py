@@ -20,6 +20,12 @@ class Given(NamedTuple):
     name: str
 
 
+class Raw(NamedTuple):
+    """Marks a data field that gets the floats passed to `fill` as `raw`."""
+
+    size: int
+
+
 class _Struct(NamedTuple):
     """Byte offsets of a struct's two sections."""
 
@@ -28,28 +34,32 @@ class _Struct(NamedTuple):
 
 
 class Template:
-    """`fields` describes an event as nested dicts and lists. Each leaf is one of three things.
+    """`fields` describes an event as nested dicts and lists. Each leaf is one of four things.
 
     - A NumPy integer, or an array of them: the positions, in the vector passed to `fill`, of a float or a float list.
     - A `Given`.
+    - A `Raw`.
     - Anything else: a constant.
     """
 
-    def __init__(self, fields: Mapping[str, Any]) -> None:
-        builder = schema().Event.new_message(num_first_segment_words=_SEGMENT_WORDS)
+    def __init__(self, fields: Mapping[str, Any], raw_size: int = 0) -> None:
+        builder = schema().Event.new_message(num_first_segment_words=_SEGMENT_WORDS + raw_size)
         builder.from_dict(_skeleton(fields))
         self._bytes = bytearray(builder.to_bytes())
         self._floats = np.frombuffer(self._bytes, "<f4")
         self._numbers: list[tuple[str, struct.Struct, int]] = []
         self._flags: list[tuple[str, int, int, bool]] = []
         self._moves: list[tuple[int, int]] = []
+        self._raw: slice | None = None
         self._locate(fields, schema().Event.schema, self._struct_at(_WORD))
         self._targets, self._sources = np.array(self._moves, np.intp).reshape(-1, 2).T.copy()
 
-    def fill(self, vector: Floats, given: Mapping[str, float]) -> bytearray:
+    def fill(self, vector: Floats, given: Mapping[str, float], raw: Floats | None = None) -> bytearray:
         """The message, which the next call overwrites."""
         data = self._bytes
         self._floats[self._targets] = vector[self._sources]
+        if self._raw:
+            self._floats[self._raw] = raw
         for name, number, offset in self._numbers:
             number.pack_into(data, offset, given[name])
         for name, offset, mask, default in self._flags:
@@ -71,6 +81,8 @@ class Template:
                     self._locate(element, field.schema.elementType, _Struct(start, start + _WORD * words))
             elif isinstance(value, np.ndarray):
                 self._moves += enumerate(value.ravel().tolist(), self._target(pointer) // 4)
+            elif isinstance(value, Raw):
+                self._raw = slice(start := self._target(pointer) // 4, start + value.size)
             elif isinstance(value, np.integer):
                 self._moves.append((at.data // 4 + slot.offset, int(value)))
             elif isinstance(value, Given) and slot.type.which() == "bool":
@@ -99,4 +111,6 @@ def _skeleton(value: Any) -> Any:
         return {name: _skeleton(child) for name, child in value.items() if not isinstance(child, Given | np.integer)}
     if _is_struct_list(value):
         return [_skeleton(element) for element in value]
+    if isinstance(value, Raw):
+        return bytes(4 * value.size)
     return [0.0] * value.size if isinstance(value, np.ndarray) else value

@@ -1,12 +1,13 @@
+import json
 import logging
 from contextlib import closing
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from modeld.cli.options import MODEL_HELP, Config, Device, Engine, model_path, settings_from
+from modeld.cli import options
 from modeld.cli.terminal import progress_bar
-from modeld.core.errors import InputError
+from modeld.core.errors import InputError, printable
 from modeld.engines.base import EngineOptions
 from modeld.models.contract import Contract
 
@@ -14,7 +15,15 @@ log = logging.getLogger(__name__)
 
 
 def compile(
-    model: Annotated[str, Argument(metavar="M", help=MODEL_HELP)],
+    model: options.ModelFiles,
+    cameras: Annotated[
+        str | None, Option(metavar="WxH,...", help="The frame sizes to prove it on: 1928x1208,1344x760 by default.")
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        Option(metavar="RMS", help="How far a head may differ from onnxruntime's, as a share of its size."),
+    ] = None,
+    chunk: Annotated[bool | None, Option("--chunk/--no-chunk", help="Store it in parts of 45 MiB.")] = None,
     tune: Annotated[
         bool, Option("--tune", help="First search for faster kernels. Stop it at any time; it resumes.")
     ] = False,
@@ -22,35 +31,57 @@ def compile(
     ignore_shipped: Annotated[
         bool, Option("--ignore-shipped", help="Also search kernels with shipped results.")
     ] = False,
-    engine: Engine = None,
-    device: Device = None,
-    config: Config = None,
+    behaviour: options.Behaviour = None,
+    engine: options.Engine = None,
+    device: options.Device = None,
+    as_json: Annotated[bool, Option("--json", help="Print the receipt.")] = False,
+    config: options.Config = None,
 ) -> None:
-    """Compile a model ahead of time, so that `run` starts from the cache."""
-    from modeld.engines.factory import open_engine, warm_up
-    from modeld.models.reader import read_contract
+    """Compile and validate a model ahead of time, so that `run` starts from the cache."""
+    from dataclasses import replace
 
-    settings = settings_from(config, model=model, engine=engine, device=device)
-    contract, options = read_contract(model_path(settings)), settings.engine_options
-    if tune:
-        _tune(contract, options, trials, again=ignore_shipped)
-    with closing(open_engine(contract, options)) as opened:
-        warm_up(opened)
-        print(f"{contract.name} is ready for {opened.description}")
-
-
-def _tune(contract: Contract, options: EngineOptions, trials: int, *, again: bool) -> None:
+    from modeld.engines.artifacts.compiler import Compiler
     from modeld.engines.devices import choose_target
+
+    flags = {"cameras": cameras, "max_error": max_error, "behaviour": behaviour, "engine": engine, "device": device}
+    settings = options.settings_from(config, **flags)
+    contract, wanted = options.contract_of(model, settings), replace(settings.engine_options, chunked=chunk)
+    if (target := choose_target(wanted)).engine != "tinygrad":
+        if flag := "--tune" if tune else "--chunk" if chunk else "--json" if as_json else None:
+            raise InputError(f"{flag} is for tinygrad's JIT, but the engine here is onnxruntime; add --engine tinygrad")
+        _try_onnxruntime(contract, wanted)
+        return
+    if tune:
+        _tune(contract, wanted, trials, again=ignore_shipped)
+    path, receipt, file = Compiler(contract, target, wanted).artifact(exactly=True)
+    file.close()
+    validation, artifact = receipt["validation"], receipt["artifact"]
+    lines = [
+        f"{contract.name} is ready for the tinygrad JIT on {target.device} ({receipt['architecture']})",
+        f"over {validation['steps']} steps, its worst head differs from onnxruntime's by {validation['error']:.2g}"
+        f" (limit {validation['limit']:g})",
+        f"{artifact['size'] / 1e6:.1f} MB{f' in {n} chunks' if (n := artifact['chunks']) > 1 else ''}, beside {path}",
+    ]
+    print(json.dumps(receipt, indent=2) if as_json else "\n".join(map(printable, lines)))
+
+
+def _try_onnxruntime(contract: Contract, wanted: EngineOptions) -> None:
+    from modeld.engines.factory import warm_up
+    from modeld.engines.ort import OrtEngine
+
+    with closing(OrtEngine(contract)) as engine:
+        warm_up(engine, contract.view)
+    print(f"{printable(contract.name)} is ready for {engine.description}")
+    print("onnxruntime runs the ONNX itself, so nothing was built; --engine tinygrad compiles the JIT for this CPU")
+
+
+def _tune(contract: Contract, wanted: EngineOptions, trials: int, *, again: bool) -> None:
     from modeld.engines.jit.toolchain import prepare_tinygrad
 
-    if choose_target(options).engine != "tinygrad":
-        raise InputError(
-            "--tune searches tinygrad's kernels, but the engine here is onnxruntime; add --engine tinygrad"
-        )
-    prepare_tinygrad(options.home)
+    prepare_tinygrad(wanted.home)
     from modeld.engines.tuning import Tuning
 
-    tuning = Tuning(contract, options, again=again)
+    tuning = Tuning(contract, wanted, again=again)
     done = tuning.total - tuning.remaining
     log.info(
         "%d of %d kernels are left to search; results go to %s", tuning.remaining, tuning.total, tuning.winners.path

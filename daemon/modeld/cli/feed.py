@@ -7,6 +7,7 @@ from typer import Exit, Option
 from modeld.cli import options
 from modeld.cli.terminal import progress_bar
 from modeld.core.errors import InputError, printable
+from modeld.core.nv12 import parse_size
 
 log = logging.getLogger(__name__)
 
@@ -17,6 +18,7 @@ def feed(
         str | None, Option(metavar="WxH", help="Rescale the frames, and pad them as a comma device does.")
     ] = None,
     loop: Annotated[bool, Option("--loop", help="Start again at the end.")] = False,
+    driver: Annotated[bool, Option("--driver", help="Also play a segment's driver camera.")] = False,
     frames: options.Frames = None,
     fov: options.Fov = None,
     focal: options.Focal = None,
@@ -38,7 +40,7 @@ def feed(
 
     settings, notes = options.settings_from(config, bus=bus), Notes()
     footage = Footage(
-        fov, focal, pitch, yaw, speed, options.parse_size(size) if size else None, options.parse_frames(frames)
+        fov, focal, pitch, yaw, speed, parse_size(size) if size else None, options.parse_frames(frames), driver=driver
     )
     drives = find_drives(sources, notes)
     setproctitle("modeld.feed")

@@ -2,19 +2,31 @@
 
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from modeld.core.errors import InputError
+from modeld.models.contract import Contract
 from modeld.models.files import SAMPLE, user_path
 from modeld.settings import Settings, load_settings
 
-MODEL_HELP = "An ONNX file, a folder that holds one, or `sample`, a teaching model."
+MODEL_HELP = "An ONNX file, a folder that holds one model, or `sample`, a teaching model."
 
 Config = Annotated[Path | None, Option(envvar="MODELD_CONFIG", metavar="FILE", help="A TOML file of settings.")]
 Model = Annotated[str | None, Option(metavar="M", help=MODEL_HELP)]
+ModelFiles = Annotated[list[str], Argument(metavar="M...", help=MODEL_HELP)]
+Behaviour = Annotated[
+    str | None,
+    Option("--behaviour", "--behavior", metavar="VERSION,KEY=VALUE", help="What the model's files cannot tell."),
+]
+DriverModel = Annotated[str | None, Option(metavar="M", help="A driver-monitoring model, for driverStateV2.")]
+Raw = Annotated[bool | None, Option("--raw-predictions", help="Also publish the network's flat output.")]
+CameraOffset = Annotated[float | None, Option(metavar="METRES", help="Positive keeps the car further left.")]
+LateralDelay = Annotated[float | None, Option(metavar="SECONDS", help="A fixed one, in place of liveDelay.")]
+WarpDevice = Annotated[str | None, Option(metavar="NAME", help="Another device for the warp.")]
 Engine = Annotated[str | None, Option(metavar="NAME", help="auto (the default), tinygrad or onnxruntime.")]
 Device = Annotated[str | None, Option(metavar="NAME", help="auto (the default), cpu, cuda, or any tinygrad device.")]
 BusAddress = Annotated[
@@ -39,13 +51,17 @@ def settings_from(config: Path | None, **flags: Any) -> Settings:
 def model_path(settings: Settings) -> Path:
     if not settings.model:
         raise InputError("no model is chosen; pass --model with an ONNX file, or `sample` to try things out")
-    return SAMPLE if settings.model == "sample" else user_path(settings.model)
+    return _path(settings.model)
 
 
-def parse_size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d{1,5})[xX](\d{1,5})", text.strip())):
-        raise InputError(f"{text!r} is not a size; write WIDTHxHEIGHT, such as 1928x1208")
-    return int(match[1]), int(match[2])
+def contract_of(names: Sequence[str], settings: Settings) -> Contract:
+    from modeld.models.reader import read_contract
+
+    return read_contract(*map(_path, names), behaviour=settings.behaviour)
+
+
+def _path(name: str) -> Path:
+    return SAMPLE if name == "sample" else user_path(name)
 
 
 def parse_frames(text: str | None) -> range:

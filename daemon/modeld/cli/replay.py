@@ -17,6 +17,8 @@ def replay(
     sources: options.Sources,
     out: Annotated[Path, Option(metavar="DIR", help="Gets a folder for each segment or video.")],
     model: options.Model = None,
+    behaviour: options.Behaviour = None,
+    driver_model: options.DriverModel = None,
     video: Annotated[bool, Option("--video", help="Also draw overlay.mp4.")] = False,
     recorded: Annotated[bool, Option("--recorded", help="Draw the log's own modelV2. It needs no model.")] = False,
     frames: options.Frames = None,
@@ -26,34 +28,61 @@ def replay(
     yaw: options.Yaw = None,
     speed: options.Speed = None,
     calibrate: options.Calibrate = None,
+    camera_offset: options.CameraOffset = None,
+    lateral_delay: options.LateralDelay = None,
+    raw_predictions: options.Raw = None,
     engine: options.Engine = None,
     device: options.Device = None,
+    warp_device: options.WarpDevice = None,
     as_json: options.Json = False,
     config: options.Config = None,
 ) -> None:
     """Run a model over recordings or videos as fast as it goes, and write its messages as openpilot logs."""
     from modeld.engines.factory import open_engine
+    from modeld.models.files import user_path
     from modeld.models.reader import read_contract
     from modeld.replay.drives import for_each
     from modeld.replay.job import Job, caption_of, check_job
+    from modeld.replay.lockstep import Model
     from modeld.replay.notes import Notes
     from modeld.replay.sources import Drive, find_drives
     from modeld.replay.ticks import Footage, Tick
 
-    settings = options.settings_from(config, model=model, engine=engine, device=device, calibrate=calibrate)
-    footage = Footage(fov, focal, pitch, yaw, speed, None, options.parse_frames(frames), settings.calibration)
+    settings = options.settings_from(
+        config,
+        model=model,
+        behaviour=behaviour,
+        driver_model=driver_model,
+        engine=engine,
+        device=device,
+        warp_device=warp_device,
+        calibrate=calibrate,
+        camera_offset=camera_offset,
+        lateral_delay=lateral_delay,
+        raw_predictions=raw_predictions,
+    )
+    part = options.parse_frames(frames)
+    footage = Footage(fov, focal, pitch, yaw, speed, None, part, settings.calibration, bool(settings.driver_model))
     notes = Notes()
     drives = find_drives(sources, notes)
     check_job(drives, out)
     report: dict[str, Any] = {"model": None, "engine": None, "segments": [], "errors": []}
 
     with ExitStack() as stack:
-        loaded = None
-        if model or not recorded:
-            contract = read_contract(options.model_path(settings))
-            loaded = contract, stack.enter_context(closing(open_engine(contract, settings.engine_options)))
-            report |= {"model": caption_of(contract), "engine": loaded[1].description}
-        job, bar = Job(out, settings, footage, notes, loaded, video, recorded), stack.enter_context(progress_bar())
+        driving = monitoring = None
+        if model or not (recorded or (driver_model and not settings.model)):
+            driving = read_contract(options.model_path(settings), behaviour=settings.behaviour, driver=False)
+        if settings.driver_model:
+            monitoring = read_contract(user_path(settings.driver_model), driver=True)
+        road, cabin = (
+            Model(contract, stack.enter_context(closing(open_engine(contract, settings.engine_options))))
+            if contract
+            else None
+            for contract in (driving, monitoring)
+        )
+        if main := road or cabin:
+            report |= {"model": caption_of(main.contract), "engine": main.engine.description}
+        job, bar = Job(out, settings, footage, notes, road, video, recorded, cabin), stack.enter_context(progress_bar())
         task, segments = bar.add_task("", total=None), sum(len(drive.names) for drive in drives)
 
         def on_tick(tick: Tick) -> None:

@@ -2,38 +2,50 @@ from typing import Annotated
 
 from typer import Option
 
-from modeld.cli.options import BusAddress, Calibrate, Config, Device, Engine, Model, model_path, settings_from
+from modeld.cli import options
 
 
 def run(
-    model: Model = None,
-    engine: Engine = None,
-    device: Device = None,
-    bus: BusAddress = None,
+    model: options.Model = None,
+    behaviour: options.Behaviour = None,
+    driver_model: options.DriverModel = None,
+    engine: options.Engine = None,
+    device: options.Device = None,
+    warp_device: options.WarpDevice = None,
+    bus: options.BusAddress = None,
     calibration: Annotated[
         str | None,
         Option(metavar="ROLL,PITCH,YAW", help="A fixed calibration in radians, in place of liveCalibration."),
     ] = None,
-    calibrate: Calibrate = None,
+    calibrate: options.Calibrate = None,
     focal: Annotated[float | None, Option(metavar="PX", help="The narrow camera's focal length.")] = None,
     wide_focal: Annotated[float | None, Option(metavar="PX", help="The wide camera's focal length.")] = None,
-    config: Config = None,
+    camera_offset: options.CameraOffset = None,
+    lateral_delay: options.LateralDelay = None,
+    raw_predictions: options.Raw = None,
+    config: options.Config = None,
 ) -> None:
     """Run the daemon: camera frames in, modelV2 out."""
     from setproctitle import setproctitle
 
     from modeld.service import loop
 
-    settings = settings_from(
+    settings = options.settings_from(
         config,
         model=model,
+        behaviour=behaviour,
+        driver_model=driver_model,
         engine=engine,
         device=device,
+        warp_device=warp_device,
         bus=bus,
         calibration=calibration,
         calibrate=calibrate,
         focal=focal,
         wide_focal=wide_focal,
+        camera_offset=camera_offset,
+        lateral_delay=lateral_delay,
+        raw_predictions=raw_predictions,
     )
     setproctitle("modeld")
-    loop.run(settings, model_path(settings))
+    loop.run(settings, options.model_path(settings))

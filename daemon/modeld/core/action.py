@@ -13,6 +13,8 @@ _SPEED, _ACCELERATION, _YAW, _YAW_RATE = 3, 6, 11, 14  # columns of the plan
 _MIN_HORIZON_S = 0.3
 _STANDSTILL_MPS = 0.3
 _PULL_AWAY_MPS2 = 0.1
+_FIXED_ACTION_SCALE = 100
+_SOFTWARE_DELAY_S = 0.2  # what openpilot added to the car's own delay, before it learned the whole
 
 
 class Action(NamedTuple):
@@ -21,28 +23,42 @@ class Action(NamedTuple):
     should_stop: bool = False
 
 
+def lateral_delay_s(world: World, behaviour: Behaviour) -> float:
+    if world.fixed_lateral_delay_s is not None:
+        return world.fixed_lateral_delay_s
+    if world.added_lateral_delay_s is not None:
+        return world.steering_delay_s + world.added_lateral_delay_s
+    if behaviour.lateral_delay == "car":
+        return world.steering_delay_s + _SOFTWARE_DELAY_S
+    return world.saved_lateral_delay_s if world.lateral_delay_s is None else world.lateral_delay_s
+
+
 def horizons_s(world: World, behaviour: Behaviour) -> tuple[float, float]:
     """How far ahead the lateral and the longitudinal action take effect."""
     return (
-        world.lateral_delay_s + behaviour.lateral_smoothing_s + behaviour.action_delay_s,
+        lateral_delay_s(world, behaviour) + behaviour.lateral_smoothing_s + behaviour.action_delay_s,
         world.longitudinal_delay_s + behaviour.longitudinal_smoothing_s + behaviour.action_delay_s,
     )
 
 
 def next_action(prediction: Prediction, world: World, behaviour: Behaviour, previous: Action) -> Action:
     speed = max(world.speed_mps, 0.0)
-    curvature, acceleration = _wanted(prediction, max(speed, 1.0), *horizons_s(world, behaviour))
+    curvature, acceleration = _wanted(prediction, behaviour, max(speed, 1.0), *horizons_s(world, behaviour))
+    planned = behaviour.stop_speed == "plan" and not prediction.action.size
     moving = speed > _STANDSTILL_MPS
     return Action(
         _smooth(curvature, previous.curvature, behaviour.lateral_smoothing_s) if moving else previous.curvature,
         _smooth(acceleration, previous.acceleration, behaviour.longitudinal_smoothing_s),
-        speed < _STANDSTILL_MPS and acceleration < _PULL_AWAY_MPS2,
+        (prediction.plan.item(0, _SPEED) if planned else speed) < _STANDSTILL_MPS and acceleration < _PULL_AWAY_MPS2,
     )
 
 
-def _wanted(prediction: Prediction, speed: float, lateral_s: float, longitudinal_s: float) -> tuple[float, float]:
+def _wanted(
+    prediction: Prediction, behaviour: Behaviour, speed: float, lateral_s: float, longitudinal_s: float
+) -> tuple[float, float]:
     if prediction.action.size:
-        return prediction.action.item(0) / speed**2, prediction.action.item(1)
+        scale = speed**2 if behaviour.action_scale == "speed" else _FIXED_ACTION_SCALE
+        return prediction.action.item(0) / scale, prediction.action.item(1)
 
     def mean_rate(column: int, start: float, horizon_s: float) -> float:
         # Over a shorter time the plan's noise would dominate.
@@ -51,7 +67,7 @@ def _wanted(prediction: Prediction, speed: float, lateral_s: float, longitudinal
 
     now = prediction.plan[0].tolist()
     acceleration = 2 * mean_rate(_SPEED, now[_SPEED], longitudinal_s) - now[_ACCELERATION]
-    if prediction.curvature.size:
+    if prediction.curvature.size and behaviour.curvature == "head":
         return prediction.curvature.item(0), acceleration
     return (2 * mean_rate(_YAW, 0.0, lateral_s) - now[_YAW_RATE]) / speed, acceleration
 

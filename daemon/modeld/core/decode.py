@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modeld.core.arrays import Floats, Indices
+from modeld.core.arrays import Doubles, Floats, Indices
 from modeld.core.errors import InputError
 
 Heads = Mapping[str, range]
@@ -16,7 +16,7 @@ Heads = Mapping[str, range]
 T_IDXS = 10 * (np.arange(33) / 32) ** 2
 X_IDXS = 192 * (np.arange(33) / 32) ** 2
 
-_MAX_LOG = 11
+MAX_LOG = 11
 _PATH_FIT = np.linalg.pinv(np.vander(T_IDXS, 5, increasing=True)).T
 _REQUIRED = {
     "plan": (990, 4955),
@@ -35,6 +35,9 @@ _OPTIONAL = {
     "road_transform": (12,),
     "action": (4,),
     "desired_curvature": (2,),
+    "planplus": (990, 4955),
+    "sim_pose": (12,),
+    "lat_planner_solution": (264,),
 }
 _META_LAYOUTS = {  # by length: the step between horizons, then the elements of gas press and brake press
     55: (6, range(31, 55, 4), range(32, 55, 4)),
@@ -63,6 +66,8 @@ class Prediction:
     lead_probs: NDArray[Any]
     pose: NDArray[Any]
     pose_std: NDArray[Any]
+    sim_pose: NDArray[Any]
+    sim_pose_std: NDArray[Any]
     wide_euler: NDArray[Any]
     wide_euler_std: NDArray[Any]
     road_transform: NDArray[Any]
@@ -76,6 +81,12 @@ class Prediction:
     desire_prediction: NDArray[Any]
     action: NDArray[Any]
     curvature: NDArray[Any]
+    plan_plus: NDArray[Any]
+    """A correction, which `plan` already includes."""
+    planner: NDArray[Any]
+    """(33 times, x y yaw and yaw rate)."""
+    line_times: NDArray[Any]
+    """When the plan reaches each of the 33 distances."""
     path: NDArray[Any]
     """(x y z, 5): polynomials in time through the plan's positions, constant term first."""
 
@@ -91,13 +102,13 @@ class _Choice(NamedTuple):
 
 def check_heads(heads: Heads) -> None:
     if missing := [name for name in _REQUIRED if name not in heads]:
-        raise InputError(f"it has no {' or '.join(missing)} head, so it is not a driving model")
+        raise InputError(f"it has no {' or '.join(missing)} head, which a driving model needs; export it with one")
     for name, lengths in (_REQUIRED | _OPTIONAL).items():
         if name in heads and len(heads[name]) not in lengths:
             raise InputError(f"its {name} head has {len(heads[name])} values, not {' or '.join(map(str, lengths))}")
 
 
-def _sources(heads: Heads) -> tuple[dict[str, Indices], ...]:
+def _sources(heads: Heads, *, line_times: bool) -> tuple[dict[str, Indices], ...]:
     """The raw element behind each decoded one, grouped by the function applied: none, exp, sigmoid, softmax."""
 
     def head(name: str) -> Indices:
@@ -110,6 +121,7 @@ def _sources(heads: Heads) -> tuple[dict[str, Indices], ...]:
         "road_edges": head("road_edges").reshape(2, 2, 33, 2),
         "leads": lead.reshape(2, 3, 6, 4) if len(lead) == 144 else lead[:48].reshape(2, 1, 6, 4).repeat(3, axis=1),
         "pose": head("pose").reshape(2, 6),
+        "sim_pose": head("sim_pose").reshape(2, -1),
         "wide_euler": head("wide_from_device_euler").reshape(2, -1),
         "road_transform": head("road_transform").reshape(2, -1),
     }
@@ -118,7 +130,10 @@ def _sources(heads: Heads) -> tuple[dict[str, Indices], ...]:
     return (
         {name: block[0] for name, block in gaussians.items()}
         | {"action": head("action")[:2], "curvature": head("desired_curvature")[:1]}
-        | {"path": np.zeros((3, 5), np.intp)},  # only its room: it is fitted afterwards
+        | {"plan_plus": head("planplus")[:495].reshape(-1, 15)}
+        | {"planner": head("lat_planner_solution")[:132].reshape(-1, 4)}
+        # Only their room: they are computed afterwards.
+        | {"path": np.zeros((3, 5), np.intp), "line_times": np.zeros(33 * line_times, np.intp)},
         {f"{name}_std": block[1] for name, block in gaussians.items()},
         {
             "lane_line_probs": head("lane_lines_prob")[1::2],
@@ -132,12 +147,22 @@ def _sources(heads: Heads) -> tuple[dict[str, Indices], ...]:
     )
 
 
+def _arrival_times(x: Floats) -> Doubles:
+    """When the plan first reaches each distance after the first. Its last time stands for never."""
+    after = np.searchsorted(np.maximum.accumulate(x[1:]), X_IDXS[1:]) + 1
+    reached = after < len(x)
+    after = np.minimum(after, len(x) - 1)
+    share = np.clip((X_IDXS[1:] - x[after - 1]) / np.maximum(x[after] - x[after - 1], 1e-9), 0, 1)
+    times = T_IDXS[after - 1] + share * (T_IDXS[after] - T_IDXS[after - 1])
+    return np.asarray(np.where(reached, times, T_IDXS[-1]))
+
+
 class Decoder:
     """Decodes one model's outputs into the same `Prediction` each time."""
 
-    def __init__(self, heads: Heads) -> None:
+    def __init__(self, heads: Heads, *, line_times: bool = False) -> None:
         check_heads(heads)
-        groups = _sources(heads)
+        groups = _sources(heads, line_times=line_times)
         self._sources = {name: source for group in groups for name, source in group.items()}
         self._gather = np.concatenate([source.ravel() for source in self._sources.values()])
         self.prediction = self._views(np.zeros(len(self._gather), np.float32))
@@ -158,11 +183,17 @@ class Decoder:
         exponentials, sigmoids, softmaxes = self._exponentials, self._sigmoids, self._softmaxes
         np.negative(sigmoids, out=sigmoids)
         softmaxes -= softmaxes.max(axis=1, keepdims=True)
-        np.exp(np.minimum(exponentials, _MAX_LOG, out=exponentials), out=exponentials)
+        np.exp(np.minimum(exponentials, MAX_LOG, out=exponentials), out=exponentials)
         np.reciprocal(sigmoids + 1, out=sigmoids)
         softmaxes /= softmaxes.sum(axis=1, keepdims=True)
-        self.prediction.path[:] = self.prediction.plan[:, :3].T @ _PATH_FIT
-        return self.prediction
+        prediction = self.prediction
+        if prediction.plan_plus.size:
+            prediction.plan[:] += prediction.plan_plus
+        if prediction.line_times.size:
+            prediction.line_times[1:] = _arrival_times(prediction.plan[:, 0])
+            prediction.line_times[0] = 0
+        prediction.path[:] = prediction.plan[:, :3].T @ _PATH_FIT
+        return prediction
 
     def _views(self, flat: NDArray[Any]) -> Prediction:
         views, start = {}, 0
@@ -178,6 +209,8 @@ class Decoder:
 
         at, plan, lead = self.positions, heads["plan"], heads["lead"]
         choices = [choice(plan[990::991], at.plan, at.plan_std)] if len(plan) == 4955 else []
+        if len(plus := heads.get("planplus", range(0))) == 4955:
+            choices.append(choice(plus[990::991], at.plan_plus))
         if len(lead) == 102:
             choices += [choice(lead[48 + slot :: 51], at.leads[slot], at.leads_std[slot]) for slot in range(3)]
         return choices

@@ -1,5 +1,8 @@
 """Errors for people: each message names the cause and the remedy, and is shown without a traceback."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class ModeldError(Exception):
     """The job failed."""
@@ -16,6 +19,10 @@ class InputError(ModeldError):
 def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    return f"did you mean {difflib.get_close_matches(name, list(known), 1, 0)[0]}?"
 
 
 def printable(text: str) -> str:

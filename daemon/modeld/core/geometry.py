@@ -95,3 +95,9 @@ def projection(camera: Pinhole, rpy: Rpy) -> Doubles:
 def warp_matrix(camera: Pinhole, model_frame: Pinhole, rpy: Rpy) -> Floats:
     """From a pixel of the model frame to the camera's."""
     return np.asarray(projection(camera, rpy) @ VIEW_FROM_DEVICE.T @ np.linalg.inv(model_frame.matrix), np.float32)
+
+
+def shifted(warp: Floats, camera: Pinhole, rpy: Rpy, shear: float) -> Floats:
+    """As if the camera were moved sideways by `shear` times its height, over a flat road."""
+    horizon = camera.cy - camera.fy * math.tan(rpy[1])
+    return np.array([[1, shear, -shear * horizon], [0, 1, 0], [0, 0, 1]], np.float32) @ warp

@@ -8,6 +8,8 @@ from modeld.core.arrays import Floats
 from modeld.core.geometry import Pinhole, Rpy
 
 DEFAULT_LONGITUDINAL_DELAY_S = 0.15
+DEFAULT_CAMERA_HEIGHT_M = 1.22
+MAX_CAMERA_OFFSET_M, MAX_DELAY_S = 2, 10
 DESIRES = 8
 
 
@@ -16,12 +18,22 @@ class World:
     """The latest word from the car and the device. What was never heard keeps its default."""
 
     calibration: Rpy | None = None
+    calibrations: int = 0
+    """How many calibration messages have been heard."""
+    camera_height_m: float = DEFAULT_CAMERA_HEIGHT_M
+    camera_offset_m: float = 0.0
     device_type: str = "unknown"
     sensor: str = "unknown"
     declared_cameras: tuple[tuple[int, Pinhole], ...] = ()
     camera_frame_id: int = 0
     right_hand_drive: bool = False
-    lateral_delay_s: float = 0.0
+    lateral_delay_s: float | None = None
+    """The live estimate."""
+    saved_lateral_delay_s: float = 0.0
+    fixed_lateral_delay_s: float | None = None
+    added_lateral_delay_s: float | None = None
+    """If set, the lateral delay is this plus `steering_delay_s`."""
+    steering_delay_s: float = 0.0
     longitudinal_delay_s: float = DEFAULT_LONGITUDINAL_DELAY_S
     speed_mps: float = 0.0
     left_blinker: bool = False
@@ -40,7 +52,10 @@ class StepInputs:
     DESIRE = slice(18, 26)
     TRAFFIC_CONVENTION = slice(26, 28)
     ACTION_T = slice(28, 30)
-    SIZE = 30
+    LATERAL_CONTROL = slice(30, 32)
+    PLANNER_STATE = slice(32, 36)
+    CALIBRATION = slice(36, 39)
+    SIZE = 39
 
     def __init__(self, values: Floats | None = None) -> None:
         self.values: Floats = np.zeros(self.SIZE, np.float32) if values is None else values
@@ -48,3 +63,6 @@ class StepInputs:
         self.desire = self.values[self.DESIRE]
         self.traffic_convention = self.values[self.TRAFFIC_CONVENTION]
         self.action_t = self.values[self.ACTION_T]
+        self.lateral_control = self.values[self.LATERAL_CONTROL]
+        self.planner_state = self.values[self.PLANNER_STATE]
+        self.calibration = self.values[self.CALIBRATION]

@@ -1,10 +1,14 @@
 """Where a frame's pixels lie in its buffer."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from modeld.core.arrays import Bytes
 from modeld.core.errors import InputError
+
+Size = tuple[int, int]
+"""Width and height."""
 
 MAX_FRAME_BYTES = 32 << 20
 """Room for 4096x4096. The JIT takes geometry at run time, so it needs a bound to be compiled once."""
@@ -57,6 +61,12 @@ class Nv12:
         luma = pixels[: self.stride * self.height].reshape(-1, self.stride)
         chroma = pixels[self.uv_offset : self.used_bytes].reshape(-1, self.stride)
         return luma[:, : self.width], chroma[:, : self.width]
+
+
+def parse_size(text: str) -> Size:
+    if not (match := re.fullmatch(r"(\d{1,5})[xX](\d{1,5})", text.strip())):
+        raise InputError(f"{text!r} is not a size; write WIDTHxHEIGHT, such as 1928x1208")
+    return int(match[1]), int(match[2])
 
 
 class Image(NamedTuple):

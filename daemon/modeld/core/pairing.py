@@ -74,6 +74,9 @@ class DropMeter:
         self._steps = 0
         self._rate = 0.0
 
+    def missed(self, frame_id: int) -> int:
+        return max(0, frame_id - self._last_id - 1) if self._steps else 0
+
     def update(self, frame_id: int) -> tuple[bool, int, float]:
         """Whether there is a gap before this frame, how many frames it holds, and the percentage.
 

@@ -4,20 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeld.core.action import Action, horizons_s, next_action
+from modeld.core.action import Action, horizons_s, lateral_delay_s, next_action
+from modeld.core.aim import Aim
 from modeld.core.alerts import Confidence, ConfidenceMeter, HardBrakeWarning
 from modeld.core.arrays import Floats
-from modeld.core.behaviour import Behaviour
-from modeld.core.decode import Decoder, Heads, Prediction
-from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, warp_matrix
+from modeld.core.behaviour import STEP_S, Behaviour
+from modeld.core.decode import T_IDXS, Decoder, Heads, Prediction
 from modeld.core.inputs import StepInputs, World
 from modeld.core.lane_change import Desire, Direction, LaneChange, State
 from modeld.core.optics import Optics
-from modeld.core.pairing import DropMeter, Frame, Pair
+from modeld.core.pairing import DropMeter, Pair
+from modeld.core.warp import ROAD_VIEW, View
 
 
 class Result(NamedTuple):
-    """All that a step's messages say. `prediction` is overwritten by the next step."""
+    """All that a step's messages say. `raw` and `prediction` are overwritten by the next step."""
 
     pair: Pair
     valid: bool
@@ -25,6 +26,7 @@ class Result(NamedTuple):
     dropped: int
     drop_percent: float
     frame_age: int
+    raw: Floats
     prediction: Prediction
     action: Action
     hard_brake: bool
@@ -34,49 +36,59 @@ class Result(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, heads: Heads, behaviour: Behaviour, optics: Optics, inputs: StepInputs | None = None) -> None:
+    def __init__(
+        self,
+        heads: Heads,
+        behaviour: Behaviour,
+        optics: Optics,
+        inputs: StepInputs | None = None,
+        view: View = ROAD_VIEW,
+    ) -> None:
         """`inputs` is where `prepare` writes, such as memory shared with a worker."""
-        self.decoder = Decoder(heads)
-        self._behaviour, self._optics = behaviour, optics
+        self.decoder = Decoder(heads, line_times=behaviour.old_fields)
+        self._behaviour = behaviour
         self._inputs = inputs or StepInputs()
+        self._inputs.planner_state.fill(0)
         self._pair: Pair | None = None
-        self._aimed: tuple[object, ...] = ()
-        self._calibrated = False
+        self._aim = Aim(optics, view)
         self._dummy = np.zeros(max(head.stop for head in heads.values()), np.float32)
         self._drops = DropMeter()
+        self._skipped = 0
         self._action = Action()
         self._hard_brake = HardBrakeWarning()
         self._confidence = ConfidenceMeter()
         self._lane_change = LaneChange(finishing_state=behaviour.finishing_state)
         self._desire = Desire.NONE
 
-    def camera(self, frame: Frame, world: World) -> Pinhole:
-        return self._optics.pinhole(frame, world)
-
     def aim(self, world: World) -> None:
         """Brings the warp matrices up to date. Call it when the calibration arrives, to spare `prepare` the work."""
-        if self._pair is None:
-            return
-        main, extra = self._pair
-        frames = main.stream, main.layout, extra.stream, extra.layout
-        aim = (world.calibration, world.device_type, world.sensor, world.declared_cameras, frames)
-        if aim != self._aimed:
-            self._aimed, self._calibrated = aim, world.calibration is not None
-            rpy = world.calibration or (0.0, 0.0, 0.0)
-            self._inputs.warps[0] = warp_matrix(self.camera(main, world), NARROW_MODEL_FRAME, rpy)
-            self._inputs.warps[1] = warp_matrix(self.camera(extra, world), WIDE_MODEL_FRAME, rpy)
+        if self._pair:
+            self._aim.update(self._inputs.warps, self._pair, world)
 
     def prepare(self, pair: Pair, world: World) -> StepInputs:
         self._pair = pair
+        self._aim.count_step()
         self.aim(world)
-        inputs, desire = self._inputs, self._lane_change.desire
+        inputs, behaviour, desire = self._inputs, self._behaviour, self._lane_change.desire
         inputs.desire.fill(0)
         if desire not in (Desire.NONE, self._desire):  # the network wants a pulse, not a level
             inputs.desire[desire] = 1
         self._desire = desire
         inputs.traffic_convention[0], inputs.traffic_convention[1] = not world.right_hand_drive, world.right_hand_drive
-        inputs.action_t[0], inputs.action_t[1] = horizons_s(world, self._behaviour)
+        inputs.action_t[0], inputs.action_t[1] = horizons_s(world, behaviour)
+        inputs.lateral_control[0] = max(world.speed_mps, 0.0)
+        inputs.lateral_control[1] = lateral_delay_s(world, behaviour) + behaviour.lateral_smoothing_s
         return inputs
+
+    def skips(self, pair: Pair) -> bool:
+        """Whether the prepared frame only joins the history, and is not concluded.
+
+        Never twice in a row, or a camera that numbers its frames in twos would silence the model.
+        """
+        if self._behaviour.after_drop == "run" or self._skipped or not self._drops.missed(pair.main.frame_id):
+            return False
+        self._skipped = self._drops.update(pair.main.frame_id)[1] + 1
+        return True
 
     def rehearse(self, world: World) -> None:
         """Runs the costly parts of `conclude` on a dummy, to bring their code into the CPU's caches."""
@@ -90,11 +102,18 @@ class Pipeline:
         prediction, frame_id = self.decoder(raw), pair.main.frame_id
         self._action = next_action(prediction, world, self._behaviour, self._action)
         self._lane_change.update(world, sum(prediction.desire_state[3:5].tolist()))
+        if prediction.planner.size:
+            self._inputs.planner_state[2:] = [np.interp(STEP_S, T_IDXS, yaw) for yaw in prediction.planner.T[2:]]
+        after_gap, dropped, drop_percent = self._drops.update(frame_id)
+        dropped, self._skipped = dropped + self._skipped, 0
         return Result(
             pair,
-            self._calibrated,
-            *self._drops.update(frame_id),
+            self._aim.calibrated,
+            after_gap,
+            dropped,
+            drop_percent,
             max(0, world.camera_frame_id - frame_id),
+            raw,
             prediction,
             self._action,
             self._hard_brake.update(prediction.disengage.item(3, 0), prediction.disengage.item(5, 0)),

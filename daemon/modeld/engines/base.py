@@ -1,15 +1,16 @@
 """The Engine protocol."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs
-from modeld.core.nv12 import Image
+from modeld.core.nv12 import Image, Size
 
 EngineName = Literal["auto", "tinygrad", "onnxruntime"]
+DEFAULT_CAMERAS = ((1928, 1208), (1344, 760))
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,12 @@ class EngineOptions:
     device: str = "auto"
     zero_copy: bool = True
     """Whether a GPU may read frames straight from the camera's memory."""
+    warp_device: str | None = None
+    cameras: tuple[Size, ...] = DEFAULT_CAMERAS
+    """The sizes that a new build is tried on."""
+    max_error: float | None = None
+    chunked: bool | None = None
+    """For these two, None keeps what the previous build had."""
 
 
 class Engine(Protocol):
@@ -36,7 +43,18 @@ class Engine(Protocol):
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         """The flat output, which the next step may overwrite."""
 
+    def skip(self, narrow: Image, wide: Image, inputs: StepInputs) -> None:
+        """Adds the frame to the history without running the network, if the model's behaviour ever does that."""
+
     def reset(self) -> None:
         """Empties the history."""
 
     def close(self) -> None: ...
+
+
+class Built(NamedTuple):
+    """What compiling leaves besides the artifact."""
+
+    in_memory: Callable[[], Engine]
+    kernels: set[str]
+    """The keys of those that a search can improve."""

@@ -25,6 +25,10 @@ class Target(NamedTuple):
         kind, _, ordinal = self.device.partition(":")
         return int(ordinal or 0) if kind == "CUDA" else None
 
+    def with_architecture(self, architecture: str) -> str:
+        """The name under which search results are kept."""
+        return f"{self.device.partition(':')[0]}-{architecture}"
+
 
 def choose_target(options: EngineOptions) -> Target:
     device = options.device.upper().removesuffix(":0")

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,24 +14,33 @@ from modeld.core.errors import InputError, first_line
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
 from modeld.core.warp import Warp
-from modeld.models.contract import HEAD_SIGNALS, HOST_SIGNALS, PREDICTIONS, Contract, Input, Network, Signal
+from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, Signal
 from modeld.models.families import STATE_PREFIX
-from modeld.models.graph import load_graph
+from modeld.models.graph import Loaded, load_graph, widen, widened
 
 Values = dict[Signal, NDArray[Any]]
 
 
-def open_session(network: Network) -> Any:
+def open_session(graph: Loaded) -> Any:
+    """In float32. Raises one of onnxruntime's errors, which share no base class."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors also arrive as exceptions
     options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), 8)
     # Its threads may spin within a step, but not through the 50 ms between two.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    graph = load_graph(network, float32=True).SerializeToString()
+    # The weights go beside the graph: in float32, a big model is more than one protobuf can hold.
+    weights = [np.require(widened(array), requirements="A") for array in graph.weights.values()]
+    options.add_external_initializers(list(graph.weights), list(map(onnxruntime.OrtValue.ortvalue_from_numpy, weights)))
+    widen(graph.model.graph)
+    return onnxruntime.InferenceSession(graph.model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def _session(network: Network) -> Any:
+    graph = load_graph(network)
     try:
-        return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # its exceptions share no base class
-        raise InputError(f"onnxruntime cannot run {network.path}: {first_line(error)}") from error
+        return open_session(graph)
+    except Exception as error:
+        raise InputError(f"onnxruntime cannot run {network.path}: {first_line(error)}; check its export") from error
 
 
 def _dtype(spec: Input) -> str:
@@ -42,24 +51,25 @@ class OrtEngine:
     description = "onnxruntime on the CPU"
 
     def __init__(self, contract: Contract) -> None:
-        self._sessions = [(network, open_session(network)) for network in contract.networks]
-        self._warps = Warp(*contract.image_size), Warp(*contract.image_size)
+        self._sessions = [(network, _session(network)) for network in contract.networks]
+        self._warps = [Warp(contract.view) for _ in range(contract.view.shape[0])]
+        self._kept_when_skipping = contract.kept_when_skipping
         self._past: dict[Signal, deque[NDArray[Any]]] = {
             signal: deque(maxlen=depth) for signal, depth in contract.history_depths.items()
         }
-        self._states: dict[str, NDArray[Any]] = {}
+        self._states: dict[tuple[str, str], NDArray[Any]] = {}
 
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """There is nothing to prepare: the warp reads any memory."""
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
-        images = np.stack([self._warps[0](narrow, inputs.warps[0]), self._warps[1](wide, inputs.warps[1])])
-        now: Values = {Signal.BOTH_IMAGES: images, Signal.NARROW_IMAGE: images[0], Signal.WIDE_IMAGE: images[1]}
-        now |= {signal: inputs.values[at].copy() for signal, at in HOST_SIGNALS.items()}
+        now = self._signals(narrow, wide, inputs)
         outputs = [self._run(network, session, now) for network, session in self._sessions]
-        for signal, past in self._past.items():
-            past.appendleft(now[signal])
+        self._remember(now, self._past)
         return np.concatenate(outputs)
+
+    def skip(self, narrow: Image, wide: Image, inputs: StepInputs) -> None:
+        self._remember(self._signals(narrow, wide, inputs), self._kept_when_skipping)
 
     def reset(self) -> None:
         self._states.clear()
@@ -69,25 +79,38 @@ class OrtEngine:
     def close(self) -> None:
         self._sessions.clear()
 
+    def _signals(self, narrow: Image, wide: Image, inputs: StepInputs) -> Values:
+        cameras = zip(self._warps, (narrow, wide), inputs.warps, strict=False)
+        images = np.stack([warp(image, matrix) for warp, image, matrix in cameras])
+        now: Values = {signal: images[at] for signal, at in IMAGE_SIGNALS.items()}
+        return now | {signal: inputs.values[at].copy() for signal, at in HOST_SIGNALS.items()}
+
+    def _remember(self, now: Values, signals: Iterable[Signal]) -> None:
+        for signal in signals:
+            self._past[signal].appendleft(now[signal])
+
     def _run(self, network: Network, session: Any, now: Values) -> Floats:
         states = [spec.name for spec in network.inputs if spec.signal is Signal.STATE]
-        feed = {spec.name: self._value(spec, now) for spec in network.inputs}
-        predictions, *successors = session.run([PREDICTIONS, *(STATE_PREFIX + name for name in states)], feed)
-        self._states.update(zip(states, successors, strict=True))
-        flat: Floats = predictions.ravel()
+        feed = {spec.name: self._value(network, spec, now) for spec in network.inputs}
+        try:
+            predictions, *successors = session.run([network.output_name, *(STATE_PREFIX + n for n in states)], feed)
+        except Exception as error:
+            raise InputError(f"onnxruntime cannot run {network.path}: {first_line(error)}; check its export") from error
+        self._states |= {(network.role, name): value for name, value in zip(states, successors, strict=True)}
+        flat: Floats = predictions.astype(np.float32, copy=False).ravel()
         network.check_output(flat.size)
-        for signal, head in HEAD_SIGNALS.items():
-            if (at := network.heads.get(head)) and signal not in now:
-                now[signal] = flat[at.start : at.stop]
+        now |= {signal: flat[at.start : at.stop] for signal, at in network.feedback.items()}
         return flat
 
-    def _value(self, spec: Input, now: Values) -> NDArray[Any]:
-        if spec.signal is Signal.STATE:
-            return self._states[spec.name] if spec.name in self._states else np.zeros(spec.shape, _dtype(spec))
+    def _value(self, network: Network, spec: Input, now: Values) -> NDArray[Any]:
+        if (state := self._states.get((network.role, spec.name))) is not None:
+            return state
+        if spec.signal in (Signal.STATE, Signal.CONSTANT):
+            return spec.constant(_dtype(spec))
         past, window = self._past.get(spec.signal, ()), spec.window
         rows = np.zeros(spec.shape, _dtype(spec)).reshape(len(window.ages), -1)
         for row, newest in zip(rows, window.ages, strict=True):
             for age in range(newest, min(newest + window.span, len(past) + 1)):
                 value = (past[age - 1] if age else now[spec.signal]).ravel()
                 row[:] = value if age == newest else np.maximum(row, value)
-        return rows.reshape(spec.shape)
+        return (rows if spec.scale == 1 else rows * spec.scale).reshape(spec.shape)

@@ -28,6 +28,10 @@ def become_child(title: str, parent: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
+def ending(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
 def reuse_freed_frames() -> None:
     """By default glibc returns a freed frame to the kernel, and faulting in the next costs ten times its copy."""
     if hasattr(_libc, "mallopt"):

@@ -6,13 +6,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import EngineOptions
 from modeld.engines.cuda.build import cuda_compiler
 from modeld.engines.cuda.driver import Gpu
 from modeld.engines.cuda.rig import CudaRig
 from modeld.engines.devices import choose_target
 from modeld.engines.jit.internals import Compiler
-from modeld.engines.jit.portable import open_device
 from modeld.engines.jit.rig import PortableRig
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.tune import Rig, Tuned, tune
@@ -25,15 +25,13 @@ class Tuning:
 
     def __init__(self, contract: Contract, options: EngineOptions, *, again: bool = False) -> None:
         target = choose_target(options)
+        arch, device = architecture(target, options.home), target.device
         self._make_rig: Callable[[Sequence[NDArray[Any]]], Rig]
         if target.cuda_ordinal is not None:
-            gpu = Gpu(target.cuda_ordinal)
-            name, device = gpu.target, "CUDA"
-            self._compiler, self._make_rig = cuda_compiler(gpu.arch), partial(CudaRig, gpu)
+            self._compiler, self._make_rig = cuda_compiler(arch), partial(CudaRig, Gpu(target.cuda_ordinal))
         else:
-            name, device = open_device(target.device), target.device
             self._compiler, self._make_rig = Compiler.for_device(device), partial(PortableRig, device)
-        self.winners = Winners(options.home, name)
+        self.winners = Winners(options.home, target.with_architecture(arch))
         calls = Trace(contract, device).searchable
         done = self.winners.searched_here if again else self.winners.__contains__
         self._calls = {key: call for key, call in calls.items() if not done(key)}

@@ -1,17 +1,28 @@
 """What a model needs and gives, as data. Engines follow it without knowing of families."""
 
+import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Heads
 from modeld.core.errors import InputError
 from modeld.core.inputs import StepInputs
+from modeld.core.warp import View
 
 PREDICTIONS = "outputs"
 """The name of the graph output that holds the heads."""
+TOY_KEY = "modeld.toy"
+"""The metadata entry that marks a file as not a trained model, and says what it is."""
+BIG_PREFIX = "big_"
+
+_UNKNOWN_DEPTH = 100
 
 
 class Family(StrEnum):
@@ -23,29 +34,53 @@ class Family(StrEnum):
     DRIVER_MONITORING = "driver monitoring"
 
 
+class Role(StrEnum):
+    """In the order that networks run."""
+
+    WHOLE = "driving"
+    VISION = "vision"
+    OFF_POLICY = "off-policy"
+    POLICY = "policy"
+    DRIVER = "driver monitoring"
+
+
 class Signal(StrEnum):
     """Something that has one value per step."""
 
     NARROW_IMAGE = "narrow image"
     WIDE_IMAGE = "wide image"
     BOTH_IMAGES = "both images"
+    DRIVER_IMAGE = "driver image"
     DESIRE = "desire pulse"
     TRAFFIC_CONVENTION = "traffic convention"
     ACTION_T = "action times"
+    LATERAL_CONTROL = "speed and lateral delay"
+    PLANNER_STATE = "planner state"
+    CALIBRATION = "calibration"
     FEATURES = "features"
+    CURVATURE = "curvature"
+    CONSTANT = "constant"
     STATE = "state"
     """What the graph's own `next_` output of the input's name held after the previous step."""
 
+
+IMAGE_SIGNALS = {
+    Signal.NARROW_IMAGE: slice(0, 1),
+    Signal.WIDE_IMAGE: slice(1, 2),
+    Signal.BOTH_IMAGES: slice(0, 2),
+    Signal.DRIVER_IMAGE: slice(0, 1),
+}
+"""The signals that the warp supplies, and which of its cameras."""
 
 HOST_SIGNALS = {
     Signal.DESIRE: StepInputs.DESIRE,
     Signal.TRAFFIC_CONVENTION: StepInputs.TRAFFIC_CONVENTION,
     Signal.ACTION_T: StepInputs.ACTION_T,
+    Signal.LATERAL_CONTROL: StepInputs.LATERAL_CONTROL,
+    Signal.PLANNER_STATE: StepInputs.PLANNER_STATE,
+    Signal.CALIBRATION: StepInputs.CALIBRATION,
 }
 """The signals that the host supplies, and where in a step's inputs."""
-
-HEAD_SIGNALS = {Signal.FEATURES: "hidden_state"}
-"""The signals that are fed back from a head."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +102,13 @@ class Window:
         return [age + back for age in self.ages for back in reversed(range(self.span))]
 
 
+class Queue(NamedTuple):
+    """A state that each step shifts by one along `axis`, with the value named `newest` appended."""
+
+    axis: int
+    newest: str
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -74,17 +116,47 @@ class Input:
     dtype: str
     signal: Signal
     window: Window = Window()
+    queue: Queue | None = None
+    ones: tuple[int, ...] = ()
+    """The elements of a constant that are not zero."""
+    scale: float = 1.0
+
+    @property
+    def depth(self) -> int:
+        """How many past steps it needs kept. A state that is no plain queue is kept whole, from the last step."""
+        if self.signal is Signal.STATE:
+            return self.shape[self.queue.axis] if self.queue else 1
+        return max(self.window.all_ages)
+
+    def constant(self, dtype: str) -> NDArray[Any]:
+        values = np.zeros(self.shape, dtype)
+        values.put(self.ones, 1)
+        return values
+
+
+class Source(NamedTuple):
+    """An ONNX file, or a file of its weights."""
+
+    name: str
+    parts: tuple[Path, ...]
+    size: int
+    sha256: str
 
 
 @dataclass(frozen=True)
 class Network:
     """One ONNX graph."""
 
+    role: Role
     path: Path
-    sha256: str
+    sources: tuple[Source, ...]
     inputs: tuple[Input, ...]
+    output_name: str
     output_size: int
     heads: Heads
+    feedback: Mapping[Signal, range]
+    """The signals that are taken from its output."""
+    operators: frozenset[str] = frozenset()
     checkpoint: str | None = None
 
     def check_output(self, size: int) -> None:
@@ -97,15 +169,34 @@ class Contract:
     family: Family
     networks: tuple[Network, ...]
     """In the order that they run. Their outputs are joined in that order too."""
-    image_size: tuple[int, int]
-    """Rows and columns of each of a warped frame's six planes."""
-    behaviour: Behaviour = field(default_factory=Behaviour)
+    view: View
+    behaviour: Behaviour
+    frame_skip: int | None
+    """None where the host keeps no history."""
     toy: str | None = None
-    """What it is, if it is not a trained driving model."""
+    """What it is, if it is not a trained model."""
 
     @property
     def name(self) -> str:
         return " + ".join(network.path.name for network in self.networks)
+
+    @property
+    def big(self) -> bool:
+        return self.networks[0].path.name.startswith(BIG_PREFIX)
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for network in self.networks for source in network.sources]
+
+    @property
+    def sha256(self) -> str:
+        """Its one file's hash, or the hash of its files' hashes."""
+        hashes = [source.sha256 for source in self.sources]
+        return hashlib.sha256("".join(hashes).encode()).hexdigest() if hashes[1:] else hashes[0]
+
+    @property
+    def inputs(self) -> list[Input]:
+        return [spec for network in self.networks for spec in network.inputs]
 
     @property
     def output_size(self) -> int:
@@ -124,8 +215,21 @@ class Contract:
     def history_depths(self) -> Mapping[Signal, int]:
         """How many past steps of each signal an engine must keep."""
         depths: dict[Signal, int] = {}
-        for network in self.networks:
-            for spec in network.inputs:
-                if depth := max(spec.window.all_ages):
-                    depths[spec.signal] = max(depth, depths.get(spec.signal, 0))
+        for spec in self.inputs:
+            if spec.depth and spec.signal is not Signal.STATE:
+                depths[spec.signal] = max(spec.depth, depths.get(spec.signal, 0))
         return depths
+
+    @property
+    def history_steps(self) -> int:
+        """After so many steps, nothing is left of the empty history."""
+        opaque = any(spec.signal is Signal.STATE and not spec.queue for spec in self.inputs)
+        return max(_UNKNOWN_DEPTH if opaque else 0, *(spec.depth for spec in self.inputs))
+
+    @property
+    def kept_when_skipping(self) -> list[Signal]:
+        """The signals whose history also advances on a frame that the network skips."""
+        if self.behaviour.after_drop == "run":
+            return []
+        kept = [*IMAGE_SIGNALS, *([Signal.DESIRE] if self.behaviour.after_drop == "skip-keeping-desire" else [])]
+        return [signal for signal in self.history_depths if signal in kept]

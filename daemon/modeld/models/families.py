@@ -1,29 +1,63 @@
-"""From what a graph declares to its family and the rule for each input. The only place that knows input names."""
+"""From what graphs declare to their family and the rule for each input. The only place that knows input names."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
+from modeld.core import decode, driver
+from modeld.core.behaviour import VERSIONS, Behaviour
 from modeld.core.decode import Heads
 from modeld.core.errors import InputError
-from modeld.core.inputs import DESIRES
-from modeld.models.contract import Family, Input, Signal, Window
+from modeld.core.warp import PLANES, View
+from modeld.models.contract import (
+    HOST_SIGNALS,
+    IMAGE_SIGNALS,
+    Contract,
+    Family,
+    Input,
+    Network,
+    Queue,
+    Role,
+    Signal,
+    Source,
+    Window,
+)
 
-PLANES = 6
 STATE_PREFIX = "next_"
 
 _SIGNALS = {
-    "img": Signal.NARROW_IMAGE,
-    "big_img": Signal.WIDE_IMAGE,
-    "new_img": Signal.BOTH_IMAGES,
-    "warped": Signal.BOTH_IMAGES,
-    "desire": Signal.DESIRE,
-    "desire_pulse": Signal.DESIRE,
+    **dict.fromkeys(("img", "input_imgs"), Signal.NARROW_IMAGE),
+    **dict.fromkeys(("big_img", "big_input_imgs"), Signal.WIDE_IMAGE),
+    **dict.fromkeys(("new_img", "warped"), Signal.BOTH_IMAGES),
+    **dict.fromkeys(("desire", "desire_pulse"), Signal.DESIRE),
+    **dict.fromkeys(("prev_desired_curv", "prev_desired_curvs"), Signal.CURVATURE),
+    # Zeros say that there is no route to follow, and no radar.
+    **dict.fromkeys(("nav_features", "nav_instructions", "radar_tracks", "driving_style"), Signal.CONSTANT),
+    "input_img": Signal.DRIVER_IMAGE,
     "traffic_convention": Signal.TRAFFIC_CONVENTION,
     "action_t": Signal.ACTION_T,
+    "lateral_control_params": Signal.LATERAL_CONTROL,
+    "lat_planner_state": Signal.PLANNER_STATE,
+    "calib": Signal.CALIBRATION,
     "features_buffer": Signal.FEATURES,
 }
-_IMAGES = (Signal.NARROW_IMAGE, Signal.WIDE_IMAGE, Signal.BOTH_IMAGES)
+_ONES = {"driving_style": (0, 5)}
+_MAX_INPUT_VALUES, _MAX_ROWS = 1 << 28, 1000
+
+_SIZES_OF_2023 = {"plan": 4955, "lane_lines": 528, "lane_lines_prob": 8, "road_edges": 264, "lead": 102, "lead_prob": 3}
+_SIZES_OF_2023 |= {"desire_state": 8, "meta": 48, "desire_pred": 32, "pose": 12, "wide_from_device_euler": 6}
+_SIZES_OF_2023 |= {"sim_pose": 12, "road_transform": 12, "hidden_state": 128}
+_UNTABLED: dict[tuple[Role, int], Heads] = {
+    (Role.WHOLE, 6120): {
+        name: range(stop - size, stop)
+        for (name, size), stop in zip(_SIZES_OF_2023.items(), accumulate(_SIZES_OF_2023.values()), strict=True)
+    },
+    **{(Role.DRIVER, size): driver.FIXED_HEADS for size in driver.FIXED_SIZES},
+}
+"""The heads of files from before `output_slices`, by their role and number of outputs."""
 
 
 class Port(NamedTuple):
@@ -39,65 +73,133 @@ class Port(NamedTuple):
 Ports = Mapping[str, Port]
 
 
-def family_of(inputs: Ports, outputs: Ports) -> Family:
-    if any(STATE_PREFIX + name in outputs for name in inputs):
-        return Family.STATEFUL
-    if "input_img" in inputs:
+@dataclass(frozen=True)
+class Declared:
+    """What one ONNX file says of itself."""
+
+    path: Path
+    sources: tuple[Source, ...]
+    role: Role
+    inputs: Ports
+    states: Mapping[str, Queue | None]
+    output_name: str
+    output_size: int
+    heads: Heads
+    operators: frozenset[str]
+    checkpoint: str | None
+    toy: str | None
+
+
+def role_of(name: str, inputs: Ports, outputs: Ports) -> Role:
+    """The graph tells all but which of two policies it is."""
+    signals = {_SIGNALS.get(key) for key in inputs}
+    if Signal.DRIVER_IMAGE in signals:
+        return Role.DRIVER
+    if signals & IMAGE_SIGNALS.keys():
+        remembers = Signal.FEATURES in signals or any(STATE_PREFIX + key in outputs for key in inputs)
+        return Role.WHOLE if remembers or Signal.DESIRE in signals else Role.VISION
+    if Signal.FEATURES in signals:
+        return Role.OFF_POLICY if "offpolicy" in "".join(filter(str.isalpha, name.lower())) else Role.POLICY
+    raise InputError(f"its inputs ({', '.join(inputs)}) are not those of an openpilot model of 0.9 or later")
+
+
+def untabled_heads(role: Role, output_size: int) -> Heads:
+    if (role, output_size) not in _UNTABLED:
+        raise InputError(
+            "it has no output_slices in its metadata; use openpilot's own file, or add them when exporting"
+        )
+    return _UNTABLED[role, output_size]
+
+
+def family_of(graphs: Sequence[Declared]) -> Family:
+    first = graphs[0]
+    if first.role is Role.DRIVER:
         return Family.DRIVER_MONITORING
-    if "features_buffer" in inputs and "input_imgs" in inputs:
-        return Family.SUPERCOMBO
-    if "features_buffer" in inputs and "img" in inputs:
-        return Family.MERGED
-    if {"features_buffer", "img", "input_imgs"} & inputs.keys():
-        return Family.SPLIT
-    raise InputError(f"its inputs ({', '.join(inputs)}) are not those of an openpilot model")
+    if first.role is Role.VISION:
+        return Family.SPLIT if len(graphs) == 2 else Family.SPLIT_OFF_POLICY
+    if first.states:
+        return Family.STATEFUL
+    return Family.SUPERCOMBO if "input_imgs" in first.inputs else Family.MERGED
 
 
-def frame_skip(inputs: Ports) -> int:
+def frame_skip(graphs: Sequence[Declared]) -> int:
     """No file records it: networks with about a hundred rows of history saw every frame, the others every fourth."""
-    features = inputs.get("features_buffer")
-    return 1 if features and len(features.shape) > 1 and features.shape[1] >= 99 else 4
+    shapes = [graph.inputs["features_buffer"].shape for graph in graphs if "features_buffer" in graph.inputs]
+    return 1 if any(len(shape) > 1 and shape[1] >= 99 for shape in shapes) else 4
 
 
-def image_size(inputs: Ports) -> tuple[int, int]:
-    sizes = {port.shape[-2:] for name, port in inputs.items() if _SIGNALS.get(name) in _IMAGES}
-    if len(sizes) != 1 or len(size := sizes.pop()) != 2:
-        raise InputError("it needs image inputs, all of one size")
-    return size[0], size[1]
+def usual_behaviour(graphs: Sequence[Declared]) -> Behaviour:
+    """That of the releases which shipped such graphs."""
+    family, last = family_of(graphs), graphs[-1]
+    if family is Family.SUPERCOMBO:
+        return VERSIONS["0.9" if frame_skip(graphs) == 1 else "2024-10"]
+    if family is Family.SPLIT and "action" not in last.heads and "action_t" not in last.inputs:
+        return VERSIONS["2025-03" if "lane_lines" in last.heads else "2025-07"]
+    return VERSIONS["2026-01" if family in (Family.SPLIT, Family.SPLIT_OFF_POLICY) else "2026-06"]
 
 
 def window(signal: Signal, rows: int, skip: int, *, split: bool = False) -> Window:
     """The history rule. Only a split model's policy is given this step's features; one graph adds them itself."""
     if signal is Signal.FEATURES:
         return Window.every(skip, rows, newest=0 if split else skip)
+    if signal is Signal.CURVATURE:
+        return Window.every(skip, rows, newest=1)
     # Pooling keeps a one-step pulse from falling between two rows.
     return Window.every(skip, rows, span=skip if signal is Signal.DESIRE and rows > 1 else 1)
 
 
-def bind_inputs(inputs: Ports, outputs: Ports, heads: Heads) -> tuple[Input, ...]:
-    image = PLANES * math.prod(image_size(inputs))
-    row_sizes = {
-        Signal.NARROW_IMAGE: image,
-        Signal.WIDE_IMAGE: image,
-        Signal.BOTH_IMAGES: 2 * image,
-        Signal.DESIRE: DESIRES,
-        Signal.TRAFFIC_CONVENTION: 2,
-        Signal.ACTION_T: 2,
-        Signal.FEATURES: len(heads.get("hidden_state", ())),
-    }
+def contract_of(graphs: Sequence[Declared], behaviour: Behaviour) -> Contract:
+    """`graphs` are in the order that they run."""
+    family, view = family_of(graphs), _view(graphs[0], behaviour)
+    skip = behaviour.frame_skip or frame_skip(graphs)
+    # Features always come from the first network. Any other head comes from the last that has it.
+    feedback = {Signal.FEATURES: (graphs[0], graphs[0].heads.get("hidden_state", range(0)))}
+    for graph in graphs:
+        if behaviour.curvature_feedback and "desired_curvature" in graph.heads:
+            feedback[Signal.CURVATURE] = graph, graph.heads["desired_curvature"][:1]
+    row_sizes = {signal: at.stop - at.start for signal, at in HOST_SIGNALS.items()}
+    row_sizes |= {signal: (at.stop - at.start) * math.prod(view.shape[1:]) for signal, at in IMAGE_SIGNALS.items()}
+    row_sizes |= {signal: len(at) for signal, (_, at) in feedback.items()}
 
-    def bind(name: str, port: Port) -> Input:
-        if (successor := outputs.get(STATE_PREFIX + name)) is not None:
-            if successor != port:
-                raise InputError(f"its state {name} is {port}, but {STATE_PREFIX}{name} is {successor}")
-            return Input(name, *port, Signal.STATE)
-        if (signal := _SIGNALS.get(name)) is None:
-            raise InputError(f"modeld has nothing to feed its input {name} with")
-        if not (row_size := row_sizes[signal]):
-            raise InputError(f"its input {name} needs a hidden_state head, and it has none")
-        rows, rest = divmod(math.prod(port.shape), row_size)
-        if rest:
-            raise InputError(f"its input {name} has shape {port.shape}, which is not rows of {row_size} values")
-        return Input(name, *port, signal, window(signal, rows, frame_skip(inputs)))
+    def network(graph: Declared) -> Network:
+        inputs = tuple(_bind(graph, name, row_sizes, skip) for name in graph.inputs)
+        given = {signal: at for signal, (giver, at) in feedback.items() if giver is graph and at}
+        output = graph.output_name, graph.output_size, graph.heads
+        return Network(graph.role, graph.path, graph.sources, inputs, *output, given, graph.operators, graph.checkpoint)
 
-    return tuple(bind(name, port) for name, port in inputs.items())
+    toy = next((graph.toy for graph in graphs if graph.toy), None)
+    contract = Contract(family, tuple(map(network, graphs)), view, behaviour, skip, toy)
+    (driver if family is Family.DRIVER_MONITORING else decode).check_heads(contract.heads)
+    if contract.history_depths:
+        return contract
+    # A graph that keeps its own history cannot be given a frame without being run.
+    return replace(contract, frame_skip=None, behaviour=replace(behaviour, after_drop="run"))
+
+
+def _view(graph: Declared, behaviour: Behaviour) -> View:
+    if graph.role is Role.DRIVER:
+        return driver.driver_view(fill=behaviour.driver_border == "fill")
+    shapes = [port.shape for name, port in graph.inputs.items() if _SIGNALS.get(name) in IMAGE_SIGNALS]
+    if any(len(shape) < 3 or shape[-3] % PLANES or shape[-2:] != shapes[0][-2:] for shape in shapes):
+        raise InputError(f"its image inputs must be of one size, with {PLANES} planes a frame; export it again")
+    return View(shapes[0][-2], shapes[0][-1])
+
+
+def _bind(graph: Declared, name: str, row_sizes: Mapping[Signal, int], skip: int) -> Input:
+    port, signal = graph.inputs[name], _SIGNALS.get(name)
+    if (size := math.prod(port.shape)) > _MAX_INPUT_VALUES:
+        raise InputError(f"its input {name} is over the limit of {_MAX_INPUT_VALUES} values; export it smaller")
+    if name in graph.states:
+        return Input(name, *port, Signal.STATE, queue=graph.states[name])
+    if signal is None:
+        raise InputError(f"modeld has nothing to feed its input {name} with; export it without that input")
+    if signal is Signal.CONSTANT or (signal is Signal.CURVATURE and signal not in row_sizes):
+        return Input(name, *port, Signal.CONSTANT, ones=tuple(one for one in _ONES.get(name, ()) if one < size))
+    if not (row_size := row_sizes[signal]):
+        raise InputError(f"its input {name} needs a hidden_state head, and it has none; export it with one")
+    rows, rest = divmod(size, row_size)
+    if rest or rows > _MAX_ROWS:
+        raise InputError(f"its input {name} is {port}, not up to {_MAX_ROWS} rows of {row_size}; check the export")
+    scaled = signal is Signal.DRIVER_IMAGE and graph.output_size == driver.OLDEST_SIZE and port.dtype != "uint8"
+    rule = window(signal, rows, skip, split=graph.role is not Role.WHOLE)
+    return Input(name, *port, signal, rule, scale=1 / 255 if scaled else 1.0)

@@ -1,17 +1,38 @@
-"""Finding files, and replacing them whole or not at all."""
+"""Finding and reading files, and replacing them whole or not at all."""
 
 import glob
 import os
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from modeld.core.errors import InputError
 
 SAMPLE = Path(__file__).with_name("sample.onnx")
+MAX_TOML_BYTES = 1 << 20
 
 
 def user_path(text: str | Path) -> Path:
     """With `~` expanded. `Path.expanduser` would raise on a name such as `~old.onnx`."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as opened:
+            data = opened.read(MAX_TOML_BYTES + 1)
+        if len(data) > MAX_TOML_BYTES:
+            raise InputError(f"{file} is over the limit of {MAX_TOML_BYTES >> 20} MiB for a configuration file")
+        # Windows editors add a byte-order mark, or save as UTF-16.
+        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read the configuration {file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{file} is not valid TOML: {error}") from error
 
 
 @contextmanager

@@ -15,7 +15,9 @@ class _SliceUnpickler(pickle._Unpickler):  # the C unpickler allocates whatever 
     def find_class(self, module: str, name: str) -> type[slice]:
         if module in ("builtins", "__builtin__") and name == "slice":
             return slice
-        raise InputError(f"its output_slices would run {module}.{name}, where only slice belongs; do not trust it")
+        raise InputError(
+            f"its output_slices would run {module}.{name}; do not trust the file, and fetch it from its maker"
+        )
 
 
 def encode_slices(slices: Mapping[str, slice]) -> str:

@@ -9,7 +9,7 @@ from modeld.bus.inputs import INPUT_SERVICES
 from modeld.bus.sockets import Sockets
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
-from modeld.replay.ticks import Logged, Tick
+from modeld.replay.ticks import Logged, Shot, Tick
 
 _LEAD_IN_S, _LEAD_IN_ROUNDS = 1.0, 10
 """Subscribers take up to half a second to connect, and a daemon then maps the buffers."""
@@ -17,6 +17,10 @@ _REPEAT_NS = 1_000_000_000
 _MAX_LATE_NS = 20_000_000
 _MAX_LIVE_LAG_NS = 200_000_000
 _MAX_PAUSE_NS = 2_000_000_000
+
+
+def _shots(tick: Tick) -> tuple[Shot, ...]:
+    return *tick.shots, *tick.driver_shots[-1:]
 
 
 class Feeder:
@@ -36,7 +40,7 @@ class Feeder:
             for tick in ticks:
                 wanted = {
                     shot.frame.stream: self._layout(shot.image.layout.width, shot.image.layout.height)
-                    for shot in tick.shots
+                    for shot in _shots(tick)
                 }
                 # Within a segment, a missing wide frame is only a dropped frame.
                 if camera is None or (
@@ -64,7 +68,7 @@ class Feeder:
             time.sleep(_LEAD_IN_S / _LEAD_IN_ROUNDS)
 
     def _play(self, tick: Tick, camera: CameraServer) -> None:
-        for frame, image in tick.shots:
+        for frame, image in _shots(tick):
             target = camera.next_image(frame.stream)
             for ours, theirs in zip(
                 target.layout.planes(target.pixels), image.layout.planes(image.pixels), strict=True
@@ -85,7 +89,7 @@ class Feeder:
             self._publishers[event.service].send(event.data)
             self._latest[event.service] = eof_ns, event.data
         self._wait_until(eof_ns)
-        for frame, _ in tick.shots:
+        for frame, _ in _shots(tick):
             camera.announce(frame.stream, frame.frame_id, frame.sof_ns, frame.eof_ns)
 
     def _wait_until(self, recorded_ns: int) -> None:

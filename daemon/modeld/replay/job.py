@@ -3,18 +3,16 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
 from modeld.core.calibrator import Calibrator
 from modeld.core.errors import InputError
-from modeld.core.inputs import World
-from modeld.engines.base import Engine
 from modeld.models.contract import Contract
 from modeld.replay.drives import ticks_of
-from modeld.replay.lockstep import Moment, moments_of, run_model
+from modeld.replay.lockstep import Model, Moment, moments_of, monitor_driver, run_model
 from modeld.replay.log_writer import LOG_NAME, check_destination, log_writer
 from modeld.replay.notes import Notes
 from modeld.replay.sources import OVERLAY, Clip, Drive
@@ -63,15 +61,16 @@ class Job:
     settings: Settings
     footage: Footage
     notes: Notes
-    model: tuple[Contract, Engine] | None
+    model: Model | None
     video: bool = False
     recorded: bool = False
     """Whether the video shows the log's own `modelV2`."""
+    driver_model: Model | None = None
 
     def replay(self, drive: Drive, on_tick: Callable[[Tick], None]) -> Iterable[Written]:
         """Yields each segment once its files are in place."""
         calibrator = Calibrator() if self.settings.calibrate and self.model else None
-        world = World(longitudinal_delay_s=self.settings.longitudinal_delay)
+        world = replace(self.settings.world, calibration=None)  # a fixed one comes with the ticks
         failures: list[InputError] = []
 
         def sound(ticks: Iterable[Tick]) -> Iterator[Tick]:
@@ -83,7 +82,9 @@ class Job:
         with closing(ticks_of(drive, self.footage, self.notes)) as ticks:
             moments = moments_of(sound(ticks), world, calibrator)
             if self.model:
-                moments = run_model(moments, *self.model, self.settings.optics, calibrator, self.notes)
+                moments = run_model(moments, self.model, self.settings, calibrator, self.notes)
+            if self.driver_model:
+                moments = monitor_driver(moments, self.driver_model, self.settings, self.notes)
             for _, segment in groupby(moments, lambda moment: moment.tick.segment):
                 written = self._write(drive, segment, on_tick)
                 if calibrator and calibrator.count:
@@ -103,10 +104,12 @@ class Job:
             raise InputError(
                 f"{name} has no recorded modelV2 to draw; that needs an rlog, or a qlog from before mid 2024"
             )
+        if self.driver_model and isinstance(drive, Clip):
+            self.notes.warn(f"{name} is a plain video, so there is no driver camera to monitor")
         written = Written(name, first_frame_id=first.tick.pair.main.frame_id)
         with ExitStack() as files:
             write_log = write_video = None
-            if self.model:
+            if self.model or self.driver_model:
                 written.log, ends = self.out / name / LOG_NAME, name == drive.names[-1]
                 write_log = files.enter_context(
                     log_writer(written.log, first, starts_route=name == drive.names[0], ends_route=ends)
@@ -127,7 +130,7 @@ class Job:
 
     def _shown(self, moment: Moment) -> tuple[Any | None, str]:
         if self.model and not self.recorded:
-            return decode(moment.outputs[0]).modelV2 if moment.outputs else None, caption_of(self.model[0])
+            return decode(moment.outputs[0]).modelV2 if moment.outputs else None, caption_of(self.model.contract)
         frame_id, recorded = moment.tick.pair.main.frame_id, moment.tick.recorded
         if (held := next((n for n in range(frame_id, frame_id - _HOLD_FRAMES, -1) if n in recorded), None)) is None:
             return None, "recorded: no modelV2 for this frame"

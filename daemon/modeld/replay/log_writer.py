@@ -56,7 +56,7 @@ def log_writer(
         def write(moment: Moment) -> None:
             nonlocal time_ns
             plain.writelines(event.data for event in moment.tick.events if event.service in _KEPT_INPUTS)
-            plain.writelines(moment.outputs)
+            plain.writelines((*moment.outputs, *moment.driver_states))
             time_ns = moment.tick.pair.main.eof_ns + STEP_NS
 
         plain.write(head)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from modeld.bus.inputs import apply_event
 from modeld.core.geometry import Pinhole, Stream, camera_set
 from modeld.core.inputs import World
+from modeld.core.nv12 import Size
 from modeld.replay.notes import Notes
 from modeld.replay.ticks import Footage, Logged, Shot
-from modeld.replay.video import Size
 
 ASSUMED_FOV_DEG = 70.0
 ASSUMED_SPEED_MPS = 20.0

@@ -12,7 +12,7 @@ from modeld.core.errors import printable
 from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, Rpy, projection, warp_matrix
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.optics import Optics
-from modeld.core.warp import LUMA_PHASES, Warp
+from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, Warp
 from modeld.replay.lockstep import Moment
 
 WIDTH = 1024
@@ -53,12 +53,12 @@ class Overlay:
         self.size = WIDTH, self._frame_size[1] + _VIEW_HEIGHT
         self._optics, self._font = optics, ImageFont.load_default(17)
         self._views = [
-            (name, frame, Warp(128, 256))
+            (name, frame, Warp(ROAD_VIEW))
             for name, frame in (("narrow", NARROW_MODEL_FRAME), ("wide", WIDE_MODEL_FRAME))
         ]
 
     def draw(self, moment: Moment, model: Any | None, caption: str) -> Pillow.Image:
-        tick, world, _ = moment
+        tick, world = moment.tick, moment.world
         rpy, shots = world.calibration or (0.0, 0.0, 0.0), (tick.shots[0], tick.shots[-1])
         cameras = [self._optics.pinhole(shot.frame, world) for shot in shots]
         picture = _rgb(shots[0].image, self._frame_size)

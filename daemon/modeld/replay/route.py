@@ -16,12 +16,13 @@ from modeld.replay.logs import OverLimit
 from modeld.replay.notes import Notes
 from modeld.replay.opening import opening_events, overridden_services
 from modeld.replay.segment_log import SegmentLog, read_segment_log
-from modeld.replay.sources import NARROW_VIDEOS, SMALL_VIDEO, WIDE_VIDEOS, Route, Segment
+from modeld.replay.sources import DRIVER_VIDEOS, NARROW_VIDEOS, SMALL_VIDEO, WIDE_VIDEOS, Route, Segment
 from modeld.replay.stamps import Stamp, Stamps
 from modeld.replay.ticks import Footage, Logged, Shot, Tick
 from modeld.replay.video import Picture, Video
 
 _MAX_HOLE_FRAMES = 1440  # the longest that a segment gets
+_OWN_LOGS = {Stream.WIDE: "wideRoad", Stream.DRIVER: "driver"}
 
 
 class _Camera:
@@ -50,6 +51,14 @@ class _Camera:
             if stamp.sof_ns > sof_ns - HALF_FRAME_NS:
                 return self.shot(stamp, picture) if stamp.sof_ns <= sof_ns + HALF_FRAME_NS else None
         return None
+
+    def since(self, sof_ns: int) -> Iterator[Shot]:
+        """The frames not yet taken that started by about this time, and at most a step before it."""
+        for stamp, picture in self:
+            if stamp.sof_ns > sof_ns + HALF_FRAME_NS:
+                return
+            if stamp.sof_ns > sof_ns - STEP_NS - HALF_FRAME_NS:
+                yield self.shot(stamp, picture)
 
     def shot(self, stamp: Stamp, picture: Picture) -> Shot:
         return Shot.of(self.stream, stamp, self.video.image(picture))
@@ -102,8 +111,11 @@ def route_ticks(route: Route, footage: Footage, notes: Notes) -> Generator[Tick,
             cameras = [
                 stack.enter_context(closing(camera)) for camera in _open_cameras(segment, log, last, footage, notes)
             ]
+            cabin = cameras.pop() if cameras and cameras[-1].stream is Stream.DRIVER else None
             if not cameras:
                 continue
+            if footage.driver and not cabin:
+                notes.warn(f"{segment.name} has no driver video ({' or '.join(DRIVER_VIDEOS)})")
             main, *others = cameras
             first_id, count = main.stamps[0].frame_id, main.stamps.count
             if count and first_id + 2 * count < footage.frames.start:
@@ -124,7 +136,8 @@ def route_ticks(route: Route, footage: Footage, notes: Notes) -> Generator[Tick,
                     size, opened, informed = main.video.upright_size, True, bool(log.events)
                     opening = opening_events(segment.route, ahead, shots, size, footage, notes, comma=True)
                     events = _latest([*opening, *events])
-                yield Tick(segment.name, events, shots, log.recorded, count)
+                driver_shots = tuple(cabin.since(last.sof_ns)) if cabin else ()
+                yield Tick(segment.name, events, shots, log.recorded, count, driver_shots=driver_shots)
         if last and last.frame_id >= footage.frames.stop:
             break
     if refusal:
@@ -140,7 +153,7 @@ def _latest(events: list[Logged]) -> list[Logged]:
 def _open_cameras(
     segment: Segment, log: SegmentLog, last: Stamp | None, footage: Footage, notes: Notes
 ) -> Iterator[_Camera]:
-    """The best video of each road camera that can be decoded."""
+    """The best video of each camera that can be decoded."""
 
     def stamps(indexes: list[str], state: str) -> Stamps | None:
         index = next((log.indexes[name] for name in indexes if log.indexes[name]), [])
@@ -152,10 +165,11 @@ def _open_cameras(
         start_ns = next((event.time_ns for event in log.events if event.time_ns), (first_id + 1) * STEP_NS)
         return Stamps({0: last.later(1) if last else Stamp.ending(first_id, start_ns)})
 
-    for stream, names in ((Stream.NARROW, NARROW_VIDEOS), (Stream.WIDE, WIDE_VIDEOS)):
+    videos = {Stream.NARROW: NARROW_VIDEOS, Stream.WIDE: WIDE_VIDEOS, Stream.DRIVER: DRIVER_VIDEOS * footage.driver}
+    for stream, names in videos.items():
         for path in segment.find(names):
             small = path.name.endswith(SMALL_VIDEO)
-            found = stamps(["wideRoadEncodeIdx"], "wideRoadCameraState") if stream is Stream.WIDE else None
+            found = stamps([f"{own}EncodeIdx"], f"{own}CameraState") if (own := _OWN_LOGS.get(stream)) else None
             found = found or stamps(["qRoadEncodeIdx", "roadEncodeIdx"][not small :], "roadCameraState")
             try:
                 camera = _Camera(stream, path, found or unlogged(), footage, notes)

@@ -16,8 +16,8 @@ from modeld.replay.stamps import IndexEntry, Stamp
 from modeld.replay.ticks import Logged
 from modeld_msgs import MessageError, decode, decode_car_params, service_of
 
-_INDEXES = ("roadEncodeIdx", "wideRoadEncodeIdx", "qRoadEncodeIdx")
-_STATES = ("roadCameraState", "wideRoadCameraState")
+_INDEXES = ("roadEncodeIdx", "wideRoadEncodeIdx", "qRoadEncodeIdx", "driverEncodeIdx")
+_STATES = ("roadCameraState", "wideRoadCameraState", "driverCameraState")
 _OUR_OWN = "modeldOptics"  # other forks put other structs in its slot
 
 
@@ -59,8 +59,9 @@ class SegmentLog:
                 apply_event(World(), "liveCalibration", entry.value)
                 self.at_start.append(Logged(0, "liveCalibration", entry.value))
             elif entry.key in ("CarParams", "CarParamsPersistent") and entry.value:
-                delay_s = decode_car_params(entry.value).longitudinalActuatorDelay
-                self.at_start.append(Logged.made(0, "carParams", {"longitudinalActuatorDelay": delay_s}))
+                car = decode_car_params(entry.value)
+                delays = {name: getattr(car, name) for name in ("longitudinalActuatorDelay", "steerActuatorDelay")}
+                self.at_start.append(Logged.made(0, "carParams", delays))
 
 
 def _stamp(message: Any, fallback_ns: int = 0) -> Stamp:

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from modeld.core.errors import InputError
 from modeld.core.geometry import Rpy, Stream
-from modeld.core.nv12 import Image, Nv12
+from modeld.core.nv12 import Image, Nv12, Size
 from modeld.core.pairing import Frame, Pair
 from modeld.replay.stamps import Stamp
-from modeld.replay.video import Size
 from modeld_msgs import encode
 
 ALL_FRAMES = range(2**32)
@@ -55,6 +54,8 @@ class Tick(NamedTuple):
     expected_frames: int | None = None
     """In the whole segment."""
     live: bool = False
+    driver_shots: tuple[Shot, ...] = ()
+    """Those since the previous tick."""
 
     @property
     def pair(self) -> Pair:
@@ -74,6 +75,8 @@ class Footage:
     frames: range = ALL_FRAMES
     calibration: Rpy | None = None
     """A fixed one from the settings. `pitch_rad` and `yaw_rad` count over it."""
+    driver: bool = False
+    """Whether to decode the driver camera too."""
 
     def __post_init__(self) -> None:
         if self.fov_deg is not None and self.focal_px is not None:

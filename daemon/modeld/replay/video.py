@@ -10,12 +10,11 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from modeld.core.errors import InputError, first_line
-from modeld.core.nv12 import Image, Nv12
+from modeld.core.nv12 import Image, Nv12, Size
 from modeld.replay.notes import Notes
 
 MAX_SIDE_PX = 4096
 """Larger pictures are scaled down."""
-Size = tuple[int, int]
 
 _NETWORK_TIMEOUT_S = 10.0
 _RAW_FORMATS = ("hevc", "h264")

@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 
 
 class Cameras:
-    def __init__(self, sockets: Sockets) -> None:
+    def __init__(self, sockets: Sockets, streams: Sequence[Stream] = ROAD_STREAMS) -> None:
         self._path = socket_path(sockets.bus)
         # The wide stream is read in order, since its partner may be any of its frames.
         self.sockets: dict[Stream, Socket] = {
             stream: sockets.subscriber(
-                "frames", sockets.bus.stream_endpoint(stream), latest_only=stream is Stream.NARROW
+                "frames", sockets.bus.stream_endpoint(stream), latest_only=stream is not Stream.WIDE
             )
-            for stream in ROAD_STREAMS
+            for stream in streams
         }
         self._streams: dict[Stream, tuple[StreamBuffers, list[Bytes]]] = {}
         self._pairer = Pairer(two_cameras=False)
@@ -35,13 +35,14 @@ class Cameras:
         self._attach = attach
         self.refresh()
         if not self._streams:
-            log.info("waiting for a camera server at %s", self._path)
+            wanted = "the driver camera" if Stream.DRIVER in self.sockets else "a camera server"
+            log.info("waiting for %s at %s", wanted, self._path)
 
     def refresh(self) -> None:
         """Follows the camera server as it starts, restarts or goes away."""
         with ExitStack() as stack:
             try:
-                offered = sorted(map(Stream, list_streams(self._path) & set(ROAD_STREAMS)))
+                offered = sorted(map(Stream, list_streams(self._path) & set(self.sockets)))
                 streams = [stack.enter_context(closing(fetch_buffers(self._path, stream))) for stream in offered]
                 if [(s.stream, s.server_id) for s in streams] == [
                     (s.stream, s.server_id) for s, _ in self._streams.values()
@@ -63,7 +64,7 @@ class Cameras:
         """Takes in the packets that are waiting."""
         while (data := receive(self.sockets[stream])) is not None:
             self._accept(stream, data, now_ns)
-            if stream is Stream.NARROW:
+            if stream is not Stream.WIDE:
                 return  # its socket keeps only one
 
     def take(self) -> Pair | None:

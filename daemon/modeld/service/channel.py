@@ -21,9 +21,10 @@ from modeld.core.errors import ModeldError
 from modeld.core.inputs import StepInputs
 from modeld.engines.base import EngineOptions
 from modeld.models.contract import Contract
+from modeld.settings import Settings
 
-REQUEST = struct.Struct("=4q")
-"""The stream and buffer of the main frame, then of the extra frame."""
+REQUEST = struct.Struct("=5q")
+"""The stream and buffer of the main frame, then of the extra frame, and whether to skip the network."""
 REPLY = struct.Struct("=2q")
 """When the engine started and finished, in monotonic nanoseconds."""
 
@@ -33,6 +34,7 @@ _MAX_MESSAGE_BYTES = 1 << 17
 @dataclass(frozen=True)
 class Load:
     model: Path
+    behaviour: str
     options: EngineOptions
 
 
@@ -65,7 +67,7 @@ class Failed:
     error: ModeldError | OSError
 
 
-Message = Load | Ready | Map | Attach | Reset | Failed
+Message = Load | Ready | Map | Attach | Reset | Failed | Settings
 
 
 def send(peer: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:

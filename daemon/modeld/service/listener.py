@@ -12,8 +12,8 @@ import zmq
 from modeld.bus.inputs import INPUT_SERVICES, apply_car_params, apply_event
 from modeld.bus.params import Params
 from modeld.bus.sockets import Socket, Sockets, receive
-from modeld.core.errors import first_line
-from modeld.core.inputs import World
+from modeld.bus.tuning import TUNING_KEYS, apply_tuning
+from modeld.core.errors import InputError, first_line
 from modeld.service.logs import repeats
 from modeld.settings import Settings
 from modeld_msgs import MessageError
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 class Listener:
     def __init__(self, sockets: Sockets, poller: zmq.Poller, settings: Settings) -> None:
-        self.world = World(calibration=settings.calibration, longitudinal_delay_s=settings.longitudinal_delay)
+        self.world = settings.world
         self._poller = poller
         ignored = ("liveCalibration",) if settings.calibration or settings.calibrate else ()
         self._services = {sockets.subscriber(name): name for name in INPUT_SERVICES if name not in ignored}
@@ -38,12 +38,15 @@ class Listener:
 
         self._params, self._closed = Params(settings.params_root), threading.Event()
         self._car_params: bytes | None = None
+        keys = (key for key in TUNING_KEYS if key != "CameraOffset" or settings.camera_offset is None)
+        self._tuning: dict[str, bytes | None] = dict.fromkeys(keys)
+        self._read_tuning()
         if not self._read_car_params():
             log.info(
                 "no CarParams in %s; until there are, the longitudinal delay is taken to be %g s",
                 *(self._params.folder, self.world.longitudinal_delay_s),
             )
-        threading.Thread(target=self._watch_car_params, daemon=True).start()  # the loop never waits on a disk
+        threading.Thread(target=self._watch_params, daemon=True).start()  # the loop never waits on a disk
 
     def arrived(self, subscriber: Socket) -> None:
         self._read(subscriber)
@@ -65,9 +68,19 @@ class Listener:
             except MessageError as error:
                 log.warning("ignoring a %s message: %s", service, error, extra=repeats(service))
 
-    def _watch_car_params(self) -> None:
+    def _watch_params(self) -> None:
         while not self._closed.wait(_PARAMS_INTERVAL_S):
             self._read_car_params()
+            self._read_tuning()
+
+    def _read_tuning(self) -> None:
+        try:
+            previous, self._tuning = self._tuning, {key: self._params.get(key) for key in self._tuning}
+            if changed := [key for key, value in self._tuning.items() if value != previous[key]]:
+                apply_tuning(self.world, self._tuning)
+                log.info("applied the params %s", ", ".join(changed), extra=repeats(",".join(changed)))
+        except (OSError, InputError) as error:
+            log.warning("ignoring a param in %s: %s", self._params.folder, first_line(error), extra=repeats("tuning"))
 
     def _read_car_params(self) -> bool:
         try:

@@ -6,7 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +20,8 @@ from modeld.core.geometry import Stream
 from modeld.core.pairing import Pair
 from modeld.core.pipeline import Pipeline, Result
 from modeld.service.cameras import Cameras
-from modeld.service.channel import Ready
+from modeld.service.channel import Load, Ready
+from modeld.service.child import Child
 from modeld.service.listener import Listener
 from modeld.service.logs import repeats
 from modeld.service.worker_handle import Worker
@@ -39,11 +40,16 @@ def run(settings: Settings, model: Path) -> None:
         publishers = {service: sockets.publisher(service) for service in (*OUTPUT_SERVICES, TIMING_SERVICE)}
         poller = zmq.Poller()
         with (
-            closing(Worker(model, settings.engine_options, stop)) as worker,
+            closing(Worker(Load(model, settings.behaviour, settings.engine_options), stop)) as worker,
             closing(Listener(sockets, poller, settings)) as listener,
+            ExitStack() as stack,
         ):
-            cameras = Cameras(sockets)
-            _Loop(settings, worker.wait_ready(), worker, listener, cameras, publishers).serve(poller, stop)
+            cameras, children = Cameras(sockets), []
+            loop = _Loop(settings, worker.wait_ready(), worker, listener, cameras, publishers)
+            if settings.driver_model:
+                children.append(Child("driver monitoring", "modeld.service.driver_worker", lambda: settings, poller))
+                stack.callback(children[0].close)
+            loop.serve(poller, stop, children)
     log.info("stopped")
 
 
@@ -75,10 +81,11 @@ class _Loop:
         contract = ready.contract
         self._worker, self._listener, self._cameras, self._publishers = worker, listener, cameras, publishers
         self._new_pipeline = partial(
-            Pipeline, contract.heads, contract.behaviour, settings.optics, worker.mailbox.inputs
+            Pipeline, contract.heads, contract.behaviour, settings.optics, worker.mailbox.inputs, contract.view
         )
         self._pipeline = self._new_pipeline()
-        self._messages = Messages(self._pipeline.decoder.positions)
+        self._messages = Messages.of(contract, self._pipeline, with_raw=settings.raw_predictions)
+        self._optics = settings.optics
         self._last: Result | None = None
         self._described: object = None
         self._calibrator = Calibrator() if settings.calibrate else None
@@ -86,7 +93,7 @@ class _Loop:
             log.warning("%s is %s: its outputs must never control a vehicle", contract.name, contract.toy)
         log.info("ready: %s (%s family) with %s", contract.name, contract.family, ready.description)
 
-    def serve(self, poller: zmq.Poller, stop: int) -> None:
+    def serve(self, poller: zmq.Poller, stop: int, children: Sequence[Child]) -> None:
         cameras, worker = self._cameras, self._worker
         streams = {subscriber: stream for stream, subscriber in cameras.sockets.items()}
         for source in (*streams, worker.fileno(), stop):
@@ -107,6 +114,8 @@ class _Loop:
                     return
                 elif source == worker.fileno():
                     worker.check()
+                elif isinstance(source, int):
+                    next(child for child in children if child.fileno() == source).receive()
                 else:
                     self._listener.arrived(source)
 
@@ -118,6 +127,8 @@ class _Loop:
                 self._pipeline.aim(self._listener.world)
                 continue
             check_at_ns = now_ns + _CAMERA_CHECK_NS
+            for child in children:
+                child.tend()
             gc.collect()
 
     def _attach(self, streams: Sequence[StreamBuffers]) -> None:
@@ -130,11 +141,13 @@ class _Loop:
         paired_ns = clock()
         pipeline.prepare(pair, world)
         prepared_ns = clock()
-        self._worker.start_step(pair)
+        self._worker.start_step(pair, skip=(skip := pipeline.skips(pair)))
         self._listener.sample()
         self._rehearse()
         started_ns, finished_ns = self._worker.finish_step()
         collected_ns = clock()
+        if skip:
+            return
 
         if (result := pipeline.conclude(pair, world, self._worker.mailbox.output)) is None:
             log.error(
@@ -186,7 +199,7 @@ class _Loop:
                 "outputs are marked invalid until a liveCalibration arrives; if none will, pass --calibration 0,0,0",
                 extra=repeats("calibration"),
             )
-        if (camera := self._pipeline.camera(pair.main, world)) != self._described:
+        if (camera := self._optics.pinhole(pair.main, world)) != self._described:
             self._described = camera
             flag = "--wide-focal" if pair.main.stream is Stream.WIDE else "--focal"
             log.info("the main camera's focal length is taken to be %.0f px (%s sets it)", camera.fx, flag)

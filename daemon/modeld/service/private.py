@@ -14,6 +14,7 @@ from modeld.settings import Settings
 from modeld_msgs import Bus
 
 _STOP_S = 10
+_ENGINE_SETTINGS = ("engine", "device", "warp_device", "zero_copy", "max_error", "behaviour", "home")
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def private_daemon(
     with tempfile.TemporaryDirectory(prefix="modeld-") as folder:
         bus = Bus(f"ipc://{folder}")
         ours = {"model": model, "bus": bus.address, "params_root": folder}
-        ours |= {key: getattr(settings, key) for key in ("engine", "device", "zero_copy", "home")}
+        ours |= {key: getattr(settings, key) for key in _ENGINE_SETTINGS if getattr(settings, key) is not None}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("MODELD_")}
         environment |= {f"MODELD_{key.upper()}": str(value) for key, value in ours.items()}
         daemon = subprocess.Popen(

@@ -43,9 +43,12 @@ class _Server:
 
     def _step(self) -> None:
         started_ns, mailbox = time.monotonic_ns(), self._mailbox
-        main_stream, main_buffer, extra_stream, extra_buffer = channel.REQUEST.unpack(mailbox.request)
+        main_stream, main_buffer, extra_stream, extra_buffer, skip = channel.REQUEST.unpack(mailbox.request)
         narrow, wide = self._images[main_stream][main_buffer], self._images[extra_stream][extra_buffer]
-        mailbox.output[:] = self._engine.step(narrow, wide, mailbox.inputs)
+        if skip:
+            self._engine.skip(narrow, wide, mailbox.inputs)
+        else:
+            mailbox.output[:] = self._engine.step(narrow, wide, mailbox.inputs)
         channel.REPLY.pack_into(mailbox.reply, 0, started_ns, time.monotonic_ns())
 
     def _obey(self) -> bool:
@@ -68,9 +71,9 @@ def _work(loop: socket.socket, requested: int, finished: int) -> None:
     job, _ = channel.receive(loop)
     if not isinstance(job, channel.Load):
         return
-    contract = read_contract(job.model)
+    contract = read_contract(job.model, behaviour=job.behaviour, driver=False)
     with closing(open_engine(contract, job.options)) as engine:
-        ready = channel.Ready(contract, engine.description, warm_up(engine))
+        ready = channel.Ready(contract, engine.description, warm_up(engine, contract.view))
         memory = os.memfd_create("modeld_mailbox")
         server = _Server(engine, channel.Mailbox(memory, contract.output_size), loop)
         gc.collect()

@@ -2,20 +2,17 @@
 
 import os
 import select
-import signal
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.errors import ModeldError
 from modeld.core.pairing import Pair
-from modeld.engines.base import EngineOptions
+from modeld.engines.processes import ending
 from modeld.service import channel
+from modeld.service.child import kill, spawn
 
 _SPIN_IF_STEP_UNDER_S = 0.002
 """Waking from sleep costs about 0.1 ms. Spinning saves that, but beside a slow engine it would only steal its core."""
@@ -25,22 +22,17 @@ _SPIN_LIMIT_NS = 3_000_000
 class Worker:
     mailbox: channel.Mailbox
 
-    def __init__(self, model: Path, options: EngineOptions, interrupt: int) -> None:
+    def __init__(self, job: channel.Load, interrupt: int) -> None:
         """No wait outlasts `interrupt` becoming readable."""
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._requested, self._finished = os.eventfd(0), os.eventfd(0)
         with theirs:
-            descriptors = (theirs.fileno(), self._requested, self._finished)
-            # A group of its own, so that its compilers can be killed with it. -P keeps the current folder off its path.
-            command = [sys.executable, "-P", "-m", "modeld.service.worker", *map(str, (os.getpid(), *descriptors))]
-            self._process = subprocess.Popen(
-                command, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True
-            )
+            self._process = spawn("modeld.service.worker", (theirs.fileno(), self._requested, self._finished))
         self._poller = select.poll()
         for descriptor in (self._finished, self._control, interrupt):
             self._poller.register(descriptor, select.POLLIN)
         self._spin_ns = 0
-        self._send(channel.Load(model, options))
+        self._send(job)
 
     def wait_ready(self) -> channel.Ready:
         ready, (memory,) = self._answer()
@@ -61,9 +53,9 @@ class Worker:
         self._send(channel.Reset())
         self._answer()
 
-    def start_step(self, pair: Pair) -> None:
+    def start_step(self, pair: Pair, *, skip: bool) -> None:
         main, extra = pair
-        channel.REQUEST.pack_into(self.mailbox.request, 0, main.stream, main.buffer, extra.stream, extra.buffer)
+        channel.REQUEST.pack_into(self.mailbox.request, 0, main.stream, main.buffer, extra.stream, extra.buffer, skip)
         os.eventfd_write(self._requested, 1)
 
     def finish_step(self) -> tuple[int, int]:
@@ -85,9 +77,7 @@ class Worker:
         self._answer()
 
     def close(self) -> None:
-        """A worker has nothing to save, so it is killed: that works whatever state it is in."""
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
+        kill(self._process)
         self._process.wait()
         self._control.close()
         os.close(self._requested)
@@ -104,7 +94,6 @@ class Worker:
         if isinstance(message, channel.Failed):
             raise message.error
         if message is None:
-            code = self._process.wait()
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            how = ending(self._process.wait())
             raise ModeldError(f"the model's worker {how}; see the lines above and the kernel's log, then start again")
         return message, descriptors

@@ -1,16 +1,19 @@
 """Compiles the JIT's kernels into a plan. It needs NVRTC and the CUDA headers, but no GPU and no C compiler."""
 
-from pathlib import Path
+from collections.abc import Sequence
 
 from modeld.core.errors import ModeldError, first_line
-from modeld.engines.cuda.plan import KERNELS_FILE, WEIGHTS_FILE, Launch, Plan, Program, Region, dependencies
-from modeld.engines.jit.internals import Binary, Compiler
+from modeld.engines.artifacts.pack import ALIGNMENT, PackWriter
+from modeld.engines.base import Built
+from modeld.engines.cuda.plan import Launch, Plan, Program, Region, dependencies
+from modeld.engines.jit.internals import Binary, Call, Compiler, binary_of
+from modeld.engines.jit.portable import PortableEngine, capture
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
 from modeld.engines.processes import process_pool
 from modeld.models.contract import Contract
 
-_ALIGNMENT = 256
+Places = dict[int, tuple[Region, int]]
 
 
 def cuda_compiler(arch: str) -> Compiler:
@@ -23,55 +26,50 @@ def cuda_compiler(arch: str) -> Compiler:
     return compiler
 
 
-def build_plan(contract: Contract, arch: str, winners: Winners, folder: Path) -> None:
-    compiler, trace = cuda_compiler(arch), Trace(contract, "CUDA")
+def build(contract: Contract, device: str, arch: str, winners: Winners, pack: PackWriter) -> Built:
+    compiler, trace = cuda_compiler(arch), Trace(contract, device)
     kernels = {call.kernel.key: call.kernel for call in trace.calls}
     with process_pool("modeld.compiler") as pool:
-        compiled = pool.map(compiler.compile, kernels.values(), map(winners.get, kernels))
-        binaries = dict(zip(kernels, compiled, strict=True))
+        codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(winners.get, kernels)), strict=True))
+    binaries = {key: binary_of(code) for key, code in codes.items()}
 
-    places, sizes = _place(trace)
-    with (folder / WEIGHTS_FILE).open("wb") as file:
-        for buffer, (region, offset) in places.items():
-            if region is Region.WEIGHTS:
-                file.seek(offset)
-                file.write(trace.weights[buffer].data)
-        file.truncate(sizes[Region.WEIGHTS])
-    (folder / KERNELS_FILE).write_bytes(b"".join(binary.code for binary in binaries.values()))
-
+    places, sizes = _place(trace, pack)
+    programs = [Program(binary.name, binary.code, binary.grid, binary.block) for binary in binaries.values()]
+    graphs = {name: _launches(calls, binaries, places) for name, calls in trace.graphs.items()}
     searched = sum(key in winners for key in trace.searchable)
-    launches = _launches(trace, binaries, places)
-    Plan(_programs(binaries), launches, sizes, trace.period, searched, len(trace.searchable)).save(folder)
+    pack.finish(Plan(programs, graphs, sizes, searched, len(trace.searchable)).to_bytes())
+
+    def in_memory() -> PortableEngine:
+        # The same machine code under tinygrad's own run time, so that any difference is the plan's fault.
+        return PortableEngine(contract, device, capture(contract, device, lambda kernel: codes[kernel.key])[0])
+
+    return Built(in_memory, set(trace.searchable))
 
 
-def _place(trace: Trace) -> tuple[dict[int, tuple[Region, int]], dict[Region, int]]:
-    """Each buffer's region and offset, and each region's size."""
+def _place(trace: Trace, pack: PackWriter) -> tuple[Places, dict[Region, int]]:
+    """Each buffer's region and offset, and the size of each region but the weights, which go into the pack."""
     regions = {
         trace.frames: Region.FRAMES,
         trace.floats: Region.FLOATS,
         trace.integers: Region.INTEGERS,
         trace.output: Region.OUTPUT,
         **dict.fromkeys(trace.rings, Region.HISTORY),
-        **dict.fromkeys(trace.weights, Region.WEIGHTS),
     }
-    places, sizes = {}, dict.fromkeys(Region, 0)
+    places, sizes = Places(), dict.fromkeys(Region, 0)
     for view in (view for call in trace.calls for view in call.arguments):
-        if view.buffer not in places:
+        if view.buffer in places:
+            continue
+        if view.buffer in trace.weights:
+            places[view.buffer] = Region.WEIGHTS, pack.add(trace.weights[view.buffer])
+        else:
             region = regions.get(view.buffer, Region.SCRATCH)
             places[view.buffer] = region, sizes[region]
-            sizes[region] += -(-view.buffer_bytes // _ALIGNMENT) * _ALIGNMENT
+            sizes[region] += -(-view.buffer_bytes // ALIGNMENT) * ALIGNMENT
     return places, sizes
 
 
-def _programs(binaries: dict[str, Binary]) -> list[Program]:
-    programs, start = [], 0
-    for binary in binaries.values():
-        programs.append(Program(binary.name, start, start := start + len(binary.code), binary.grid, binary.block))
-    return programs
-
-
-def _launches(trace: Trace, binaries: dict[str, Binary], places: dict[int, tuple[Region, int]]) -> list[Launch]:
-    calls = [(call, binaries[call.kernel.key]) for call in trace.calls]
+def _launches(graph: Sequence[Call], binaries: dict[str, Binary], places: Places) -> list[Launch]:
+    calls = [(call, binaries[call.kernel.key]) for call in graph]
     waits = dependencies(
         ({call.arguments[i].buffer for i in binary.arguments}, {call.arguments[i].buffer for i in binary.written})
         for call, binary in calls

@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
@@ -105,29 +106,30 @@ class Graph:
         call("cuGraphDestroy", self._graph)
 
 
+@contextmanager
+def _device(ordinal: int) -> Iterator[c_int]:
+    try:
+        call("cuInit", 0)
+        yield _get(c_int, "cuDeviceGet", ordinal)
+    except CudaError as error:
+        kind = InputError if isinstance(error, NoDevice) else ModeldError  # a busy device is worth a restart
+        raise kind(f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu") from error
+
+
+def architecture(ordinal: int) -> str:
+    with _device(ordinal) as device:
+        major, minor = (_get(c_int, "cuDeviceGetAttribute", key, device) for key in (_COMPUTE_MAJOR, _COMPUTE_MINOR))
+    return f"sm_{major.value}{minor.value}"
+
+
 class Gpu:
     """A context of its own, so that closing it frees all that was made in it. Addresses are the device's."""
 
     def __init__(self, ordinal: int) -> None:
-        try:
-            call("cuInit", 0)
-            device = _get(c_int, "cuDeviceGet", ordinal)
+        with _device(ordinal) as device:
             self._context = _get(c_void_p, "cuCtxCreate_v2", 0, device)
-        except CudaError as error:
-            kind = InputError if isinstance(error, NoDevice) else ModeldError  # a busy device is worth a restart
-            raise kind(
-                f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu"
-            ) from error
         call("cuDeviceGetName", name := ctypes.create_string_buffer(128), len(name), device)
-        major, minor = (
-            _get(c_int, "cuDeviceGetAttribute", key, device).value for key in (_COMPUTE_MAJOR, _COMPUTE_MINOR)
-        )
-        self.name, self.arch = name.value.decode(), f"sm_{major}{minor}"
-        self.stream = _get(c_void_p, "cuStreamCreate", 0)
-
-    @property
-    def target(self) -> str:
-        return f"CUDA-{self.arch}"
+        self.name, self.stream = name.value.decode(), _get(c_void_p, "cuStreamCreate", 0)
 
     def activate(self) -> None:
         call("cuCtxSetCurrent", self._context)

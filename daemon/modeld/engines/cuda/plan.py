@@ -1,13 +1,11 @@
-"""A compiled step as plain data: machine code, weights, and which kernel runs on which memory after which."""
+"""A compiled step as plain data: machine code, and which kernel runs on which memory after which."""
 
+import base64
 import json
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
-from pathlib import Path
 from typing import Self
-
-WEIGHTS_FILE, KERNELS_FILE, _PLAN_FILE = "weights.bin", "kernels.bin", "plan.json"
 
 
 class Region(StrEnum):
@@ -26,9 +24,7 @@ class Region(StrEnum):
 @dataclass(frozen=True)
 class Program:
     name: str
-    start: int
-    stop: int
-    """Its bytes in the kernels file."""
+    code: bytes
     grid: Sequence[int]
     block: Sequence[int]
 
@@ -43,20 +39,19 @@ class Launch:
 @dataclass(frozen=True)
 class Plan:
     programs: list[Program]
-    launches: list[Launch]
+    graphs: dict[str, list[Launch]]
     sizes: dict[Region, int]
-    period: int
     searched: int
     searchable: int
 
-    def save(self, folder: Path) -> None:
-        (folder / _PLAN_FILE).write_text(json.dumps(asdict(self)))
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self), default=lambda code: base64.b64encode(code).decode()).encode()
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        fields = json.loads((folder / _PLAN_FILE).read_bytes())
-        fields["programs"] = [Program(**program) for program in fields["programs"]]
-        fields["launches"] = [Launch(**launch) for launch in fields["launches"]]
+    def from_bytes(cls, data: bytes) -> Self:
+        fields = json.loads(data)
+        fields["programs"] = [Program(**p | {"code": base64.b64decode(p["code"])}) for p in fields["programs"]]
+        fields["graphs"] = {name: [Launch(**launch) for launch in graph] for name, graph in fields["graphs"].items()}
         return cls(**fields)
 
 

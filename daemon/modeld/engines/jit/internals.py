@@ -1,6 +1,8 @@
 """Every use of tinygrad's private API. Its version is pinned exactly, and this is the file to read on upgrading."""
 
 import functools
+import io
+import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -17,11 +19,15 @@ from tinygrad.renderer.cstyle import CUDARenderer
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops
 
 from modeld.core.arrays import Bytes
+from modeld.engines.artifacts.pack import Pack
 from modeld.engines.jit.search import Space
 from modeld.engines.jit.winners import Opts
 
 with Context(DEV="PYTHON"):  # the import makes a tensor, which would otherwise probe every device
     from tinygrad.nn import onnx as tiny_onnx
+
+Code = UOp
+"""A kernel with its optimisations chosen, compiled or not."""
 
 _FIXED_PREFIX = "modeld_"
 _PADDED_TENSOR_CORES = (-1, 2, 1)  # any core, padding allowed, really used
@@ -33,10 +39,12 @@ def default_device(device: str) -> Context:
     return Context() if DEV.device == kind else Context(DEV=kind)
 
 
+def onnx_operators() -> set[str]:
+    return set(tiny_onnx.onnx_ops)
+
+
 def onnx_operator(name: str, opset: int) -> Callable[..., Any]:
-    if (found := tiny_onnx.onnx_ops.get(name)) is None:
-        raise NotImplementedError("it has no such operator")
-    if isinstance(found, dict):
+    if isinstance(found := tiny_onnx.onnx_ops[name], dict):
         return found[max((key for key in found if key.version <= opset), key=lambda key: key.version)]
     return found
 
@@ -72,7 +80,7 @@ class Kernel:
     def searchable(self) -> bool:
         return not self.ast.arg.name.startswith(_FIXED_PREFIX)
 
-    def with_opts(self, opts: Opts | None) -> UOp:
+    def with_opts(self, opts: Opts | None) -> Code:
         if opts is None:
             return self.ast
         native = [Opt(OptOps[name], axis, _PADDED_TENSOR_CORES if name == "TC" else arg) for name, axis, arg in opts]
@@ -124,10 +132,8 @@ def schedule(tensors: Sequence[Tensor]) -> list[Call]:
     return [Call(Kernel(call.src[0]), tuple(map(view, call.src[1:])), call) for call in linear.src]
 
 
-class TunedJit(_TinyJit[None]):
-    """A TinyJit that captures on its first call, and compiles each kernel with the optimisations chosen for it."""
-
-    def __init__(self, function: Callable[..., None], choose: Callable[[Kernel], Opts | None]) -> None:
+class _TunedJit(_TinyJit[None]):
+    def __init__(self, function: Callable[..., None], choose: Callable[[Kernel], Code]) -> None:
         super().__init__(function)
         self.cnt, self._choose = 1, choose
 
@@ -135,13 +141,55 @@ class TunedJit(_TinyJit[None]):
         def tuned(call: UOp) -> UOp:
             if call.src[0].op is not Ops.SINK:
                 return call
-            kernel = Kernel(call.src[0])
-            return call.replace(src=(kernel.with_opts(self._choose(kernel)), *call.src[1:]))
+            return call.replace(src=(self._choose(Kernel(call.src[0])), *call.src[1:]))
 
         super().add_linear(linear.replace(src=tuple(map(tuned, linear.src))), var_vals)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _TinyJit, (None, self.captured)
+
+
+def captured(
+    function: Callable[..., None], arguments: Sequence[Tensor], device: str, choose: Callable[[Kernel], Code]
+) -> Callable[..., None]:
+    """A TinyJit that has captured the function, with `choose`'s code for each kernel."""
+    jit = _TunedJit(function, choose)
+    # One graph, where the device has graphs. tinygrad's own compiler pool leaks when it is killed.
+    with default_device(device), Context(JIT_BATCH_SIZE=0, PARALLEL=0):
+        jit(*arguments)
+    return jit
+
+
+def dumps(jits: object, offsets: Mapping[int, int]) -> bytes:
+    """Without the weights: `offsets` says where in the pack each lies, by its buffer's identity."""
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, thing: Any) -> object:
+            if isinstance(thing, Buffer) and id(thing) in offsets:
+                return offsets[id(thing)], thing.device, thing.size, thing.dtype, thing.uop_refcount
+            return None
+
+    Pickler(file := io.BytesIO()).dump(jits)
+    return file.getvalue()
+
+
+def loads(data: bytes, pack: Pack) -> Any:
+    @functools.cache
+    def weights(offset: int, device: str, size: int, dtype: Any, references: int) -> Buffer:
+        buffer = Buffer(device, size, dtype, uop_refcount=references)
+        if device == "CPU":
+            vars(buffer)["mapping"] = pack.mapped  # it must live as long as the buffer
+            return buffer.allocate(external_ptr=pack.mapped.ctypes.data + offset)
+        buffer.allocate()
+        for start, piece in pack.pieces(offset, buffer.nbytes):
+            _copy(buffer, memoryview(bytearray(piece)), start)
+        return buffer
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Buffer:
+            return weights(*key)
+
+    return Unpickler(io.BytesIO(data)).load()
 
 
 @dataclass(frozen=True)
@@ -155,6 +203,12 @@ class Binary:
     arguments: tuple[int, ...]
     written: tuple[int, ...]
     elf: TinyELF
+
+
+def binary_of(code: Code) -> Binary:
+    info, elf = code.arg, code.to_elf()
+    grid, block = tuple(map(int, info.global_size)), info.local_size or (1, 1, 1)
+    return Binary(elf.name, elf.lib, grid, block, info.globals, info.outs, elf)
 
 
 @dataclass(frozen=True)
@@ -176,11 +230,11 @@ class Compiler:
     def check(self, source: str) -> None:
         _renderer(self).compiler.compile(source)
 
+    def code(self, kernel: Kernel, opts: Opts | None) -> Code:
+        return cast(Code, codegen.do_to_program(kernel.with_opts(opts), _renderer(self)))
+
     def compile(self, kernel: Kernel, opts: Opts | None) -> Binary:
-        program = codegen.do_to_program(kernel.with_opts(opts), _renderer(self))
-        info, elf = program.arg, program.to_elf()
-        grid, block = tuple(map(int, info.global_size)), info.local_size or (1, 1, 1)
-        return Binary(elf.name, elf.lib, grid, block, info.globals, info.outs, elf)
+        return binary_of(self.code(kernel, opts))
 
     def spaces(self, kernel: Kernel) -> list[Space]:
         """Without tensor cores, and with them on each choice of axes that takes them."""
@@ -238,5 +292,9 @@ def allocated(tensor: Tensor) -> Tensor:
 
 def write(tensor: Tensor, data: Bytes, offset: int = 0) -> None:
     """Copies into a tensor's memory. `Tensor.assign` would schedule and compile a kernel for each size of frame."""
-    source = Buffer("PYTHON", data.size, dtypes.uint8, opaque=data.data)
-    _memory(tensor).view(data.size, dtypes.uint8, offset).ensure_allocated().copy_from(source)
+    _copy(_memory(tensor), data.data, offset)
+
+
+def _copy(buffer: Buffer, data: memoryview, offset: int) -> None:
+    source = Buffer("PYTHON", len(data), dtypes.uint8, opaque=data)
+    buffer.view(len(data), dtypes.uint8, offset).ensure_allocated().copy_from(source)

@@ -17,7 +17,7 @@ from tinygrad import Tensor
 from modeld.core.errors import InputError, first_line
 from modeld.engines.jit import internals
 from modeld.engines.jit.sliceable import Sliceable
-from modeld.models.graph import attributes_of, constants_of
+from modeld.models.graph import Loaded, attributes_of, constants_of, widen, widened
 
 Upload = Callable[[NDArray[Any]], Tensor]
 Value = Sliceable | NDArray[Any]
@@ -28,14 +28,18 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Graph:
-    def __init__(self, model: onnx.ModelProto, upload: Upload) -> None:
-        self.proto, self.constants = model.graph, constants_of(model.graph)
-        self._upload = upload
+    def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool) -> None:
+        """With `float32`, weights are still stored as float16, and widened as kernels read them."""
+        model = loaded.model
+        if float32:
+            widen(model.graph)
+        self.proto, self.constants = model.graph, constants_of(model.graph) | loaded.weights
+        self._upload, self._float32 = upload, float32
         self._opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 1)
         self._uploaded: dict[tuple[str, tuple[int, ...]], Tensor] = {}
         self._stored = _stored_values(model.graph)
 
-    def __call__(self, inputs: Mapping[str, Sliceable]) -> Callable[[str], Sliceable]:
+    def __call__(self, inputs: Mapping[str, Value]) -> Callable[[str], Sliceable]:
         """Returns the look-up of any value by name."""
         values: dict[str, Value] = {**self.constants, **{name: self._placed(name, x) for name, x in inputs.items()}}
         for node in self.proto.node:
@@ -48,7 +52,7 @@ class Graph:
                     f"tinygrad cannot run its {node.op_type} node {node.name}: {first_line(error)}"
                 ) from error
             for name, result in zip(node.output, results, strict=False):
-                values[name] = self._placed(name, result) if isinstance(result, Sliceable) else result
+                values[name] = self._placed(name, result)
         return lambda name: self._lazy(name, values[name])
 
     def _evaluate(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
@@ -58,6 +62,7 @@ class Graph:
         if not any(isinstance(value, Sliceable) for value in given.values()):
             from onnx.reference import ReferenceEvaluator  # slow to import, and many graphs have nothing to fold
 
+            given = {name: widened(np.asarray(x)) for name, x in given.items()} if self._float32 else given
             return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)))
 
         if node.op_type == "Split":
@@ -84,10 +89,11 @@ class Graph:
         order = order or tuple(range(value.ndim))
         if (name, order) not in self._uploaded:
             self._uploaded[name, order] = self._upload(np.ascontiguousarray(value.transpose(order)))
-        return Sliceable.of(self._uploaded[name, order].permute(np.argsort(order).tolist()))
+        tensor = self._uploaded[name, order].permute(np.argsort(order).tolist())
+        return Sliceable.of(tensor.float() if self._float32 and value.dtype == np.float16 else tensor)
 
-    def _placed(self, name: str, value: Sliceable) -> Sliceable:
-        if name not in self._stored:
+    def _placed(self, name: str, value: Value) -> Value:
+        if name not in self._stored or isinstance(value, np.ndarray):
             return value
         if self._stored[name] and len(value.shape) == 4:
             return Sliceable.of(value.whole().permute(_CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))

@@ -1,122 +1,94 @@
 """The engine for any tinygrad device: it calls the TinyJit, and copies frames to the device."""
 
-import pickle
-import platform
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from subprocess import CalledProcessError
-from typing import Any, NamedTuple
-from zlib import crc32
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
-from tinygrad import Context, Device, Tensor
+from tinygrad import Tensor
 
 from modeld.core.arrays import Bytes, Floats
-from modeld.core.errors import InputError, first_line
 from modeld.core.inputs import StepInputs
-from modeld.core.nv12 import MAX_FRAME_BYTES, Image
-from modeld.engines.cache import Artifact
+from modeld.core.nv12 import Image
+from modeld.engines.artifacts.pack import Pack, PackWriter
+from modeld.engines.base import Built
 from modeld.engines.jit import internals
-from modeld.engines.jit.integers import pack_integers
-from modeld.engines.jit.step import FLOATS, FRAMES, INTEGERS, Slot, Step
-from modeld.engines.jit.toolchain import has_clang
-from modeld.engines.jit.winners import Opts, Winners, report_tuning
+from modeld.engines.jit.arguments import Clocks, arguments, ring_slots
+from modeld.engines.jit.memory import Inbox, empty, upload
+from modeld.engines.jit.step import Step
+from modeld.engines.jit.winners import Winners
 from modeld.models.contract import Contract
 
-_FILE = "jit.pickle"
-
-
-class _Compiled(NamedTuple):
-    jit: Callable[..., None]
-    output: Slot
-    rings: list[Slot]
-    period: int
-    searched: dict[str, bool]
-
-
-def open_device(device: str) -> str:
-    """Returns the name of the target that its kernels are compiled for."""
-    if device == "CPU" and not has_clang():
-        raise InputError("tinygrad needs clang on the CPU; install clang or modeld[zig], or use --engine onnxruntime")
-    try:
-        Device[device]
-        arch = internals.device_arch(device)
-    except ModuleNotFoundError as error:
-        raise InputError(f"tinygrad has no device named {device}; use cpu, cuda, amd, qcom or cl") from error
-    except CalledProcessError as error:
-        raise InputError(f"tinygrad cannot compile with {error.cmd[0]}; unset CC, or point it at clang") from error
-    except Exception as error:  # each back end fails in its own way
-        raise InputError(f"device {device} is not available: {first_line(error)}; choose another --device") from error
-    return f"{device.partition(':')[0]}-{_cpu_name() if device == 'CPU' else arch}"
-
-
-def _cpu_name() -> str:
-    """CPU kernels use every instruction of the machine that compiled them, so its features are part of the name."""
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    return f"{platform.machine()}-{crc32(features.encode()):08x}"
+Jits = Mapping[str, Callable[..., None]]
 
 
 class PortableEngine:
-    _step: int
-    _rings: list[Tensor]
-
-    def __init__(self, contract: Contract, device: str, home: Path) -> None:
-        self._device = device
-        winners = Winners(home, open_device(device))
-        self._compiled: _Compiled = Artifact(home, contract, f"{winners.target} as {device}", winners.digest).open(
-            build=lambda folder: self._build(contract, winners, folder),
-            load=lambda folder: pickle.loads((folder / _FILE).read_bytes()),
-        )
-        searched = self._compiled.searched
-        report_tuning(sum(searched.values()), len(searched), contract.networks[0].path, device, winners.target)
+    def __init__(self, contract: Contract, device: str, jits: Jits) -> None:
         self.description = f"the tinygrad JIT on {device}"
-        slots = FRAMES, FLOATS, INTEGERS, self._compiled.output
-        self._frames, self._floats, self._integers, self._output = map(self._empty, slots)
+        self._device, self._jits, self._slots = device, jits, ring_slots(contract, device).values()
+        self._inbox, self._output = Inbox(device), empty(arguments(contract, device)["output"], device)
+        self._clocks = Clocks(contract, device)
         self.reset()
 
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """There is nothing to prepare: frames are copied."""
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
-        wide_start = 0 if wide.pixels is narrow.pixels else MAX_FRAME_BYTES
-        for start, (pixels, layout) in {0: narrow, wide_start: wide}.items():
-            internals.write(self._frames, pixels[: layout.used_bytes], start)
-        integers = bytearray(pack_integers(0, narrow.layout, wide_start, wide.layout, self._step))
-        internals.write(self._integers, np.frombuffer(integers, np.uint8))
-        internals.write(self._floats, inputs.values.view(np.uint8))
-        self._compiled.jit(self._frames, self._floats, self._integers, self._output, *self._rings)
-        self._step = (self._step + 1) % self._compiled.period
+        self._call("step", narrow, wide, inputs)
         return self._output.numpy()
 
+    def skip(self, narrow: Image, wide: Image, inputs: StepInputs) -> None:
+        if "skip" in self._jits:
+            self._call("skip", narrow, wide, inputs)
+
     def reset(self) -> None:
-        self._step, self._rings = 0, [self._upload(slot.zeros()) for slot in self._compiled.rings]
+        self._rings = [upload(slot.zeros(), self._device) for slot in self._slots]
+        self._clocks.reset()
 
     def close(self) -> None:
         self._rings.clear()
 
-    def _upload(self, array: NDArray[Any]) -> Tensor:
-        with Context(CAPTURING=0):  # weights are met while the JIT captures, and must not be uploaded on each step
-            return Tensor(array.copy(), self._device).realize()
+    def _call(self, name: str, narrow: Image, wide: Image, inputs: StepInputs) -> None:
+        self._inbox.fill(narrow, wide, inputs.values, self._clocks.runs, self._clocks.frames)
+        self._jits[name](*self._inbox.tensors, self._output, *self._rings)
+        self._clocks.advance(ran=name == "step")
 
-    def _empty(self, slot: Slot) -> Tensor:
-        return internals.allocated(Tensor.empty(slot.shape, dtype=slot.dtype, device=self._device))
 
-    def _build(self, contract: Contract, winners: Winners, folder: Path) -> None:
-        step = Step(contract, self._upload, float32=self._device == "CPU")
-        searched: dict[str, bool] = {}
+def capture(
+    contract: Contract, device: str, choose: Callable[[internals.Kernel], internals.Code]
+) -> tuple[Jits, list[tuple[Tensor, NDArray[Any]]]]:
+    """The step's JITs, and the weights that they hold."""
+    weights: list[tuple[Tensor, NDArray[Any]]] = []
 
-        def choose(kernel: internals.Kernel) -> Opts | None:
-            if kernel.searchable:
-                searched[kernel.key] = kernel.key in winners
-            return winners.get(kernel.key)
+    def keep(array: NDArray[Any]) -> Tensor:
+        weights.append((upload(array, device), array))
+        return weights[-1][0]
 
-        def run(*arguments: Tensor) -> None:
-            Tensor.realize(*step(*arguments))
+    def realised(function: Callable[..., list[Tensor]], *tensors: Tensor) -> None:
+        Tensor.realize(*function(*tensors))
 
-        jit, rings = internals.TunedJit(run, choose), list(step.rings.values())
-        # One graph, where the device has graphs. tinygrad's own compiler pool leaks when it is killed.
-        with internals.default_device(self._device), Context(JIT_BATCH_SIZE=0, PARALLEL=0):
-            jit(self._empty(FRAMES), *(self._upload(slot.zeros()) for slot in (FLOATS, INTEGERS, step.output, *rings)))
-        (folder / _FILE).write_bytes(pickle.dumps(_Compiled(jit, step.output, rings, step.period, searched)))
+    def fresh_arguments() -> list[Tensor]:
+        _, _, _, *slots = arguments(contract, device).values()
+        return [*Inbox(device).tensors, *(upload(slot.zeros(), device) for slot in slots)]
+
+    jits = {
+        name: internals.captured(partial(realised, function), fresh_arguments(), device, choose)
+        for name, function in Step(contract, device, keep).functions.items()
+    }
+    return jits, weights
+
+
+def build(contract: Contract, device: str, winners: Winners, pack: PackWriter) -> Built:
+    keys: set[str] = set()
+
+    def choose(kernel: internals.Kernel) -> internals.Code:
+        keys.update([kernel.key] if kernel.searchable else [])
+        return kernel.with_opts(winners.get(kernel.key))
+
+    jits, weights = capture(contract, device, choose)
+    pack.finish(internals.dumps(jits, {internals.buffer_id(tensor): pack.add(array) for tensor, array in weights}))
+    return Built(lambda: PortableEngine(contract, device, jits), keys)
+
+
+def load(contract: Contract, device: str, pack: Pack) -> PortableEngine:
+    return PortableEngine(contract, device, internals.loads(pack.program, pack))

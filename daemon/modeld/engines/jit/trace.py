@@ -6,7 +6,8 @@ from numpy.typing import NDArray
 from tinygrad import Tensor
 
 from modeld.engines.jit import internals
-from modeld.engines.jit.step import FLOATS, FRAMES, INTEGERS, Slot, Step
+from modeld.engines.jit.arguments import Slot, arguments
+from modeld.engines.jit.step import Step
 from modeld.models.contract import Contract
 
 
@@ -24,12 +25,12 @@ class Trace:
             self.weights[internals.buffer_id(tensor)] = array
             return tensor
 
-        step = Step(contract, upload, float32=device == "CPU")
-        arguments = [declare(slot) for slot in (FRAMES, FLOATS, INTEGERS, step.output, *step.rings.values())]
-        self.frames, self.floats, self.integers, self.output, *self.rings = map(internals.buffer_id, arguments)
-        self.period = step.period
+        given = [declare(slot) for slot in arguments(contract, device).values()]
+        self.frames, self.floats, self.integers, self.output, *self.rings = map(internals.buffer_id, given)
         with internals.default_device(device):
-            self.calls = internals.schedule(step(*arguments))
+            functions = Step(contract, device, upload).functions
+            self.graphs = {name: internals.schedule(function(*given)) for name, function in functions.items()}
+        self.calls = [call for calls in self.graphs.values() for call in calls]
 
     @property
     def searchable(self) -> dict[str, internals.Call]:

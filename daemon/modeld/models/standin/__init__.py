@@ -9,8 +9,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from modeld.core.errors import InputError
+from modeld.models.contract import TOY_KEY
 from modeld.models.files import replacing
-from modeld.models.reader import TOY_KEY
 from modeld.models.standin.big import big_body
 from modeld.models.standin.interface import graph_model
 from modeld.models.standin.layouts import LAYOUTS, Graph, Layout

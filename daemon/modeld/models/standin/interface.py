@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import onnx
 
-from modeld.models.contract import PREDICTIONS
+from modeld.models.contract import PREDICTIONS, TOY_KEY
 from modeld.models.families import STATE_PREFIX, Port
-from modeld.models.reader import TOY_KEY
 from modeld.models.slices import encode_slices
 from modeld.models.standin.builder import Builder
 from modeld.models.standin.layouts import LAYOUTS, Graph

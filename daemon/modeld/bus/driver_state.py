@@ -1,0 +1,57 @@
+"""The message that driver monitoring publishes."""
+
+from typing import Any
+
+import numpy as np
+
+from modeld.core.arrays import Floats
+from modeld.core.decode import Heads
+from modeld.core.driver import SEATS, decode_driver
+from modeld_msgs import encode
+
+DRIVER_SERVICE = "driverStateV2"
+
+_SCENE = {"wheel_on_right": "wheelOnRightProb", "poor_vision": "poorVisionProb"}
+_SEAT = {
+    "face_prob": "faceProb",
+    "left_eye_prob": "leftEyeProb",
+    "right_eye_prob": "rightEyeProb",
+    "left_blink_prob": "leftBlinkProb",
+    "right_blink_prob": "rightBlinkProb",
+    "sunglasses_prob": "sunglassesProb",
+    "using_phone_prob": "phoneProb",
+    "sleep_prob": "sleepProb",
+    "occluded_prob": "occludedProb",
+}
+_SEAT_LISTS = {"ready_prob": "readyProb", "not_ready_prob": "notReadyProb"}
+
+
+def driver_state(
+    raw: Floats, heads: Heads, frame_id: int, now_ns: int, execution_s: float, *, with_raw: bool, valid: bool = True
+) -> bytes | None:
+    """None if the output is not finite. A field whose head the model lacks stays unset."""
+    if not np.isfinite(raw).all():
+        return None
+    values = {name: head.tolist() for name, head in decode_driver(raw, heads).items() if head.size}
+
+    def seat(suffix: str) -> dict[str, Any]:
+        own = {name.removesuffix(suffix): head for name, head in values.items() if name.endswith(suffix)}
+        means, stds = own["face_descs"][:6], own["face_descs"][6:]
+        return (
+            {"faceOrientation": means[:3], "faceOrientationStd": stds[:3]}
+            | {"facePosition": means[3:5], "facePositionStd": stds[3:5]}
+            | {field: own[name][0] for name, field in _SEAT.items() if name in own}
+            | {field: own[name] for name, field in _SEAT_LISTS.items() if name in own}
+        )
+
+    left, right = (seat(f"_{name}") for name in SEATS)
+    fields = {
+        "frameId": frame_id,
+        "modelExecutionTime": execution_s,
+        "gpuExecutionTime": execution_s,
+        "rawPredictions": raw.tobytes() if with_raw else b"",
+        "leftDriverData": left,
+        "rightDriverData": right,
+        **{field: values[name][0] for name, field in _SCENE.items() if name in values},
+    }
+    return encode(DRIVER_SERVICE, fields, time_ns=now_ns, valid=valid)

@@ -1,0 +1,146 @@
+"""From a contract to an engine that runs an accepted artifact.
+
+Compiling happens in a throwaway process, so that the caller keeps neither its memory nor, on CUDA, tinygrad.
+"""
+
+import functools
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from modeld.core.nv12 import Nv12, Size
+from modeld.engines.artifacts.cache import Checked, Shelf
+from modeld.engines.artifacts.pack import Pack, PackWriter
+from modeld.engines.artifacts.receipt import Receipt, recipe
+from modeld.engines.artifacts.validation import Run, default_limit, judge, trial_run
+from modeld.engines.base import Engine, EngineOptions
+from modeld.engines.cuda import driver
+from modeld.engines.devices import Target
+from modeld.engines.fresh import in_fresh_process
+from modeld.engines.jit.arguments import is_float32
+from modeld.engines.jit.toolchain import prepare_tinygrad
+from modeld.engines.jit.winners import Winners, report_tuning
+from modeld.models.chunks import Joined
+from modeld.models.contract import Contract
+
+log = logging.getLogger(__name__)
+
+
+class _Compiled(NamedTuple):
+    recipe: Receipt
+    kernels: dict[str, int]
+    in_memory: Run
+    reference: Run
+
+
+def architecture(target: Target, home: Path) -> str:
+    if target.cuda_ordinal is not None:
+        return driver.architecture(target.cuda_ordinal)
+    prepare_tinygrad(home)
+    from modeld.engines.jit.memory import open_device
+
+    return open_device(target.device)
+
+
+class Compiler:
+    def __init__(self, contract: Contract, target: Target, options: EngineOptions) -> None:
+        self._contract, self._target, self._options = contract, target, options
+        self._architecture = architecture(target, options.home)
+        self._winners = Winners(options.home, target.with_architecture(self._architecture))
+
+    def artifact(self, *, exactly: bool = False) -> Checked:
+        """From the cache if it fits. With `exactly`, it must also have the options' cameras and form."""
+        contract, device = self._contract, self._target.device
+        shelf = Shelf(self._options.home, contract.name, contract.sha256, device)
+        checked = shelf.take(self._recipe(), self._build, functools.partial(self._demands, exactly=exactly))
+        kernels = checked.receipt["kernels"]
+        report_tuning(kernels["tuned"], kernels["searchable"], contract.networks[0].path, device, self._winners.target)
+        return checked
+
+    def load(self, file: Joined) -> Engine:
+        if (ordinal := self._target.cuda_ordinal) is not None:
+            from modeld.engines.cuda.engine import CudaEngine
+
+            return CudaEngine(self._contract, ordinal, Pack(file), zero_copy=self._options.zero_copy)
+        prepare_tinygrad(self._options.home)
+        from modeld.engines.jit import portable
+
+        return portable.load(self._contract, self._target.device, Pack(file))
+
+    def _recipe(self) -> Receipt:
+        return recipe(self._contract, self._target.device, self._architecture, self._winners.digest)
+
+    def _demands(self, receipt: Receipt, *, exactly: bool) -> list[str]:
+        options, error, found = self._options, float(receipt["validation"]["error"]), []
+        int(receipt["kernels"]["tuned"]), int(receipt["kernels"]["searchable"])  # raise now if they are damaged
+        if options.max_error is not None and error > options.max_error:
+            found.append(f"its error was {error:.3g} and the limit is now {options.max_error:g}")
+        if exactly and not set(options.cameras) <= set(tried := _cameras_of(receipt)):
+            found.append(f"it was tried on {_named(tried)} and is now wanted for {_named(options.cameras)}")
+        if exactly and options.chunked is not None and options.chunked != receipt["chunked"]:
+            found.append("it is whole and is now wanted in chunks" if options.chunked else "it is in chunks, not whole")
+        return found
+
+    def _build(self, descriptor: int, previous: Receipt) -> Receipt:
+        options, start = _inheriting(self._options, previous), time.monotonic()
+        usual = default_limit(float32=is_float32(self._target.device))
+        limit = usual if options.max_error is None else options.max_error
+        compiled = in_fresh_process("compiler", functools.partial(self._compile, descriptor), descriptor)
+        reloaded = in_fresh_process("validator", functools.partial(self._reload, descriptor), descriptor)
+        errors = judge(reloaded, compiled.in_memory, compiled.reference, self._contract, limit)
+        log.info("compiled and validated in %.1f s", time.monotonic() - start)
+        validation = {"steps": len(reloaded.outputs), "error": max(errors.values()), "heads": errors}
+        return {
+            **compiled.recipe,
+            "source_names": [source.name for source in self._contract.sources],
+            "cameras": [vars(Nv12.padded(*size)) for size in options.cameras],
+            "kernels": compiled.kernels,
+            "validation": validation | {"limit": limit, "limit_overridden": options.max_error is not None},
+            "chunked": bool(options.chunked),
+        }
+
+    def _compile(self, descriptor: int) -> _Compiled:
+        prepare_tinygrad(self._options.home)
+        from modeld.engines.cuda.build import build as build_cuda
+        from modeld.engines.jit.portable import build as build_portable
+        from modeld.engines.jit.step import check_operators
+        from modeld.engines.ort import OrtEngine
+
+        contract, device, cameras = self._contract, self._target.device, self._options.cameras
+        check_operators(contract)
+        reference = OrtEngine(contract)  # first, since it refuses in a second what would fail after minutes
+        with os.fdopen(descriptor, "wb") as file:
+            if self._target.cuda_ordinal is None:
+                built = build_portable(contract, device, self._winners, PackWriter(file))
+            else:
+                built = build_cuda(contract, device, self._architecture, self._winners, PackWriter(file))
+        kernels = {"searchable": len(built.kernels), "tuned": sum(key in self._winners for key in built.kernels)}
+        runs = (trial_run(engine, contract, cameras) for engine in (built.in_memory(), reference))
+        return _Compiled(self._recipe(), kernels, *runs)
+
+    def _reload(self, descriptor: int) -> Run:
+        with Joined([Path(f"/proc/self/fd/{descriptor}")]) as file, closing(self.load(file)) as engine:
+            return trial_run(engine, self._contract, self._options.cameras)
+
+
+def _inheriting(options: EngineOptions, previous: Receipt) -> EngineOptions:
+    """A rebuild, as after an upgrade, keeps what the user once asked of this model and does not now gainsay."""
+    with suppress(LookupError, TypeError, ValueError):
+        if options.chunked is None:
+            options = replace(options, chunked=previous["chunked"] is True)
+        if options.max_error is None and previous["validation"]["limit_overridden"]:
+            options = replace(options, max_error=float(previous["validation"]["limit"]))
+    return options
+
+
+def _cameras_of(receipt: Receipt) -> list[Size]:
+    return [(camera["width"], camera["height"]) for camera in receipt["cameras"]]
+
+
+def _named(sizes: Sequence[Size]) -> str:
+    return ",".join(f"{width}x{height}" for width, height in sizes)

@@ -1,0 +1,48 @@
+"""An artifact's bytes: the weights, then the program, then where the program starts."""
+
+import functools
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from numpy.typing import NDArray
+
+from modeld.core.arrays import Bytes
+from modeld.models.chunks import Joined
+
+ALIGNMENT = 256
+_TRAILER = struct.Struct("<Q")
+_PIECE_BYTES = 8 << 20
+
+
+class PackWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def add(self, weights: NDArray[Any]) -> int:
+        """Returns their offset."""
+        offset = self._file.tell()
+        self._file.write(weights.data)
+        self._file.write(bytes(-weights.nbytes % ALIGNMENT))
+        return offset
+
+    def finish(self, program: bytes) -> None:
+        self._file.write(program + _TRAILER.pack(self._file.tell()))
+        self._file.flush()
+
+
+class Pack:
+    def __init__(self, file: Joined) -> None:
+        self._file = file
+        self.weights_bytes: int = _TRAILER.unpack(file[-_TRAILER.size :])[0]
+        self.program = file[self.weights_bytes : -_TRAILER.size]
+
+    @functools.cached_property
+    def mapped(self) -> Bytes:
+        """For a device that reads the host's memory."""
+        return self._file.map()
+
+    def pieces(self, offset: int, size: int) -> Iterator[tuple[int, bytes]]:
+        """For one that does not: the weights pass through the host a little at a time."""
+        for start in range(0, size, _PIECE_BYTES):
+            yield start, self._file[offset + start : offset + min(start + _PIECE_BYTES, size)]

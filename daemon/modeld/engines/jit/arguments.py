@@ -1,0 +1,87 @@
+"""The step's arguments: frames, small inputs, the output, and the rings that hold history.
+
+Because geometry is an input, one compiled JIT serves cameras of every size.
+"""
+
+import math
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modeld.core.inputs import StepInputs
+from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
+from modeld.models.contract import IMAGE_SIGNALS, Contract, Input, Network, Signal
+
+CAMERA_FIELDS = 5
+"""The integers of each camera: the frame's first byte, width, height, stride and chroma offset."""
+RUN_CLOCK, FRAME_CLOCK = 2 * CAMERA_FIELDS, 2 * CAMERA_FIELDS + 1
+"""The integers that say where rings stand: the network's runs, and those plus the frames that it skipped."""
+
+
+class Slot(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+    def zeros(self) -> NDArray[Any]:
+        return np.zeros(self.shape, self.dtype)
+
+
+FRAMES = Slot((2 * MAX_FRAME_BYTES,), "uint8")
+FLOATS = Slot((StepInputs.SIZE,), "float32")
+INTEGERS = Slot((FRAME_CLOCK + 1,), "int64")
+
+_PACKED = struct.Struct(f"={FRAME_CLOCK + 1}q")
+
+
+def is_float32(device: str) -> bool:
+    """Whether float16 is computed as float32 there: CPUs have no fast float16."""
+    return device == "CPU"
+
+
+def dtype_of(spec: Input, device: str) -> str:
+    return "float32" if is_float32(device) and spec.dtype == "float16" else spec.dtype
+
+
+def ring_name(network: Network, spec: Input) -> str:
+    return f"{spec.name} of {network.role}" if spec.signal is Signal.STATE else str(spec.signal)
+
+
+def ring_slots(contract: Contract, device: str) -> dict[str, Slot]:
+    """Each has a spare row, so that a step never overwrites one that it reads."""
+    slots = {}
+    for network in contract.networks:
+        for spec in (spec for spec in network.inputs if spec.depth):
+            depth = contract.history_depths.get(spec.signal, spec.depth)
+            rows = spec.depth if spec.signal is Signal.STATE else len(spec.window.ages)
+            dtype = "uint8" if spec.signal in IMAGE_SIGNALS else dtype_of(spec, device)
+            slots[ring_name(network, spec)] = Slot((depth + 1, math.prod(spec.shape) // rows), dtype)
+    return slots
+
+
+def arguments(contract: Contract, device: str) -> dict[str, Slot]:
+    fixed = {"frames": FRAMES, "floats": FLOATS, "integers": INTEGERS}
+    return fixed | {"output": Slot((contract.output_size,), "float32")} | ring_slots(contract, device)
+
+
+def pack_integers(narrow_start: int, narrow: Nv12, wide_start: int, wide: Nv12, runs: int, frames: int) -> bytes:
+    return _PACKED.pack(
+        *(narrow_start, narrow.width, narrow.height, narrow.stride, narrow.uv_offset),
+        *(wide_start, wide.width, wide.height, wide.stride, wide.uv_offset),
+        *(runs, frames),
+    )
+
+
+class Clocks:
+    """They wrap where every ring is back at its first slot."""
+
+    def __init__(self, contract: Contract, device: str) -> None:
+        self._period = math.lcm(*(slot.shape[0] for slot in ring_slots(contract, device).values()))
+        self.reset()
+
+    def reset(self) -> None:
+        self.runs = self.frames = 0
+
+    def advance(self, *, ran: bool) -> None:
+        self.runs, self.frames = (self.runs + ran) % self._period, (self.frames + 1) % self._period

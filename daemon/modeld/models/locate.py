@@ -1,0 +1,60 @@
+"""From what the user names to the ONNX files of one model."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from modeld.core.errors import InputError
+from modeld.models.chunks import whole_name
+from modeld.models.contract import BIG_PREFIX
+from modeld.models.files import user_path
+
+COMPILED = (
+    "it was compiled for one device and one runner, and modeld runs only what it compiles itself; use the ONNX files "
+    "that it was built from, which are in selfdrive/modeld/models of its fork at the model's commit (`git lfs pull`)"
+)
+_COMPILED_SUFFIXES = (".pkl", ".thneed", ".dlc")
+_DRIVER_PREFIX, _MAP_PREFIX = "dmonitoring", "navmodel"
+_SPLIT_STEMS = ("driving_vision", "driving_policy", "driving_on_policy", "driving_off_policy")
+
+
+def model_files(paths: Sequence[Path], *, driver: bool = False) -> list[Path]:
+    """A folder stands for its driving model or, with `driver` or without one, for its driver-monitoring model."""
+    paths = [part for path in paths for part in _listed(path)]
+    files = [file for path in paths for file in (_in_folder(path, driver) if path.is_dir() else [whole_name(path)])]
+    for file in files:
+        if file.suffix.lower() in _COMPILED_SUFFIXES:
+            raise InputError(f"cannot use the model {file}: {COMPILED}")
+    return list(dict.fromkeys(files + _partners(files[0]) if len(files) == 1 else files))
+
+
+def _listed(path: Path) -> list[Path]:
+    """A flag or a setting has one value, so there several files go between commas."""
+    parts = [user_path(part.strip()) for part in str(path).split(",")]
+    return parts if not os.path.lexists(path) and all(map(os.path.lexists, parts)) else [path]
+
+
+def _names(folder: Path) -> list[Path]:
+    return sorted(
+        {whole_name(path) for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir()}
+    )
+
+
+def _in_folder(folder: Path, driver: bool) -> list[Path]:
+    names = _names(folder)
+    graphs = [path for path in names if path.suffix.lower() == ".onnx" and not path.name.startswith(_MAP_PREFIX)]
+    monitoring = [path for path in graphs if path.name.removeprefix(BIG_PREFIX).startswith(_DRIVER_PREFIX)]
+    driving = [path for path in graphs if path not in monitoring]
+    chosen = (monitoring or driving) if driver else (driving or monitoring)
+    # openpilot keeps its standard and its big model in one folder.
+    chosen = [path for path in chosen if not path.name.startswith(BIG_PREFIX)] or chosen
+    if not (chosen := chosen or [path for path in names if path.suffix.lower() in _COMPILED_SUFFIXES][:1]):
+        raise InputError(f"{folder} holds no ONNX driving model; name the folder that does, or the files")
+    return chosen
+
+
+def _partners(file: Path) -> list[Path]:
+    """One file of a split model stands for them all."""
+    prefix = BIG_PREFIX if file.name.startswith(BIG_PREFIX) else ""
+    names = [file.with_name(f"{prefix}{stem}.onnx") for stem in _SPLIT_STEMS]
+    return [path for path in _names(file.parent) if path in names] if file in names and file.parent.is_dir() else []

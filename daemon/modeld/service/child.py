@@ -1,0 +1,102 @@
+"""A helper process that the loop starts, listens to, and starts again if it dies. The loop never waits for one."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import zmq
+
+from modeld.core.errors import InputError, ModeldError
+from modeld.engines.processes import become_child, ending
+from modeld.service import channel
+from modeld.service.logs import logging_to
+
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
+
+log = logging.getLogger(__name__)
+
+
+def spawn(module: str, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
+    # A group of its own, so that its compilers can be killed with it. -P keeps the current folder off its path.
+    command = [sys.executable, "-P", "-m", module, *map(str, (os.getpid(), *descriptors))]
+    return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True)
+
+
+def kill(process: subprocess.Popen[bytes]) -> None:
+    """None of them has anything to save, and killing works whatever state one is in."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def as_child(title: str) -> Iterator[socket.socket]:
+    """The child's side: its socket to the loop. An error becomes a log line and the exit code."""
+    parent, control = map(int, sys.argv[1:3])
+    become_child(title, parent)
+    with socket.socket(fileno=control) as loop, logging_to(logging.StreamHandler()):
+        try:
+            yield loop
+        except ModeldError as error:
+            log.error("%s", error)
+            sys.exit(error.exit_code)
+
+
+class Child:
+    _restart_s: float | None
+
+    def __init__(self, name: str, module: str, greeting: Callable[[], channel.Message], poller: zmq.Poller) -> None:
+        self._name, self._module, self._greeting, self._poller = name, module, greeting, poller
+        self._pause_s = _FIRST_PAUSE_S
+        self._start()
+
+    def fileno(self) -> int:
+        return self._control.fileno()
+
+    def receive(self) -> channel.Message | None:
+        """Call it when `fileno` is readable. None if that was because the child has ended."""
+        if (message := channel.receive(self._control)[0]) is None:
+            self._poller.unregister(self.fileno())
+            self._control.close()
+        return message
+
+    def send(self, message: channel.Message) -> None:
+        with suppress(OSError):  # it has ended, and the next will be greeted
+            channel.send(self._control, message)
+
+    def tend(self) -> None:
+        """Call it now and then."""
+        if self.fileno() >= 0 or (code := self._process.poll()) is None:
+            return
+        now_s = time.monotonic()
+        if self._restart_s is None and code == InputError.exit_code:
+            log.error("going on without %s; correct that, and start again", self._name)
+            self._restart_s = float("inf")
+        elif self._restart_s is None:
+            if now_s - self._started_s > _LONGEST_PAUSE_S:
+                self._pause_s = _FIRST_PAUSE_S
+            log.error("%s %s; starting it again in %.0f s", self._name, ending(code), self._pause_s)
+            self._restart_s, self._pause_s = now_s + self._pause_s, min(2 * self._pause_s, _LONGEST_PAUSE_S)
+        elif now_s >= self._restart_s:
+            self._start()
+
+    def close(self) -> None:
+        kill(self._process)
+        self._process.wait()
+        self._control.close()
+
+    def _start(self) -> None:
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with theirs:
+            self._process = spawn(self._module, [theirs.fileno()])
+        self._started_s = time.monotonic()
+        self._restart_s = None
+        self._control.setblocking(False)
+        self._poller.register(self.fileno(), zmq.POLLIN)
+        self.send(self._greeting())

@@ -1,0 +1,172 @@
+"""What the behaviour versions and the user's tuning change."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from modeld.bus.driver_state import driver_state
+from modeld.bus.inputs import apply_event
+from modeld.bus.tuning import apply_tuning
+from modeld.core.action import lateral_delay_s
+from modeld.core.behaviour import VERSIONS, Behaviour, overridden, parse_overrides
+from modeld.core.decode import T_IDXS, X_IDXS, Decoder
+from modeld.core.driver import FIXED_HEADS, driver_inputs
+from modeld.core.errors import InputError
+from modeld.core.geometry import Stream, camera_set
+from modeld.core.inputs import World
+from modeld.core.nv12 import Nv12
+from modeld.core.optics import Optics
+from modeld.core.pairing import Frame, Pair
+from modeld.core.pipeline import Pipeline
+from modeld_msgs import decode, encode
+from tests.core.test_geometry import assert_same_matrix
+from tests.core.test_pipeline import HEADS, RAW, pair, published
+from tests.support.data import assert_matches, golden
+
+
+def with_heads(**heads):
+    raw, table = RAW.copy(), dict(HEADS)
+    for name, values in heads.items():
+        table[name] = range(len(raw), len(raw) + np.size(values))
+        raw = np.append(raw, np.float32(values))
+    return table, raw
+
+
+def concluded(behaviour, world, **heads):
+    table, raw = with_heads(**heads)
+    return Pipeline(table, behaviour, Optics()).conclude(pair(), world, raw)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_behaviour_reads_back_from_its_text(version):
+    changed = replace(VERSIONS[version], frame_skip=3, lateral_smoothing_s=0.25, finishing_state=False)
+    assert overridden(Behaviour(), parse_overrides(str(changed))) == changed
+
+
+@pytest.mark.parametrize(("version", "curvature"), [("2026-06", 2 / 400), ("2026-01", 2 / 100)])
+def test_the_action_scale(version, curvature):
+    assert concluded(VERSIONS[version], World(speed_mps=20), action=[2, 0, 0, 0]).action.curvature == curvature
+
+
+def test_the_curvature_head_is_passed_over_from_mid_2025():
+    def curvature(version, **heads):
+        return concluded(VERSIONS[version], World(speed_mps=20), **heads).action.curvature
+
+    assert curvature("2025-03", desired_curvature=[0.5, 0]) == 0.5
+    assert curvature("2025-07", desired_curvature=[0.5, 0]) == curvature("2025-07")
+
+
+def test_older_versions_stop_by_the_plans_speed():
+    stops = [concluded(VERSIONS[v], World(speed_mps=5), plan=np.zeros(990)).action.should_stop for v in VERSIONS]
+    assert stops == [False] + [True] * 5
+
+
+def test_planplus_adds_to_the_means_only():
+    plain, plus = (concluded(Behaviour(), World(), **extra).prediction for extra in ({}, {"planplus": np.ones(990)}))
+    np.testing.assert_array_equal([plus.plan, plus.plan_std], [plain.plan + 1, plain.plan_std])
+    assert plus.path[:, 0] == pytest.approx(plain.path[:, 0] + 1, abs=1e-5)
+
+
+def test_line_times_and_temporal_pose():
+    plan = np.zeros((2, 33, 15))
+    plan[0, :, 0], plan[0, :, 3] = 10 * T_IDXS, 10
+    heads, raw = with_heads(plan=plan)
+    pipeline = Pipeline(heads, VERSIONS["0.9"], Optics())
+    model = published(pipeline, pipeline.conclude(pair(), World(), raw))["modelV2"]
+    assert model["roadEdges"][1]["t"] == pytest.approx(np.minimum(X_IDXS / 10, 10), abs=1e-5)
+    assert model["temporalPose"]["trans"] == [10, 0, 0]
+    assert Decoder(heads, line_times=True)(raw * 0).line_times.tolist() == [0] + [10] * 32
+
+
+def test_the_old_lateral_inputs():
+    solution = np.zeros((2, 33, 4))
+    solution[0, :, 2], solution[0, :, 3] = 2 * T_IDXS, 3
+    heads, raw = with_heads(lat_planner_solution=solution)
+    pipeline, world = Pipeline(heads, VERSIONS["0.9"], Optics()), World(speed_mps=-1, steering_delay_s=0.1)
+    pipeline.conclude(pair(), world, raw)
+    inputs = pipeline.prepare(pair(2), world)
+    assert [*inputs.planner_state, *inputs.lateral_control] == pytest.approx([0, 0, 0.1, 3, 0, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("version", "expected"),
+    [("2025-07", [(5, 0), (6, 0), (10, 3), (14, 3)]), ("2026-06", [(5, 0), (6, 0), (9, 2), (10, 0), (12, 1), (14, 1)])],
+)
+def test_the_frame_after_a_drop_is_skipped_but_never_two_in_a_row(version, expected):
+    pipeline, frames = Pipeline(HEADS, VERSIONS[version], Optics()), map(pair, (5, 6, 9, 10, 12, 14))
+    results = (pipeline.conclude(frame, World(), RAW) for frame in frames if not pipeline.skips(frame))
+    assert [(result.pair.main.frame_id, result.dropped) for result in results] == expected
+
+
+def test_golden_camera_offsets():
+    for case in golden("warp_matrices")["camera_offset"]:
+        world = World(device_type=case["deviceType"], sensor=case["sensor"], camera_offset_m=case["offset"])
+        camera = camera_set(case["deviceType"], case["sensor"], 2, 2).narrow
+        frame = Frame(Stream[case["camera"].upper()], Nv12.padded(camera.width, camera.height), 0, 0, 0)
+        pipeline = Pipeline(HEADS, Behaviour(), Optics())
+        message = encode("liveCalibration", {"rpyCalib": case["rpyCalib"], "height": [case["height"]]})
+        for _ in range(case["updates"]):
+            apply_event(world, "liveCalibration", message)
+            warps = pipeline.prepare(Pair(frame, frame), world).warps
+        assert_same_matrix(warps[int(case["model_frame"] == "wide")], case["matrix"])
+
+
+def test_the_camera_offset_arrives_without_calibration_messages_too():
+    def warps(calibrations, steps):
+        pipeline = Pipeline(HEADS, Behaviour(), Optics())
+        world = World(calibration=(0, 0, 0), calibrations=calibrations, camera_offset_m=0.2)
+        return [pipeline.prepare(pair(), world).warps.tolist() for _ in range(steps)][-1]
+
+    assert warps(1, 1) != warps(0, 1) == warps(1, 50) == warps(1000, 1)
+
+
+@pytest.mark.parametrize(
+    ("params", "known", "delay"),
+    [
+        ({}, {}, 0),
+        ({"LagdValueCache": b"0.25"}, {}, 0.25),
+        ({"LagdValueCache": b"0.25", "LagdToggle": b"1"}, {"lateral_delay_s": 0.5}, 0.5),
+        ({"LagdToggle": b"0"}, {"lateral_delay_s": 0.5, "steering_delay_s": 0.1}, 0.3),
+        ({"LagdToggle": b"0\n", "LagdToggleDelay": b".3\n"}, {"steering_delay_s": 0.1}, 0.4),
+        ({"LagdToggle": b"0"}, {"fixed_lateral_delay_s": 0.7}, 0.7),
+    ],
+)
+def test_the_lateral_delay(params, known, delay):
+    apply_tuning(world := World(**known), params)
+    assert lateral_delay_s(world, Behaviour()) == pytest.approx(delay)
+
+
+@pytest.mark.parametrize("key", ["CameraOffset", "LagdToggle", "LagdToggleDelay", "LagdValueCache"])
+@pytest.mark.parametrize("rubbish", [b"nan", b"1e9", b"\xff\x00"])
+def test_rubbish_in_a_tuning_param_changes_nothing(key, rubbish):
+    sound = {"CameraOffset": b"0.1", "LagdToggle": b"0", "LagdToggleDelay": b"0.3", "LagdValueCache": b"0.4"}
+    apply_tuning(world := World(), sound)
+    before = replace(world)
+    with pytest.raises(InputError, match=key):
+        apply_tuning(world, sound | {key: rubbish})
+    assert world == before != World()
+
+
+def test_golden_driver_monitoring():
+    vectors = golden("driver_monitoring")
+    heads = {name: range(*at) for name, at in vectors["output_slices"].items()}
+    for case in vectors["cases"]:
+        event = decode(driver_state(np.float32(case["raw"]), heads, 1, 0, 0.0, with_raw=False))
+        assert_matches(event.driverStateV2.to_dict(), case["driverStateV2"])
+    for case in golden("warp_matrices")["driver_monitoring"]:
+        assert driver_inputs(Nv12.padded(case["width"], case["height"]), World()).warps[0].tolist() == case["matrix"]
+
+
+@pytest.mark.parametrize(("size", "scale"), [(84, 0.25), (596, 1)])
+def test_the_fixed_driver_layouts(size, scale):
+    raw = np.arange(size, dtype=np.float32) / 64
+    state = decode(driver_state(raw, FIXED_HEADS, 1, 0, 0.0, with_raw=True)).driverStateV2
+    right, sigmoid = state.rightDriverData, 1 / (1 + np.exp(-raw))
+    assert [*right.faceOrientation, *right.facePosition] == (scale * raw[41:46]).tolist()
+    assert [*right.faceOrientationStd, *right.facePositionStd] == pytest.approx(np.exp(raw[47:52]))
+    seen = [right.faceProb, right.leftEyeProb, right.rightEyeProb, right.leftBlinkProb, right.rightBlinkProb]
+    seen += [right.sunglassesProb, right.occludedProb, *right.readyProb, *right.notReadyProb]
+    assert [*seen, state.poorVisionProb, state.wheelOnRightProb] == pytest.approx(sigmoid[[53, 62, *range(71, 84)]])
+    assert state.rawPredictions == raw.tobytes()
+    assert driver_state(raw * np.nan, FIXED_HEADS, 1, 0, 0.0, with_raw=True) is None

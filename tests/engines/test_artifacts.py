@@ -1,0 +1,166 @@
+"""The cache and the judge, with builds that take no time. tests/cli/test_compile.py has real ones."""
+
+import json
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from modeld.core.errors import ModeldError
+from modeld.engines.artifacts import cache
+from modeld.engines.artifacts.cache import Shelf
+from modeld.engines.artifacts.receipt import recipe
+from modeld.engines.artifacts.validation import Run, judge
+from modeld.models.reader import read_contract
+
+RECIPE = {"format": 2, "tinygrad": "0.14.0", "arguments": {"floats": [39]}}
+
+
+class Workshop:
+    def __init__(self, home):
+        self.home, self.builds = home, 0
+
+    def take(self, recipe=RECIPE, *, made=None, chunked=False, during=lambda: None):
+        """The number of the build that is handed out."""
+
+        def build(descriptor, previous):
+            self.builds += 1
+            os.write(descriptor, bytes([self.builds]) * 10_000)
+            during()
+            return {**(made or recipe), "chunked": chunked}
+
+        with Shelf(self.home, "m.onnx", "ab" * 32, "CPU").take(recipe, build, lambda _: []).file as file:
+            assert file.map().tobytes() == file[:1] * 10_000
+            return file[:1][0]
+
+    def files(self):
+        return sorted(path.name for path in self.home.rglob("*") if path.is_file())
+
+    def one(self, pattern):
+        (path,) = self.home.glob(f"cache/*/{pattern}")
+        return path
+
+
+@pytest.fixture
+def workshop(tmp_path):
+    return Workshop(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "both_sides"),
+    [
+        ({"tinygrad": "0.15.0"}, 'tinygrad was "0.14.0" and is now "0.15.0"'),
+        ({"arguments": {"floats": [40]}}, "arguments: floats was [39] and is now [40]"),
+        ({"arguments": {}}, "arguments: floats was [39] and is now null"),
+    ],
+)
+def test_a_mismatch_names_both_sides_and_replaces_the_build(workshop, caplog, change, both_sides):
+    assert [workshop.take(), workshop.take(), workshop.take(RECIPE | change), workshop.take(RECIPE | change)] == [
+        1,
+        1,
+        2,
+        2,
+    ]
+    assert both_sides in caplog.text
+    assert len(workshop.files()) == 2
+
+
+@pytest.mark.parametrize(
+    ("pattern", "content", "cause"),
+    [
+        ("*.bin", b"7", "size was 10000 and is now 1"),
+        ("*.bin", b"7" * 10_000, "sha256 was"),
+        ("*.bin", None, ".bin is missing"),
+        ("receipt.json", b"7", "receipt is missing or damaged"),
+        ("receipt.json", b"[" * 100_000, "receipt is missing or damaged"),
+        ("receipt.json", json.dumps(RECIPE).encode(), "receipt is damaged"),
+        ("receipt.json", json.dumps(RECIPE | {"artifact": {"file": "../x", "chunks": 0}}).encode(), "is damaged"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_damaged_artifact_is_rebuilt_and_never_handed_out(workshop, caplog, pattern, content, cause):
+    workshop.take()
+    workshop.one(pattern).unlink() if content is None else workshop.one(pattern).write_bytes(content)
+    assert workshop.take() == 2
+    assert cause in caplog.text
+
+
+def test_a_build_that_does_not_fit_is_not_tried_again(workshop):
+    with pytest.raises(ModeldError, match=r'does not fit either: tinygrad was "9" and is now "0\.14\.0"'):
+        workshop.take(made=RECIPE | {"tinygrad": "9"})
+    assert workshop.builds == 1
+
+
+@pytest.mark.parametrize("failing", range(5))
+def test_a_failure_at_any_point_keeps_the_previous_artifact(workshop, monkeypatch, failing):
+    workshop.take()
+    before, calls = workshop.files(), iter(range(99))
+
+    def fail_in_turn(*_):
+        if next(calls) == failing:
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(cache, "CHUNK_BYTES", 8192)
+    monkeypatch.setattr(os, "fsync", fail_in_turn)
+    with pytest.raises(ModeldError, match=r"No space left.*MODELD_HOME"):
+        workshop.take(RECIPE | {"tinygrad": "1"}, chunked=True, during=fail_in_turn)
+    assert (workshop.files(), workshop.take()) == (before, 1)
+
+
+def test_what_a_build_killed_at_its_very_end_left_is_swept(workshop):
+    workshop.take()
+    before = workshop.files()
+    for name in ("0123.bin", ".receipt.json.1.partial"):
+        workshop.one("*.json").with_name(name).touch()
+    assert (workshop.take(), workshop.files()) == (1, before)
+
+
+def test_chunks_are_mapped_as_one(workshop, monkeypatch):
+    monkeypatch.setattr(cache, "CHUNK_BYTES", 4096)
+    assert workshop.take(chunked=True) == 1
+    assert workshop.one("*.chunkmanifest").read_text() == "3"
+    workshop.one("*.chunk02of03").unlink()
+    assert workshop.take() == 2
+    assert len(workshop.files()) == 2
+
+
+def test_two_at_once_build_once(workshop, monkeypatch):
+    waiting, results = threading.Event(), []
+    rival = threading.Thread(target=lambda: results.append(workshop.take()))
+    monkeypatch.setattr(cache.log, "info", lambda text, *_: text.startswith("waiting") and waiting.set())
+    results.append(workshop.take(during=lambda: (rival.start(), waiting.wait(30))))
+    rival.join()
+    assert (results, waiting.is_set()) == ([1, 1], True)
+
+
+def test_the_recipe_follows_what_is_compiled_and_not_the_smoothing(layout):
+    def of(behaviour):
+        return recipe(read_contract(layout("split-2025-09"), behaviour=behaviour), "CPU", "x", "")
+
+    assert of("") == of("lateral_smoothing=0.7")
+    assert of("")["queue_depths"] == {"narrow image": 4, "wide image": 4, "desire pulse": 99, "features": 96}
+    assert all(of(change) != of("") for change in ("2026-01", "frame_skip=2", "after_drop=run"))
+
+
+def spoiled(run, at, factor):
+    outputs = run.outputs.copy()
+    outputs[:, at] *= factor
+    return run._replace(outputs=outputs)
+
+
+def test_the_judge(layout):
+    contract = read_contract(layout("off-policy"))
+    outputs = np.random.default_rng(0).standard_normal((9, contract.output_size), np.float32)
+    good, pose = Run(outputs, outputs[1]), contract.heads["pose"]
+    noisy, hidden = spoiled(good, pose, 1.1), spoiled(good, range(1576, 1576 + 990), 2)
+    assert judge(noisy, noisy, good, contract, 0.2)["pose"] == pytest.approx(0.1)
+    for runs, cause in (
+        ((noisy, noisy, good), r"by 0\.1 in its pose head, over the limit of 0\.02.*--max-error"),
+        ((hidden, hidden, good), "in its plan head"),
+        ((spoiled(good, pose, 1 + 1e-6), good, good), "other outputs once it is reloaded"),
+        ((good._replace(other_first=outputs[0]), good, good), "same output for different pictures"),
+        ((good, spoiled(good, pose, np.nan), good), "non-finite"),
+    ):
+        with pytest.raises(ModeldError, match=cause):
+            judge(*runs, contract, 0.02)
