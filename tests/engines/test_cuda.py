@@ -54,7 +54,7 @@ def test_frames_are_read_in_place_or_copied(engine_for, standin, monkeypatch, ca
 @pytest.mark.gpu
 def test_a_gpu_without_results_names_the_command(engine_for, standin, caplog):
     engine_for(standin(), "jit-cuda")
-    assert f"modeld compile --tune --device cuda:0 {standin()}" in caplog.text
+    assert f"modeld compile --tune --device cuda {standin()}" in caplog.text
 
 
 @pytest.mark.parametrize(("status", "absent"), [(100, True), (803, False), (999, False)])
