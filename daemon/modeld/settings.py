@@ -15,6 +15,7 @@ from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S
 from modeld.core.optics import Optics
 from modeld.engines.base import EngineName, EngineOptions
 from modeld.models.files import user_path
+from modeld.store.sources import Sources
 from modeld_msgs import SERVICES, Bus
 
 MAX_FILE_BYTES = 1 << 20
@@ -44,6 +45,14 @@ def _known_services(ports: dict[str, int]) -> dict[str, int]:
     return ports
 
 
+def _addresses(value: Any) -> Any:
+    addresses = value.replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(addresses, list) and not all(str(item).startswith(("http://", "https://")) for item in addresses):
+        raise ValueError("each address should start with http:// or https://")
+    return addresses
+
+
+_Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses)]
 _Folder = Annotated[Path, AfterValidator(lambda path: user_path(path).absolute())]
 _Angle = Annotated[float, Field(ge=-1.5, le=1.5)]
 _Port = Annotated[int, Field(ge=1, le=65535)]
@@ -62,6 +71,15 @@ class Settings(BaseModel):
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("modeld"))
     params_root: _Folder = Field(default_factory=default_root)
 
+    fork_manager: bool = False
+    catalog: _Folder = Sources.catalog
+    bundle_catalog: str = Sources.bundle_catalog
+    repositories: _Addresses = Sources.repositories
+    mirrors: _Addresses = Sources.mirrors
+    lfs_servers: _Addresses = Sources.lfs_servers
+    download_timeout: float = Field(Sources.download_timeout, gt=0, le=3600)
+    check_interval: float = Field(3600, gt=0)
+
     bus: Annotated[str, AfterValidator(lambda address: Bus(address).address)] = Bus.address
     port_scheme: Literal["fnv", "std"] = "fnv"
     renamed_services: bool = False
@@ -76,6 +94,10 @@ class Settings(BaseModel):
     @property
     def endpoints(self) -> Bus:
         return Bus(self.bus, self.port_scheme, self.renamed_services, self.ports)
+
+    @property
+    def sources(self) -> Sources:
+        return Sources(**{name: getattr(self, name) for name in Sources.__annotations__})
 
     @property
     def engine_options(self) -> EngineOptions:

@@ -1,0 +1,143 @@
+"""The catalogs: the built-in one, and sunnypilot's, which is asked only for what can only be there."""
+
+import difflib
+import hashlib
+import logging
+import re
+import time
+import tomllib
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import ConfigDict, model_validator
+
+from modeld.core.errors import InputError, ModeldError, first_line
+from modeld.models.disk import write_durably
+from modeld.models.files import user_path
+from modeld.store import web
+from modeld.store.bundle import COMMIT, parse_bundles
+from modeld.store.documents import MAX_BYTES, Document, read_limited, validated
+from modeld.store.entry import BUNDLE_PREFIX, Entry, Local, Model, local_path
+from modeld.store.sources import Sources
+from modeld.store.task import Task, Unavailable, explain
+
+FRESH_S = 3600
+FIRST_OFFICIAL_INDEX = 10_000
+"""The built-in models are numbered from here, clear of sunnypilot's."""
+
+log = logging.getLogger(__name__)
+
+
+class Catalog(Document):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1]
+    default: str
+    models: tuple[Entry, ...]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if len({entry.id.lower() for entry in self.models}) < len(self.models):
+            raise ValueError("two models have the same id")
+        if not any(entry.id == self.default and entry.purpose == "driving" for entry in self.models):
+            raise ValueError("the default should be the id of one of its driving models")
+        return self
+
+    def get(self, name: str) -> Entry | None:
+        wanted = self.default if name == "default" else name
+        return next((entry for entry in self.models if entry.id.lower() == wanted.lower()), None)
+
+    @property
+    def default_entry(self) -> Entry:
+        return next(entry for entry in self.models if entry.id == self.default)
+
+    def index(self, entry: Entry) -> int:
+        if entry.bundle:
+            return entry.bundle.index
+        ids = [model.id for model in self.models]
+        return FIRST_OFFICIAL_INDEX + (ids.index(entry.id) if entry.id in ids else len(ids))
+
+
+def read_catalog(path: Path) -> Catalog:
+    try:
+        return validated(Catalog, tomllib.loads(read_limited(path).decode("utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"cannot read the catalog {path}: {error.strerror}; check the `catalog` setting") from error
+    except (InputError, ValueError, RecursionError) as error:
+        raise InputError(f"cannot use the catalog {path}: {first_line(error)}; correct it, as UTF-8 TOML") from error
+
+
+class Catalogs:
+    def __init__(self, home: Path, sources: Sources) -> None:
+        self.official = read_catalog(sources.catalog)
+        self._location, self._timeout_s = sources.bundle_catalog, sources.download_timeout
+        self._remote = self._location.startswith(("http://", "https://"))
+        cache = home / "store" / "catalogs" / f"{hashlib.sha256(self._location.encode()).hexdigest()[:12]}.json"
+        self._file = cache if self._remote else user_path(self._location)
+
+    def known_bundles(self) -> list[Entry]:
+        """Those that can be had without the network."""
+        try:
+            return [Entry.of_bundle(bundle) for bundle in parse_bundles(read_limited(self._file))[0]]
+        except (OSError, InputError):
+            return []
+
+    def bundles(self, *, refresh: bool = False) -> list[Entry]:
+        """A copy is used for an hour, and for as long after as no other can be had."""
+        known = self.known_bundles() if self._remote else []
+        if known and not refresh and 0 <= time.time() - self._file.stat().st_mtime < FRESH_S:
+            return known
+        try:
+            return self._fetch()
+        except ModeldError as error:
+            if not known:
+                raise
+            log.warning("%s; using the last copy", error)
+            return known
+
+    def find(self, name: str, task: Task) -> Model:
+        """What a user means by `M`."""
+        if path := local_path(name):
+            return Local(path=path.absolute())
+        return self.entry(name, task)
+
+    def entry(self, wanted: str | int, task: Task) -> Entry:
+        """By id, ref or index."""
+        if isinstance(wanted, str):
+            if entry := self.official.get(wanted):
+                return entry
+            wanted = wanted.lower()
+        elif 0 <= wanted - FIRST_OFFICIAL_INDEX < len(self.official.models):
+            return self.official.models[wanted - FIRST_OFFICIAL_INDEX]
+
+        if isinstance(wanted, int) or re.fullmatch(f"{BUNDLE_PREFIX}.+|{COMMIT}", wanted):
+            task.advance("fetching", "sunnypilot's catalog")
+            for refresh in (False, True):  # it may be newer than our copy
+                for entry in task.retrying(partial(self.bundles, refresh=refresh)):
+                    if wanted in (entry.id, entry.ref, self.official.index(entry)):
+                        return entry
+        if isinstance(wanted, int):
+            raise InputError(f"no bundle has the index {wanted}; `modeld models list` shows them")
+        ids = [entry.id for entry in (*self.official.models, *self.known_bundles())]
+        hint = "".join(f"did you mean {close}? " for close in difflib.get_close_matches(wanted, ids, 1))
+        raise InputError(f"{wanted} is neither a file nor in a catalog; {hint}`modeld models list` shows the ids")
+
+    def _fetch(self) -> list[Entry]:
+        if not self._location:
+            return []
+        try:
+            data = web.read(self._location, self._timeout_s, MAX_BYTES) if self._remote else read_limited(self._file)
+            bundles, problems = parse_bundles(data)
+        except Unavailable as error:
+            raise Unavailable(f"cannot fetch sunnypilot's catalog: {error}") from error
+        except (ModeldError, OSError) as error:
+            reason = f"cannot use the catalog {web.shown(self._location)}: {explain(error)}"
+            raise InputError(f"{reason}; check the `bundle_catalog` setting") from error
+        if problems:
+            log.warning("skipping %d of the catalog's bundles; the first is %s", len(problems), problems[0])
+        if self._remote:
+            with suppress(OSError):  # it is only a copy
+                write_durably(self._file, data)
+        return [Entry.of_bundle(bundle) for bundle in bundles]

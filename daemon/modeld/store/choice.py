@@ -1,0 +1,116 @@
+"""Which models were chosen and which served well. It is kept in our home, because openpilot clears the params."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Literal
+
+from modeld.core.errors import InputError
+from modeld.models.disk import lock, write_durably
+from modeld.store.documents import Document, parse_json, read_limited, validated
+from modeld.store.entry import Model
+from modeld.store.task import explain
+
+_REMEMBERED = 4
+
+log = logging.getLogger(__name__)
+
+
+class Selection(Document):
+    request: str
+    model: Model
+    chosen: bool = True
+    """False for a model that only one run was started with. `rollback` can return to it, but no restart does."""
+    served: bool = False
+
+
+class Choice(Document):
+    format: Literal[1] = 1
+    history: tuple[Selection, ...] = ()
+    """The newest is last."""
+    rejected: tuple[str, ...] = ()
+    """Requests that failed, one of which may still be in the params."""
+
+    def find(self, request: str) -> Selection | None:
+        return next((selection for selection in self.history if selection.request == request), None)
+
+    def asked(self, selection: Selection) -> "Choice":
+        history = [*(old for old in self.history if not _repeats(old, selection)), selection]
+        return Choice(history=_trimmed(history), rejected=tuple(r for r in self.rejected if r != selection.request))
+
+    def served(self, request: str) -> "Choice":
+        """Earlier choices that never served were superseded."""
+        if not (selection := self.find(request)):
+            return self
+        at = self.history.index(selection)
+        earlier = [old for old in self.history[:at] if old.served or not selection.chosen]
+        history = [*earlier, selection.model_copy(update={"served": True}), *self.history[at + 1 :]]
+        return Choice(history=_trimmed(history), rejected=self.rejected)
+
+    def failed(self, request: str, *, reverted: bool = False) -> "Choice":
+        """A model that served well is not forgotten because it once would not start: its GPU may be back next time."""
+        if (selection := self.find(request)) and selection.served and not reverted:
+            return self
+        history = tuple(old for old in self.history if old.request != request)
+        return Choice(history=history, rejected=(*self.rejected, request)[-_REMEMBERED:])
+
+    def candidates(self, selected: Selection | None) -> list[Selection]:
+        """What to start with, best first, given what the params select."""
+        chosen = [selection for selection in self.history if selection.chosen]
+        if selected and selected.request not in self.rejected:
+            known = self.find(selected.request)
+            chosen.append(selected.model_copy(update={"served": bool(known and known.served)}))
+        return _newest_first([*(selection for selection in chosen[:-1] if selection.served), *chosen[-1:]])
+
+    @property
+    def previous(self) -> Selection | None:
+        """Where `rollback` goes."""
+        return next(iter(_newest_first(self.history)[1:]), None)
+
+    @property
+    def needed(self) -> list[Selection]:
+        """For a restart or for `rollback`, whether or not what is pending comes to serve."""
+        served = _newest_first(selection for selection in self.history if selection.served)
+        return [*_newest_first(self.history)[:2], *served[:2], *self.candidates(None)[:2]]
+
+
+def _repeats(old: Selection, new: Selection) -> bool:
+    return old.request == new.request or (not old.chosen and not new.chosen and old.model.key == new.model.key)
+
+
+def _newest_first(selections: Iterable[Selection]) -> list[Selection]:
+    """One for each model."""
+    newest: dict[str, Selection] = {}
+    for selection in reversed(list(selections)):
+        newest.setdefault(selection.model.key, selection)
+    return list(newest.values())
+
+
+def _trimmed(history: list[Selection]) -> tuple[Selection, ...]:
+    """Each kind has its own allowance, so that no run of requests pushes out the last model that served."""
+    kinds, models, kept = Counter[object](), Counter[object](), []
+    for selection in reversed(history):
+        kind = selection.chosen, selection.served
+        models[kind, selection.model.key] += 1
+        kinds[kind] += models[kind, selection.model.key] == 1
+        if kinds[kind] <= _REMEMBERED and models[kind, selection.model.key] <= 2:  # the newer may yet be reverted
+            kept.append(selection)
+    return tuple(reversed(kept))
+
+
+def read_choice(home: Path) -> Choice:
+    try:
+        return validated(Choice, parse_json(read_limited(home / "choice.json")))
+    except (FileNotFoundError, NotADirectoryError):
+        return Choice()
+    except (OSError, InputError) as error:
+        log.warning("ignoring %s: %s; `modeld models use` writes it anew", home / "choice.json", explain(error))
+        return Choice()
+
+
+def update_choice(home: Path, change: Callable[[Choice], Choice]) -> None:
+    with lock(home / "store" / "locks" / "choice"):
+        before = read_choice(home)
+        if (after := change(before)) != before:
+            write_durably(home / "choice.json", after.encode())

@@ -1,0 +1,116 @@
+"""The params that choose a model, and what their values mean."""
+
+import hashlib
+import json
+import re
+from typing import Any, Literal
+
+import capnp
+
+from modeld.core.errors import InputError
+from modeld.store.bundle import COMMIT, Bundle
+from modeld.store.catalogs import FIRST_OFFICIAL_INDEX, Catalog
+from modeld.store.choice import Selection
+from modeld.store.documents import Document, parse_json, validated
+from modeld.store.entry import Entry, Local, Model
+from modeld_msgs import schema
+
+ACTIVE_BUNDLE = "ModelManager_ActiveBundle"
+DOWNLOAD_INDEX = "ModelManager_DownloadIndex"
+DOWNLOAD_REF = "ModelManager_DownloadRef"
+CLEAR_CACHE = "ModelManager_ClearCache"
+RUNNER_CACHE = "ModelRunnerTypeCache"
+BIG_LOADING = "ChestnutLoading"
+BIG_ACTIVE = "ChestnutActive"
+
+STOCK_RUNNER = b"2"
+_MAX_BUNDLE_BYTES = 1 << 20
+
+
+class _Ours(Document):
+    """What a bundle has no field for. The forks ignore it."""
+
+    format: Literal[1] = 1
+    nonce: str = ""
+    local: Local | None = None
+
+
+class _Active(Document):
+    modeld: _Ours = _Ours()
+
+
+def request_of(active_bundle: bytes | None) -> str:
+    """Names the selection that this value of ModelManager_ActiveBundle makes."""
+    return hashlib.sha256(active_bundle or b"").hexdigest()[:16]
+
+
+def bundle_of(model: Model, catalog: Catalog) -> Bundle:
+    """Any model, as the forks' screens can show it."""
+    if isinstance(model, Local):
+        return Bundle(ref="", index=FIRST_OFFICIAL_INDEX - 1, short_name=model.name, display_name=model.name)
+    return model.bundle or Bundle(
+        ref=model.id,
+        index=catalog.index(model),
+        short_name=model.id,
+        display_name=model.title or model.id,
+        overrides={"folder": "openpilot"},
+    )
+
+
+def encode_selection(model: Model, catalog: Catalog, nonce: str) -> bytes:
+    """The nonce makes a new request of the same model."""
+    bundle, ours = bundle_of(model, catalog), _Ours(nonce=nonce, local=model if isinstance(model, Local) else None)
+    added = {"status": "downloaded", "is_big": bundle.is_big, "modeld": json.loads(ours.encode())}
+    return json.dumps(bundle.wire_fields | added).encode()
+
+
+def parse_selection(data: bytes | None, catalog: Catalog) -> Selection:
+    """An unset key selects the default."""
+    return Selection(request=request_of(data), model=_model(data, catalog) if data else catalog.default_entry)
+
+
+def check_drives(model: Model) -> None:
+    if isinstance(model, Entry) and model.purpose != "driving":
+        raise InputError(f"{model.id} is for {model.purpose}; choose a driving model")
+
+
+def parse_flag(data: bytes | None) -> bool:
+    if data not in (None, b"0", b"1"):
+        raise InputError("it is not a flag; write 1 or 0, with no newline")
+    return data == b"1"
+
+
+def parse_download(key: str, data: bytes) -> str | int:
+    """The index, or the ref or id, that is asked for."""
+    text = data[:200].decode("utf-8-sig", "replace").strip()
+    if key == DOWNLOAD_INDEX:
+        if not re.fullmatch("[0-9]{1,10}", text):
+            raise InputError(f"{text[:40]!r} is not an index; write a number from `modeld models list`")
+        return int(text)
+    if not re.fullmatch(r"[\w.-]{1,80}", text):
+        raise InputError(f"{text[:40]!r} is not a ref; write a bundle's commit, or an id from `modeld models list`")
+    return text
+
+
+def _model(data: bytes, catalog: Catalog) -> Model:
+    if len(data) > _MAX_BUNDLE_BYTES:
+        raise InputError(f"it is over the limit of {_MAX_BUNDLE_BYTES >> 20} MiB")
+    content = _early_bundle(data) if data.startswith(bytes(4)) else parse_json(data)
+    if local := validated(_Active, content).modeld.local:
+        return local
+    bundle = validated(Bundle, content)
+    if re.fullmatch(COMMIT, bundle.ref):
+        return Entry.of_bundle(bundle)
+    if not (entry := catalog.get(bundle.ref)):
+        raise InputError(f"its ref {bundle.ref!r} is neither a commit nor a catalog id")
+    check_drives(entry)
+    return entry
+
+
+def _early_bundle(data: bytes) -> Any:
+    """sunnypilot's first builds stored Cap'n Proto."""
+    try:
+        with schema("manager").ModelManagerSP.ModelBundle.from_bytes(data) as bundle:
+            return bundle.to_dict()
+    except (capnp.KjException, ValueError, RuntimeError) as error:
+        raise InputError("it is neither JSON nor a Cap'n Proto bundle") from error

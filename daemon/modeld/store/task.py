@@ -1,0 +1,92 @@
+"""Slow work: how it reports, is cancelled, and tries again."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
+
+from modeld.core.errors import ModeldError
+
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
+
+Phase = Literal["fetching", "verifying", "compiling"]
+Result = TypeVar("Result")
+
+
+class Cancelled(Exception):
+    pass
+
+
+class Unavailable(ModeldError):
+    """A failure that may pass: the network, a busy server, a full disk."""
+
+
+@dataclass(frozen=True)
+class Step:
+    phase: Phase
+    subject: str
+    done: int = 0
+    total: int | None = None
+    error: str = ""
+    """The last one. It stays while the work goes on."""
+    failures: int = 0
+    """How many rounds in a row have failed without getting further."""
+
+    @property
+    def fraction(self) -> float | None:
+        return min(self.done / self.total, 1.0) if self.total else None
+
+    @property
+    def detail(self) -> str:
+        return f"{self.subject} (last error: {self.error})" if self.error else self.subject
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    return str(error)
+
+
+class Task:
+    def __init__(self, report: Callable[[Step], None] = lambda _: None, patience: int | None = None) -> None:
+        """It gives up after `patience` fruitless rounds; with None, never."""
+        self._report, self._patience = report, patience
+        self._cancelled = threading.Event()
+        self._step = Step("fetching", "")
+        self._furthest: dict[str, int] = {}
+
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled.is_set()
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+
+    def pause(self, seconds: float = 0) -> None:
+        if self._cancelled.wait(seconds):
+            raise Cancelled
+
+    def advance(self, phase: Phase, subject: str, done: int = 0, total: int | None = None) -> None:
+        failures = self._step.failures
+        if phase == "fetching" and done > self._furthest.get(subject, 0):
+            self._furthest[subject], failures = done, 0
+        self._tell(Step(phase, subject, done, total, self._step.error, failures))
+
+    def note(self, error: Exception) -> None:
+        self._tell(replace(self._step, error=explain(error)))
+
+    def retrying(self, attempt: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                return attempt()
+            except (Unavailable, OSError) as error:
+                failures = self._step.failures + 1
+                if self._patience is not None and failures >= self._patience:
+                    raise Unavailable(explain(error)) from error
+                self._tell(replace(self._step, phase="fetching", error=explain(error), failures=failures))
+                self.pause(min(FIRST_PAUSE_S * 2 ** min(failures - 1, 16), LONGEST_PAUSE_S))
+
+    def _tell(self, step: Step) -> None:
+        self.pause()
+        self._step = step
+        self._report(step)

@@ -1,0 +1,117 @@
+"""HTTP that cannot hang or flood, and that tells what may pass from what will not."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from modeld.core.errors import ModeldError, first_line
+from modeld.store.task import Unavailable
+
+if TYPE_CHECKING:
+    import httpx
+
+_MAX_REDIRECTS = 10
+_ABSENT = (400, 401, 404, 410, 422)  # Hugging Face answers 401 for what does not exist
+_LEAST_BYTES_PER_TIMEOUT = 1024
+
+
+class Absent(ModeldError):
+    """This source does not have it, and waiting will not help."""
+
+
+class Wrong(Absent):
+    """This source sent something else."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    offset: int
+    """Where in the file the body starts."""
+    total: int | None
+    """The size of the whole file."""
+    body: Iterator[bytes]
+
+
+def shown(url: str) -> str:
+    """Without the parts that can hold a secret."""
+    return re.sub(r"//[^/]*@", "//", url.partition("?")[0])[:200]
+
+
+def verdict(failures: list[ModeldError]) -> ModeldError:
+    """What to say when every source has failed: the most hopeful of their errors, or else the most telling."""
+    ranked = (error for kind in (Unavailable, Wrong, ModeldError) for error in failures if isinstance(error, kind))
+    return next(ranked, Absent("no source is configured for it; check the `mirrors` and `repositories` settings"))
+
+
+@cache
+def _client() -> "httpx.Client":
+    import httpx
+
+    return httpx.Client(headers={"Accept-Encoding": "identity", "User-Agent": "modeld"})
+
+
+@contextmanager
+def request(url: str, timeout_s: float, headers: Mapping[str, str], post: bytes | None = None) -> Iterator[Reply]:
+    import httpx
+
+    try:
+        asked = _client().build_request(
+            "POST" if post else "GET", url, headers=headers, content=post, timeout=timeout_s
+        )
+        for _ in range(_MAX_REDIRECTS):  # httpx would follow them, but reads each one's body however long it is
+            with closing(_client().send(asked, stream=True)) as response:
+                if response.next_request is None:
+                    yield _reply(shown(url), response, timeout_s)
+                    return
+                asked = response.next_request
+        raise Unavailable(f"{shown(url)} redirects without end")
+    except httpx.TimeoutException as error:
+        raise Unavailable(f"{shown(url)} stalled for {timeout_s:g} s") from error
+    except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.LocalProtocolError, UnicodeError) as error:
+        raise Absent(f"cannot ask {shown(url)}: {first_line(error)}") from error
+    except httpx.HTTPError as error:
+        raise Unavailable(f"{shown(url)}: {first_line(error)}") from error
+
+
+def read(url: str, timeout_s: float, limit: int, headers: Mapping[str, str] = {}, post: bytes | None = None) -> bytes:
+    data = bytearray()
+    with request(url, timeout_s, headers, post) as reply:
+        for piece in reply.body:
+            data += piece
+            if len(data) > limit:
+                raise Wrong(f"{shown(url)} sent over {limit} bytes")
+    return bytes(data)
+
+
+def _reply(source: str, response: "httpx.Response", timeout_s: float) -> Reply:
+    status, headers = response.status_code, response.headers
+    if status == 416:
+        raise Wrong(f"{source} has a shorter file than expected")
+    if status not in (200, 206):
+        raise (Absent if status in _ABSENT else Unavailable)(
+            f"{source} answered {status} {response.reason_phrase[:40]}"
+        )
+    if headers.get("Content-Type", "").startswith("text/html"):
+        raise Unavailable(f"{source} sent a web page, as a network does that wants a login")
+    body = _without_trickling(source, response.iter_bytes(), timeout_s)
+    if status == 200:
+        length = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
+        return Reply(0, int(length) if length.isdecimal() else None, body)
+    if not (span := re.fullmatch(r"bytes (\d{1,18})-\d+/(?:(\d{1,18})|\*)", headers.get("Content-Range", ""))):
+        raise Unavailable(f"{source} sent part of a file without saying which")
+    return Reply(int(span[1]), int(span[2]) if span[2] else None, body)
+
+
+def _without_trickling(source: str, pieces: Iterator[bytes], timeout_s: float) -> Iterator[bytes]:
+    """A byte now and then would satisfy the socket's timeout for ever."""
+    since_s, count = time.monotonic(), 0
+    for piece in pieces:
+        yield piece
+        if (count := count + len(piece)) >= _LEAST_BYTES_PER_TIMEOUT:
+            since_s, count = time.monotonic(), 0
+        elif time.monotonic() - since_s > timeout_s:
+            raise Unavailable(f"{source} stalled for {timeout_s:g} s")
