@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from modeld.cli import bench, compile, demo, feed, log, replay, run, standin
+from modeld.cli import bench, compile, demo, feed, log, models, params, replay, run, standin
 from modeld.cli.terminal import StderrHandler
 from modeld.core.errors import ModeldError
 from modeld.service.logs import logging_to
@@ -16,6 +16,8 @@ from modeld.service.logs import logging_to
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (demo.demo, run.run, feed.feed, replay.replay, log.log, compile.compile, standin.standin, bench.bench):
     app.command()(command)
+app.add_typer(models.app, name="models")
+app.add_typer(params.app, name="params")
 
 
 def _print_version(wanted: bool) -> None:

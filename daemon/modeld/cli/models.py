@@ -1,0 +1,152 @@
+import json
+import logging
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option, Typer
+
+from modeld.cli.fetching import fetch_model, watched_task
+from modeld.cli.options import Config, Device, Engine, Json, settings_from
+from modeld.core.errors import InputError, ModeldError, printable
+from modeld.settings import Settings
+
+if TYPE_CHECKING:
+    from modeld.store.catalogs import Catalog
+    from modeld.store.entry import Model
+
+app = Typer(no_args_is_help=True, rich_markup_mode=None, help="List, fetch, choose, check and remove models.")
+log = logging.getLogger(__name__)
+
+
+@app.command("list")
+def list_(
+    offline: Annotated[bool, Option("--offline", help="Do not fetch sunnypilot's catalog.")] = False,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """List the catalogs' models, and those that are stored or chosen."""
+    from modeld.service.manager.choosing import current_choice
+    from modeld.store.catalogs import Catalogs
+    from modeld.store.listing import listing
+    from modeld.store.store import Store
+
+    settings = settings_from(config)
+    catalogs = Catalogs(settings.home, settings.sources)
+    try:
+        bundles = catalogs.known_bundles() if offline else catalogs.bundles()
+    except ModeldError as error:
+        log.warning("%s", error)
+        bundles = []
+    store, choice = Store(settings.home, settings.sources), current_choice(settings, catalogs.official)
+    rows = listing(catalogs.official, bundles, store, choice)
+    if as_json:
+        print(json.dumps([asdict(row) for row in rows], indent=2))
+        return
+    table = [("ID", "INDEX", "STATE", "MB", "SHA-256", "VERSION", "TITLE")]
+    for row in rows:
+        size = f"{row.size_bytes / 1e6:.1f}" if row.size_bytes else ""
+        kind = row.version or ("" if row.purpose == "driving" else row.purpose)
+        table.append(
+            (
+                row.id,
+                "" if row.index is None else str(row.index),
+                ", ".join(row.states),
+                size,
+                row.pin or "",
+                kind,
+                row.title,
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        print(printable("  ".join(map(str.ljust, line, widths)).rstrip()))
+
+
+@app.command()
+def pull(
+    ids: Annotated[list[str], Argument(metavar="ID...", help="Catalog ids, or the refs of sunnypilot's bundles.")],
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Fetch and verify models, and print their folders. An interrupted download resumes."""
+    from modeld.store.entry import local_path
+
+    settings = settings_from(config)
+    for name in filter(local_path, ids):
+        raise InputError(f"{name} is a local model, which is used in place; pull takes an id from `modeld models list`")
+    paths = {name: str(fetch_model(name, settings)) for name in ids}
+    print(json.dumps(paths, indent=2) if as_json else "\n".join(paths.values()))
+
+
+@app.command()
+def use(
+    model: Annotated[str, Argument(metavar="M", help="A catalog id, `default`, `sample`, an ONNX file or a folder.")],
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Choose the driving model. A running daemon fetches it and swaps to it; the choice survives a restart."""
+    from modeld.store.catalogs import Catalogs
+
+    settings = settings_from(config)
+    catalogs = Catalogs(settings.home, settings.sources)
+    with watched_task() as task:
+        found = catalogs.find(model, task)
+    _switch(settings, catalogs.official, found, as_json=as_json)
+
+
+@app.command()
+def rollback(as_json: Json = False, config: Config = None) -> None:
+    """Choose the model before the current one."""
+    from modeld.service.manager.choosing import current_choice
+    from modeld.store.catalogs import read_catalog
+
+    settings = settings_from(config)
+    catalog = read_catalog(settings.catalog)
+    if not (previous := current_choice(settings, catalog).previous):
+        raise ModeldError("there is no earlier model to return to; choose one with `modeld models use`")
+    _switch(settings, catalog, previous.model, as_json=as_json)
+
+
+def _switch(settings: Settings, catalog: "Catalog", model: "Model", *, as_json: bool) -> None:
+    from modeld.service.manager.choosing import select
+    from modeld.service.manager.probe import probe
+    from modeld.store.entry import Local
+
+    if isinstance(model, Local):
+        probe(model.path)  # a mistake is better refused here than left as the choice
+    request = select(settings, catalog, model)
+    print(json.dumps({"model": model.name, "request": request}) if as_json else f"selected {model.name}")
+
+
+@app.command()
+def verify(
+    rebuild: Annotated[bool, Option("--compile", help="Also compile each, as after an upgrade of tinygrad.")] = False,
+    engine: Engine = None,
+    device: Device = None,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
+    """Check every stored model, and fetch again what is damaged."""
+    from modeld.service.manager.verifying import verify_store
+
+    settings = settings_from(config, engine=engine, device=device)
+    findings = verify_store(settings, watched_task, rebuild=rebuild)
+    lines = [printable(f"{found.id}: {found.state}{found.detail and f' ({found.detail})'}") for found in findings]
+    print(
+        json.dumps([asdict(found) for found in findings], indent=2)
+        if as_json
+        else "\n".join(lines) or "no model is stored"
+    )
+    if failed := [found.id for found in findings if found.state == "failed"]:
+        raise ModeldError(f"cannot use {', '.join(failed)}; the report says why")
+
+
+@app.command()
+def prune(as_json: Json = False, config: Config = None) -> None:
+    """Remove the stored models that are not in use, pending, or needed for a restart or a rollback."""
+    from modeld.service.manager import choosing
+    from modeld.store.catalogs import read_catalog
+
+    settings = settings_from(config)
+    pruned = choosing.prune(settings, read_catalog(settings.catalog))
+    print(json.dumps(asdict(pruned), indent=2) if as_json else printable(str(pruned)))

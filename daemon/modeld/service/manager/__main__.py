@@ -1,0 +1,95 @@
+"""The manager's process: its sockets and threads."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from typing import Any, cast
+
+from modeld.bus.params_watcher import ParamsWatcher
+from modeld.bus.sockets import Sockets
+from modeld.core.errors import ModeldError
+from modeld.engines.processes import become_child
+from modeld.service import channel
+from modeld.service.logs import logging_to
+from modeld.service.manager.announcer import SERVICE, Announcer
+from modeld.service.manager.desk import Desk
+from modeld.service.manager.manager import WATCHED, Manager
+from modeld.service.manager.protocol import Refusal, Start, ToLoop, ToManager
+from modeld.store.choice import read_choice
+from modeld.store.keys import request_of
+
+_NICENESS = 10
+_TICK_S = 1.0
+
+
+def _send(loop: socket.socket, message: ToLoop) -> None:
+    with suppress(ConnectionError):  # the listener will find it gone too
+        channel.send(loop, cast(Any, message))
+
+
+def _receive(loop: socket.socket) -> ToManager | None:
+    return cast(ToManager | None, channel.receive(loop)[0])
+
+
+def _publisher(desk: Desk, sockets: Sockets) -> Callable[[bytes], object] | None:
+    try:
+        return None if desk.settings.fork_manager else sockets.publisher(SERVICE).send
+    except ModeldError as error:
+        desk.notice(f"{error}; if that is a fork's own manager, set `fork_manager`")
+        return None
+
+
+def _serve(loop: socket.socket, start: Start, desk: Desk, sockets: Sockets) -> None:
+    manager = Manager(desk, Announcer(desk.catalog, _publisher(desk, sockets)), read_choice(desk.settings.home))
+    watcher, jobs, gone = ParamsWatcher(desk.params, WATCHED), desk.jobs, threading.Event()
+
+    def listen() -> None:
+        while message := _receive(loop):
+            jobs.post(partial(manager.heard, message))
+        jobs.post(gone.set)
+
+    def watch() -> None:
+        while True:
+            watcher.wait()
+            if changes := watcher.changes():
+                jobs.post(partial(manager.changed, changes))
+
+    manager.start(start, watcher.changes())
+    for target in (listen, watch):
+        threading.Thread(target=target, daemon=True).start()
+    tick_at_s = 0.0
+    while not gone.is_set():
+        if time.monotonic() >= tick_at_s:
+            tick_at_s = time.monotonic() + min(_TICK_S, desk.settings.check_interval)
+            manager.tick()
+        manager.settle()
+        jobs.serve(tick_at_s - time.monotonic())
+    manager.stop()
+
+
+def main() -> None:
+    parent, control = map(int, sys.argv[1:])
+    become_child("modeld.manager", parent)
+    os.nice(_NICENESS)
+    with socket.socket(fileno=control) as loop, logging_to(logging.StreamHandler()):
+        if not isinstance(start := _receive(loop), Start):
+            return
+        try:
+            desk = Desk(start.settings, partial(_send, loop))
+        except ModeldError as error:  # starting again would not mend the catalog, so it stays, saying why
+            _send(loop, Refusal(request_of(None), "the catalog", str(error)))
+            while _receive(loop):
+                pass
+            return
+        with Sockets(start.settings.endpoints) as sockets, closing(desk.jobs):
+            _serve(loop, start, desk, sockets)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""What the loop and the manager say to each other. A `request` names one selection."""
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from modeld.settings import Settings
+from modeld.store.task import Phase
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A model that is verified, has a contract and, unless it is the starting model, is compiled."""
+
+    request: str
+    name: str
+    path: Path
+    sha256s: tuple[str, ...]
+    big: bool
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What is being waited for. One with a new request supersedes any that was pending."""
+
+    request: str
+    name: str
+    phase: Phase
+    detail: str
+    fraction: float | None
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """It ends its own request only: rubbish in a key leaves what is pending alone."""
+
+    request: str
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+@dataclass(frozen=True)
+class Start:
+    settings: Settings
+    serving: Offer | None
+    """What the loop has already: a local starting model, or whatever serves when the manager is restarted."""
+    since_ns: int = field(default_factory=time.time_ns)
+    """When the daemon started, by the wall clock. A selection made since then replaces `settings.model`."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    offer: Offer
+    kind: Literal["serving", "refused", "reverted"]
+    """It took over; it failed in load or shadow; it failed in probation."""
+    reason: str
+    serving: Offer | None
+
+
+@dataclass(frozen=True)
+class Serving:
+    """The model whose output is published has changed."""
+
+    big: bool
+
+
+@dataclass(frozen=True)
+class LoadFailed:
+    """A worker could not load again a model that had been serving."""
+
+    offer: Offer
+    reason: str
+
+
+ToManager = Start | Outcome | Serving | LoadFailed
+ToLoop = Offer | Progress | Refusal | Notice

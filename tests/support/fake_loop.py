@@ -1,0 +1,68 @@
+"""The loop's end of a real manager process."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from functools import cache
+
+from modeld.models.standin import build_standin
+from modeld.service import channel
+from modeld.service.manager.protocol import Offer, Outcome
+
+TIMEOUT_S = 60
+
+
+@cache
+def tiny_model(seed):
+    return build_standin("tiny", seed=seed).SerializeToString()
+
+
+def eventually(condition):
+    """For a file, whose change sends no event."""
+    deadline_s = time.monotonic() + TIMEOUT_S
+    while not condition():
+        assert time.monotonic() < deadline_s, "it never came about"
+        time.sleep(0.01)
+
+
+class FakeLoop(contextlib.AbstractContextManager):
+    def __init__(self, start):
+        self.serving, self.heard = start.serving, []
+        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._socket.settimeout(TIMEOUT_S)
+        with theirs:
+            command = [sys.executable, "-P", "-m", "modeld.service.manager", str(os.getpid()), str(theirs.fileno())]
+            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        self.send(start)
+
+    def send(self, message):
+        channel.send(self._socket, message)
+
+    def expect(self, kind, text="", **fields):
+        """The next message that matches. No offer may be passed over on the way."""
+        while True:
+            message, _ = channel.receive(self._socket)
+            assert message is not None, "the manager is gone"
+            self.heard.append(message)
+            fits = isinstance(message, kind) and all(getattr(message, name) == fields[name] for name in fields)
+            if fits and text in str(message):
+                return message
+            assert not isinstance(message, Offer), message
+
+    def serve(self, **fields):
+        """Takes the next offer, and says that it took over."""
+        self.serving = self.expect(Offer, **fields)
+        self.send(Outcome(self.serving, "serving", "", self.serving))
+        return self.serving
+
+    def __exit__(self, kind, *_):
+        self._socket.close()
+        try:
+            assert kind or self.process.wait(TIMEOUT_S) == 0
+        finally:
+            self.process.kill()
+            self.process.wait()
+            print(*self.heard, sep="\n", file=sys.stderr)
