@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,7 +15,7 @@ from modeld.service.manager.choosing import prune, select
 from modeld.service.manager.protocol import LoadFailed, Notice, Offer, Outcome, Progress, Refusal, Serving, Start
 from modeld.store import keys
 from modeld.store.catalogs import Catalogs, read_catalog
-from modeld.store.choice import read_choice
+from modeld.store.choice import read_choice, update_choice
 from modeld.store.task import Task
 from tests.support.fake_loop import FakeLoop, eventually, tiny_model
 from tests.support.hub import Hub, flip_bit, sha256
@@ -48,6 +47,12 @@ def started(hub, serving=None, **settings):
 def use(hub, name):
     catalogs = Catalogs(hub.home, hub.settings().sources)
     return select(hub.settings(), catalogs.official, catalogs.find(str(name), Task()))
+
+
+def served_before(hub, name):
+    """Such a model starts without a child to read its contract, which saves a test seconds."""
+    request = use(hub, name)
+    update_choice(hub.home, lambda choice: choice.served(request))
 
 
 def announced(consumer, condition):
@@ -83,9 +88,11 @@ def test_the_default_is_awaited_then_replaced_and_the_choice_outlives_the_params
 
 
 def test_a_restart_comes_up_on_the_last_model_that_served_well(hub):
+    served_before(hub, "usual")
     with started(hub) as loop:
         good = loop.serve(name="usual")
-        use(hub, "other")
+    served_before(hub, "other")
+    with started(hub) as loop:
         loop.send(Outcome(loop.serve(name="other"), "reverted", "it gave NaN", good))
         loop.expect(Notice, "other are sound")
     with started(hub) as loop:
@@ -101,6 +108,7 @@ def test_a_restart_comes_up_on_the_last_model_that_served_well(hub):
 
 
 def test_a_stored_choice_that_fails_at_the_start_gives_way(hub, tmp_path):
+    served_before(hub, "usual")
     use(hub, tmp_path / "deleted.onnx")
     with started(hub) as loop:
         loop.expect(Refusal, "deleted.onnx")
@@ -132,7 +140,7 @@ def test_rubbish_is_reported_and_changes_nothing_and_a_local_start_stays_off_the
 
 def test_a_download_request_from_its_cancel_to_its_success(hub, params, bus):
     ref = hub.add_bundle("Zero", {FILE: tiny_model(2)})
-    hub.add_bundle("Broken", {FILE: b"not a model"})
+    hub.add_bundle("Broken", {FILE: b"not a model"}, display_name="\0\n\N{NO-BREAK SPACE}")
     hub.faults["first"] = ["stall"]
     with started(hub, LOCAL) as loop, Sockets(bus) as sockets:
         consumer = Consumer(sockets, ["modelManagerSP"])
@@ -174,9 +182,9 @@ def test_neither_a_hung_compiler_nor_a_stalled_download_nor_a_held_lock_delays_a
     def compilers():
         return [child for child in children(loop.process.pid) if "\0compile\0" in title(child)]
 
-    hub.always["first"] = "stall"
+    hub.faults["first"], hub.always["first"] = [None], "stall"
     with started(hub, LOCAL, download_timeout=3600) as loop:
-        loop.expect(Progress, request=use(hub, "sample"), phase="compiling")
+        loop.expect(Progress, request=use(hub, "other"), phase="compiling")
         eventually(compilers)
         os.kill(compiler := compilers()[0], signal.SIGSTOP)
         assert os.getpriority(os.PRIO_PROCESS, compiler) == 19
@@ -192,10 +200,8 @@ def test_neither_a_hung_compiler_nor_a_stalled_download_nor_a_held_lock_delays_a
 def test_a_restarted_manager_takes_up_what_was_selected_meanwhile(hub, tmp_path, params):
     (big := tmp_path / f"big_{FILE}").write_bytes(tiny_model(1))
     start = Start(hub.settings(model="sample"), LOCAL)
-    with FakeLoop(start):
-        pass
     request = use(hub, big)
-    with FakeLoop(replace(start, serving=LOCAL)) as loop:
+    with FakeLoop(start) as loop:
         offer = loop.expect(Offer, request=request, path=big, big=True)
         eventually(lambda: params.get(keys.BIG_LOADING) == b"1")
         loop.send(Outcome(offer, "serving", "", offer))
@@ -209,6 +215,7 @@ def test_a_restarted_manager_takes_up_what_was_selected_meanwhile(hub, tmp_path,
 
 
 def test_damage_is_repaired_in_the_background_or_given_up_after_one_try(hub):
+    served_before(hub, "usual")
     blob = hub.blob(tiny_model(0))
     with started(hub, check_interval=0.05) as loop:
         offer = loop.serve()

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from modeld.core.errors import InputError, printable
+from modeld.core.errors import InputError
 from modeld.store.documents import Document, parse_json, validated
 
 COMMIT = r"[0-9a-f]{40}"
@@ -17,7 +17,7 @@ _MAX_SMOOTHING_S = 5
 _FIRST_PLAN_GENERATION = 11
 """From this one on, sunnypilot steers by the plan even where a model has a curvature head."""
 
-_Text = Annotated[str, AfterValidator(lambda text: printable(text)[:_MAX_TEXT])]
+_Text = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(lambda text: text[:_MAX_TEXT])]
 _Count = Annotated[int, Field(ge=0, lt=2**32)]
 
 

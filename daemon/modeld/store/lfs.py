@@ -69,7 +69,7 @@ def _files(entry: Entry, read: _Reader) -> tuple[File, ...]:
     if merged := find("driving_supercombo"):
         return (merged,)
     if (vision := find("driving_vision")) and (policy := find("driving_on_policy") or find("driving_policy")):
-        return tuple(filter(None, (vision, policy, find("driving_off_policy"))))
+        return tuple(filter(None, (vision, find("driving_off_policy"), policy)))
     return tuple(filter(None, [find("supercombo")]))
 
 

@@ -82,7 +82,7 @@ def main() -> None:
             return
         try:
             desk = Desk(start.settings, partial(_send, loop))
-        except ModeldError as error:  # starting again would not mend the catalog, so it stays, saying why
+        except ModeldError as error:  # a restart would not mend the catalog, so it says why and stays
             _send(loop, Refusal(request_of(None), "the catalog", str(error)))
             while _receive(loop):
                 pass

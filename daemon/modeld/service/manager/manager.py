@@ -52,7 +52,7 @@ class Manager:
         candidates = self._choice.candidates(selected) or [default]
         if not any(candidate.served or candidate.request == default.request for candidate in candidates):
             candidates.append(default)
-        fresh = start.since_ns <= values[keys.ACTIVE_BUNDLE].written_ns <= time.time_ns()
+        fresh = selected and start.since_ns <= values[keys.ACTIVE_BUNDLE].written_ns <= time.time_ns()
 
         if start.serving:
             self._big = start.serving.big

@@ -33,7 +33,7 @@ class Selector:
         self._pending: _Pending | None = None
         self._served: list[Selection] = []
         """The model that serves, then the one before it, which may have to take back over."""
-        self._known = {selection.request: selection for selection in choice.history}
+        self._known = {selection.request: selection for selection in choice.history if selection.chosen}
         self._held: dict[str, ExitStack] = {}
         self.backups: list[Selection] = []
         """What to try, in order, for as long as nothing serves."""

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from modeld.core.errors import ModeldError
-from modeld.service.manager.children import compile_model
 from modeld.service.manager.choosing import current_choice
-from modeld.service.manager.preparing import stored_facts
+from modeld.service.manager.preparing import try_out
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.entry import Entry
@@ -44,11 +43,10 @@ def verify_store(
 def _verify(entry: Entry, settings: Settings, store: Store, task: Task, *, rebuild: bool) -> Finding:
     faults = store.faults(entry, task)
     try:
-        record = (None if faults else store.record(entry.key)) or store.install(entry, task)
-        if entry.purpose == "driving":
-            stored_facts(record, store, task)
-        if rebuild:
-            compile_model(store.folder(entry), settings, task)
+        if faults or not store.record(entry.key):
+            store.install(entry, task)
+        if rebuild or entry.purpose == "driving":
+            try_out(entry, settings, store, task, compiled=rebuild)
     except ModeldError as error:
         return Finding(entry.id, "failed", "; ".join([*faults, str(error)]))
     return Finding(entry.id, "repaired" if faults else "sound", "; ".join(faults))
