@@ -22,6 +22,7 @@ SERVICES: Mapping[str, Service] = MappingProxyType(
             Service("cameraOdometry", 20),
             Service("driverStateV2", 20),
             Service("modeldTiming", 20),
+            Service("modeldStatus", 1),
             Service("modeldOptics", 1),
             Service("modelManagerSP", 1),
             Service("liveCalibration", 4, "extrinsicsCalibration"),

@@ -12,6 +12,7 @@ from modeld.core.errors import InputError, ModeldError
 from modeld_msgs import Bus
 
 Socket = zmq.Socket[bytes]
+Poller = zmq.Poller
 
 MAX_SOCKET_PATH_BYTES = 107
 _MAX_RECONNECT_MS = 500
@@ -79,6 +80,10 @@ class Sockets:
                 f"cannot subscribe to {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus"
             ) from error
         return subscriber
+
+    def poller(self) -> Poller:
+        """For subscribers and plain descriptors."""
+        return Poller()
 
     def _open(self, kind: int) -> Socket:
         self._sockets.append(self._context.socket(kind))

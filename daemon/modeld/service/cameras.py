@@ -1,6 +1,7 @@
 """The loop's connection to the camera server: from packets to pairs of frames."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 
@@ -13,6 +14,7 @@ from modeld.core.pairing import Frame, Pair, Pairer
 from modeld.service.logs import repeats
 
 ROAD_STREAMS = (Stream.NARROW, Stream.WIDE)
+_REMEMBERED = 1200
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +22,24 @@ log = logging.getLogger(__name__)
 class Cameras:
     def __init__(self, sockets: Sockets, streams: Sequence[Stream] = ROAD_STREAMS) -> None:
         self._path = socket_path(sockets.bus)
-        # The wide stream is read in order, since its partner may be any of its frames.
+        # Every packet is read: any may be a partner, and one that never came has another cause than one passed over.
         self.sockets: dict[Stream, Socket] = {
-            stream: sockets.subscriber(
-                "frames", sockets.bus.stream_endpoint(stream), latest_only=stream is not Stream.WIDE
-            )
+            stream: sockets.subscriber("frames", sockets.bus.stream_endpoint(stream), latest_only=False)
             for stream in streams
         }
         self._streams: dict[Stream, tuple[StreamBuffers, list[Bytes]]] = {}
         self._pairer = Pairer(two_cameras=False)
+        self._descriptors = ExitStack()
+        self.heard: deque[int] = deque(maxlen=_REMEMBERED)
+        """The ids of the latest main frames, paired or not."""
+        self.description = ""
+        self.fault = ""
+        """What is wrong with the cameras now, if anything is known to be."""
+
+    @property
+    def streams(self) -> list[StreamBuffers]:
+        """Their descriptors stay open until the next change, for workers that start later."""
+        return [buffers for buffers, _ in self._streams.values()]
 
     def start(self, attach: Callable[[Sequence[StreamBuffers]], None]) -> None:
         """`attach` is told of each change of buffers, before any frame in them is returned."""
@@ -54,18 +65,20 @@ class Cameras:
                     log.warning("camera server at %s: %s", self._path, first_line(error), extra=repeats("camera"))
                 if not self._streams:
                     return
+                stack.close()
                 streams, mapped = [], {}
-            self._attach(streams)
+            self._descriptors.close()
+            self._descriptors = stack.pop_all()
         self._streams, self._pairer = mapped, Pairer(two_cameras=len(streams) == 2)
+        self._attach(streams)
         sizes = [f"{s.stream.name.lower()} {s.layout.width}x{s.layout.height}" for s in streams]
-        log.info("cameras: %s", ", ".join(sizes) or f"gone; waiting for a camera server at {self._path}")
+        self.description = ", ".join(sizes)
+        log.info("cameras: %s", self.description or f"gone; waiting for a camera server at {self._path}")
 
     def read(self, stream: Stream, now_ns: int) -> None:
         """Takes in the packets that are waiting."""
         while (data := receive(self.sockets[stream])) is not None:
             self._accept(stream, data, now_ns)
-            if stream is not Stream.WIDE:
-                return  # its socket keeps only one
 
     def take(self) -> Pair | None:
         return self._pairer.take()
@@ -90,6 +103,8 @@ class Cameras:
         if packet.buffer >= len(pixels):
             log.warning("ignoring a packet for buffer %d of %d", packet.buffer, len(pixels), extra=repeats("packet"))
             return
+        if stream is min(self._streams):
+            self.heard.append(packet.frame_id)
         self._pairer.add(
             Frame(stream, buffers.layout, packet.frame_id, packet.sof_ns, packet.eof_ns, packet.buffer, now_ns)
         )

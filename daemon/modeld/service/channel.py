@@ -21,6 +21,7 @@ from modeld.core.errors import ModeldError
 from modeld.core.inputs import StepInputs
 from modeld.engines.base import EngineOptions
 from modeld.models.contract import Contract
+from modeld.service.manager.protocol import ToLoop, ToManager
 from modeld.settings import Settings
 
 REQUEST = struct.Struct("=5q")
@@ -67,7 +68,7 @@ class Failed:
     error: ModeldError | OSError
 
 
-Message = Load | Ready | Map | Attach | Reset | Failed | Settings
+Message = Load | Ready | Map | Attach | Reset | Failed | Settings | ToLoop | ToManager
 
 
 def send(peer: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:

@@ -23,9 +23,10 @@ log = logging.getLogger(__name__)
 
 
 def spawn(module: str, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
-    # A group of its own, so that its compilers can be killed with it. -P keeps the current folder off its path.
+    # A group of its own, so that its compilers can be killed with it; not a session, across which niceness may not
+    # count. -P keeps the current folder off its path.
     command = [sys.executable, "-P", "-m", module, *map(str, (os.getpid(), *descriptors))]
-    return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, start_new_session=True)
+    return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0)
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:

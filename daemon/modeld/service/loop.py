@@ -38,7 +38,7 @@ def run(settings: Settings, model: Path) -> None:
     with _stop_signals() as stop, Sockets(settings.endpoints) as sockets, suppress(InterruptedError):
         # Bound first: a second daemon should fail at once, not after compiling.
         publishers = {service: sockets.publisher(service) for service in (*OUTPUT_SERVICES, TIMING_SERVICE)}
-        poller = zmq.Poller()
+        poller = sockets.poller()
         with (
             closing(Worker(Load(model, settings.behaviour, settings.engine_options), stop)) as worker,
             closing(Listener(sockets, poller, settings)) as listener,

@@ -159,7 +159,7 @@ struct Event {
     customReserved16 @142 :AnyPointer;
     modeldOptics @143 :Modeld.ModeldOptics;
     modeldTiming @144 :Modeld.ModeldTiming;
-    modeldStatus @145 :AnyPointer;  # reserved
+    modeldStatus @145 :Modeld.ModeldStatus;
     liveDelay @146 :Car.LiveDelayData;
     rawAudioData @147 :AnyPointer;
     bookmarkButton @148 :AnyPointer;

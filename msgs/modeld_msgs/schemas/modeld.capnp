@@ -1,6 +1,27 @@
 @0xd1c5a7e3904b6f28;
 # modeld's own messages. They use slots of Event that openpilot reserves for forks, so other readers skip them.
 
+enum Cause {
+  # Why a frame was late or missing.
+
+  none @0;
+  camera @1;       # its packet came late, or never
+  pairing @2;      # the other camera's frame came late, or never
+  overwritten @3;  # the camera reused its buffer while it was read
+  worker @4;       # the model was slow, had failed, or was restarting
+  publish @5;      # the loop itself was slow: preparing, decoding or sending
+  swap @6;         # a model in the shadow held up the one that serves
+}
+
+struct ByCause {
+  camera @0 :UInt32;
+  pairing @1 :UInt32;
+  overwritten @2 :UInt32;
+  worker @3 :UInt32;
+  publish @4 :UInt32;
+  swap @5 :UInt32;
+}
+
 struct ModeldTiming {
   # Where one frame's time went. Sent after the frame's other messages.
 
@@ -19,6 +40,122 @@ struct ModeldTiming {
   collect @10 :Float32;   # waking the loop
   decode @11 :Float32;    # heads, action, warnings and lane change
   publish @12 :Float32;   # writing and sending modelV2
+
+  cause @13 :Cause;        # why this frame is late or invalid; none if it is neither
+  droppedBy @14 :ByCause;  # adds up to droppedFrames
+  tenure @15 :UInt32;      # which of ModeldStatus.tenures produced it
+}
+
+struct ModeldStatus {
+  # Sent every second, and on each change.
+
+  state @0 :State;
+  healthy @1 :Bool;   # the chosen model is publishing valid outputs
+  summary @2 :Text;   # one line for people; unless healthy, it says why
+  pid @3 :UInt32;
+  uptime @4 :Float32;  # seconds
+
+  models @5 :List(Model);    # the one that serves comes first
+  swaps @6 :List(Swap);      # the latest requests, newest first
+  tenures @7 :List(Tenure);  # the latest, newest first
+  startup @8 :List(Phase);   # in order, up to the first model being ready
+
+  cameras @9 :Text;        # the streams and their sizes; empty without a camera server
+  inputs @10 :List(Input);
+
+  published @11 :UInt64;  # these four count from the daemon's start
+  dropped @12 :ByCause;
+  late @13 :ByCause;
+  failures @14 :UInt32;   # workers that crashed, hung or gave a non-finite output
+
+  lastError @15 :Text;
+  lastErrorMonoTime @16 :UInt64;
+  lastWarning @17 :Text;
+  lastWarningMonoTime @18 :UInt64;
+
+  enum State {
+    starting @0;          # the first model is being fetched, compiled or loaded
+    waitingForCamera @1;  # a model is ready, and no frames come
+    serving @2;
+    degraded @3;          # the fallback serves, or outputs are marked invalid
+    recovering @4;        # no model serves, and one is being restarted
+    noModel @5;           # none could be had; it waits for a selection
+  }
+
+  struct Model {
+    role @0 :Role;
+    serving @1 :Bool;
+    name @2 :Text;
+    request @3 :Text;
+    phase @4 :Text;  # down, starting, reading, compiling, loading, warming up, or ready
+    pid @5 :UInt32;
+
+    # Empty until it is ready.
+    sha256 @6 :Text;
+    family @7 :Text;
+    engine @8 :Text;
+    device @9 :Text;
+    toy @10 :Text;  # what it is, if it is not a trained model
+    historyFrames @11 :UInt32;
+    historyNeeded @12 :UInt32;
+
+    enum Role {
+      primary @0;
+      candidate @1;
+      previous @2;  # kept warm while the primary is on probation
+      fallback @3;
+    }
+  }
+
+  struct Swap {
+    request @0 :Text;  # as `modeld models use --json` prints it
+    name @1 :Text;
+    phase @2 :SwapPhase;
+    detail @3 :Text;       # what it waits for, or why it ended
+    progress @4 :Float32;  # 0 to 1 within the phase; negative where that is not known
+  }
+
+  enum SwapPhase {
+    fetching @0;
+    verifying @1;
+    compiling @2;
+    loading @3;
+    shadowing @4;
+    waiting @5;    # for the car to disengage
+    probation @6;
+    done @7;       # this and the later ones are final
+    refused @8;
+    reverted @9;
+    superseded @10;
+  }
+
+  struct Tenure {
+    # A run of frames from one model.
+
+    number @0 :UInt32;
+    name @1 :Text;
+    sha256 @2 :Text;
+    firstFrameId @3 :UInt32;
+    lastFrameId @4 :UInt32;
+    frames @5 :UInt64;
+  }
+
+  struct Phase {
+    name @0 :Text;
+    seconds @1 :Float32;
+  }
+
+  struct Input {
+    service @0 :Text;
+    state @1 :InputState;
+    age @2 :Float32;  # seconds since it was last heard
+  }
+
+  enum InputState {
+    missing @0;  # never heard
+    stale @1;
+    fresh @2;
+  }
 }
 
 struct ModeldOptics {
