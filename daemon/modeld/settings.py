@@ -1,6 +1,7 @@
 """Settings: flags over `MODELD_*` variables over a TOML file over the defaults."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,11 +9,12 @@ import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from modeld.bus.params import default_root
-from modeld.core.behaviour import Behaviour, overridden, parse_overrides
+from modeld.core.behaviour import STEP_S, Behaviour, overridden, parse_overrides
 from modeld.core.errors import InputError, did_you_mean
 from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, World
 from modeld.core.nv12 import Nv12, Size, parse_size
 from modeld.core.optics import Optics
+from modeld.core.roster import Rules
 from modeld.engines.base import DEFAULT_CAMERAS, EngineName, EngineOptions
 from modeld.models.files import read_toml, user_path
 from modeld.store.sources import Sources
@@ -72,6 +74,7 @@ def _addresses(value: Any) -> Any:
 
 _Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses)]
 _Folder = Annotated[Path, AfterValidator(lambda path: user_path(path).absolute())]
+_Engine = Annotated[EngineName, BeforeValidator(lambda name: str(name).lower())]
 _Angle = Annotated[float, Field(ge=-1.5, le=1.5)]
 _Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -87,7 +90,17 @@ class Settings(BaseModel):
     driver_model: str | None = None
     raw_predictions: bool = False
 
-    engine: Annotated[EngineName, BeforeValidator(lambda name: str(name).lower())] = "auto"
+    manager: bool = True
+    swap_while_engaged: bool = False
+    probation: float = Field(10.0, ge=0, le=3600)
+    fallback: str | None = None
+    fallback_engine: _Engine | None = None
+    fallback_device: str | None = None
+    step_deadline: float = Field(Rules.step_deadline_s, ge=0.001, le=3600)
+    load_deadline: float = Field(Rules.load_deadline_s, ge=1, le=3600)
+    latency_budget: float = Field(STEP_S, gt=0, le=3600)
+
+    engine: _Engine = "auto"
     device: str = "auto"
     warp_device: str | None = None
     zero_copy: bool = True
@@ -130,6 +143,26 @@ class Settings(BaseModel):
     def engine_options(self) -> EngineOptions:
         devices = self.device, self.zero_copy, self.warp_device
         return EngineOptions(self.home, self.engine, *devices, self.cameras, self.max_error)
+
+    @property
+    def fallback_options(self) -> EngineOptions:
+        """Given a device of its own, it takes nothing over that might not suit that device."""
+        options = self.engine_options
+        if self.fallback_device or self.fallback_engine:
+            engine, device = self.fallback_engine or "auto", self.fallback_device or "auto"
+            return replace(options, engine=engine, device=device, warp_device=None)
+        return options
+
+    @property
+    def engine_variables(self) -> dict[str, str]:
+        """The environment in which another modeld builds and runs a model as this one would."""
+        keys = "engine", "device", "warp_device", "zero_copy", "max_error", "behaviour", "home"
+        values = {key: getattr(self, key) for key in keys} | {"cameras": ",".join(f"{w}x{h}" for w, h in self.cameras)}
+        return {f"MODELD_{key.upper()}": str(value) for key, value in values.items() if value is not None}
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.step_deadline, self.load_deadline, round(self.probation / STEP_S), self.swap_while_engaged)
 
     @property
     def world(self) -> World:

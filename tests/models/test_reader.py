@@ -38,7 +38,7 @@ def test_a_stateful_model_keeps_its_own(standin):
 def test_a_stateful_models_queues_are_recognised(standin):
     contract = read_contract(standin())
     assert [spec.queue.axis for spec in contract.inputs if spec.queue] == [1, 0, 0]
-    assert contract.history_steps == 100
+    assert contract.history_steps == 100 + 5  # and the frames behind the oldest features
 
 
 @by_name(golden("history")["cases"])

@@ -152,7 +152,7 @@ def test_the_flag_counts_over_the_sidecar_and_a_version_starts_afresh(split):
     assert behaviour() == "2026-01,frame_skip=2"
     assert behaviour("finishing-state=False") == "2026-01,frame_skip=2,finishing_state=false"
     assert behaviour("0.9") == "0.9"
-    assert read_contract(split).history_steps == 49
+    assert read_contract(split).history_steps == 50
     (split / "driving_policy.behaviour.toml").write_text("version = 0.9\nlateral_smoothing = 1")
     assert behaviour() == "0.9,lateral_smoothing=1.0"
 

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
-from modeld.bus.outputs import STAGES
 from modeld.bus.visionipc import PACKET
+from modeld.core.causes import STAGES
 from modeld.core.geometry import Stream
 from modeld.core.inputs import World
 from modeld.core.nv12 import Nv12
@@ -21,7 +21,7 @@ from modeld.core.pipeline import Pipeline
 from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract
 from modeld_msgs import SERVICES, Bus, schema
-from tests.support.processes import children, cpu_seconds, title
+from tests.support.processes import child_named, children, cpu_seconds, title
 from tests.support.stage import BOTH, SMALL, Camera, Car, Consumer, Handshaking
 
 LEVEL = ("--calibration", "0,0,0")
@@ -90,7 +90,7 @@ def test_the_gpu_reads_the_cameras_own_memory(start, bus, standin):
 
 def test_it_starts_before_the_camera_and_follows_its_restarts(start, bus, standin):
     daemon, consumer = start(*LEVEL)
-    daemon.expect("waiting for a camera server")
+    assert "waiting for a camera server" in daemon.log
     for layouts in (BOTH, {Stream.NARROW: Nv12.packed(640, 480)}):
         with Camera(bus, layouts) as camera:
             plans = [event.modelV2.position.x for event in serve(camera.await_daemon(), consumer, range(1, 7))]
@@ -141,7 +141,7 @@ def test_the_newest_frame_wins(start, bus):
     daemon, consumer = start(*LEVEL)
     with Camera(bus, buffers=64) as camera:
         serve(camera.await_daemon(), consumer, [1])
-        os.kill(worker := children(daemon.pid)[0], signal.SIGSTOP)
+        os.kill(worker := child_named(daemon.pid, "modeld.worker"), signal.SIGSTOP)
         for frame_id in range(2, 51):
             camera.send(frame_id)
         os.kill(worker, signal.SIGCONT)
@@ -171,12 +171,12 @@ def test_a_non_finite_output_is_not_published(start, bus, standin, tmp_path):
     daemon, consumer = start(*LEVEL, model=tmp_path / "nan.onnx")
     with Camera(bus) as camera:
         camera.await_daemon().send(1)
-        daemon.expect("frame 1 gave a non-finite output").stop()
+        daemon.expect("failed: it gave a non-finite output").stop()
     assert not consumer.subscribers["modelV2"].poll(0)
 
 
 def test_it_idles_at_no_cost_under_its_own_names(start, bus):
-    daemon, consumer = start(*LEVEL)
+    daemon, consumer = start(*LEVEL, MODELD_MANAGER=False)
     pids = [daemon.pid, *children(daemon.pid)]
     assert [title(pid) for pid in pids] == ["modeld", "modeld.worker"]
     with Camera(bus) as camera:
@@ -196,13 +196,13 @@ def test_sigterm_leaves_nothing_behind(modeld, standin, bus, tmp_path, moment):
                 "run", "--model", standin("small"), "--engine", "tinygrad", MODELD_HOME=tmp_path
             ).expect("compiling")
         else:
-            daemon = modeld.start("run", "--model", standin(), "--device", "cpu").expect("cameras: ")
-        (worker,) = children(daemon.pid)
+            daemon = modeld.start("run", "--model", standin(), "--device", "cpu").expect("ready: ")
+        started, worker = children(daemon.pid), child_named(daemon.pid, "modeld.worker")
         if moment == "with a frozen worker":
             os.kill(worker, signal.SIGSTOP)
         camera.await_daemon().send(1)
         assert daemon.stop().log.endswith("stopped\n")
-    assert not Path(f"/proc/{worker}").exists()
+    assert not any(Path(f"/proc/{pid}").exists() for pid in started)
     assert set(Path("/dev/shm").iterdir()) <= shared_memory
     assert [path.name for path in Path(bus.folder).iterdir()] == []
 
@@ -213,12 +213,6 @@ def test_the_worker_does_not_outlive_a_killed_loop(modeld, standin, tmp_path, mo
     daemon.popen.kill()
     daemon.wait(-signal.SIGKILL)  # which also waits for every process that shares its log
     assert "compiled and" not in daemon.log
-
-
-def test_a_dead_worker_is_reported(start):
-    daemon, _ = start()
-    os.kill(children(daemon.pid)[0], signal.SIGKILL)
-    assert "worker was killed by SIGKILL" in daemon.wait(1).errors[0]
 
 
 def test_a_second_daemon_does_not_displace_the_first(start, modeld, standin, bus):

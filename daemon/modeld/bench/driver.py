@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from modeld.bus.camera_server import CameraServer
-from modeld.bus.outputs import STAGES, TIMING_SERVICE
+from modeld.bus.outputs import TIMING_SERVICE
 from modeld.bus.sockets import Socket, Sockets
 from modeld.core.behaviour import STEP_NS
+from modeld.core.causes import STAGES
 from modeld.core.errors import ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12

@@ -83,7 +83,7 @@ _READERS: dict[str, Callable[[Any], Fields]] = {
     "deviceState": _device,
     "roadCameraState": _camera_state,
     "carState": _car_state,
-    "carControl": lambda message: {"lateral_active": message.latActive},
+    "carControl": lambda message: {"lateral_active": message.latActive, "longitudinal_active": message.longActive},
     "liveDelay": lambda message: {"lateral_delay_s": _finite(message.lateralDelay, "lateralDelay")},
     "driverMonitoringState": lambda message: {"right_hand_drive": message.isRHD},
     "carParams": _car_params,

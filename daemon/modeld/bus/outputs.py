@@ -1,5 +1,6 @@
 """The messages that a step publishes."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Self
@@ -7,12 +8,12 @@ from typing import Any, Self
 import numpy as np
 
 from modeld.bus.template import Given, Raw, Template
+from modeld.core.causes import CAUSES, STAGES, Account, Cause
 from modeld.core.decode import T_IDXS, X_IDXS, Prediction
 from modeld.core.pipeline import Pipeline, Result
 from modeld.models.contract import Contract
 
 TIMING_SERVICE = "modeldTiming"
-STAGES = ("pair", "prepare", "dispatch", "inference", "collect", "decode", "publish")
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _DISENGAGE_FIELDS = (
@@ -160,7 +161,8 @@ class Messages:
         self._driving = _template("drivingModelData", _driving_model_data(positions) | {"big": big})
         self._odometry = _template("cameraOdometry", _camera_odometry(positions))
         counts = _given("frameId", "droppedFrames", "timestampEof", "receivedMonoTime", "sentMonoTime")
-        self._timing = _template(TIMING_SERVICE, counts | _given("latency", *STAGES))
+        gap = {"droppedBy": {name: Given(f"by {name}") for name in CAUSES}}
+        self._timing = _template(TIMING_SERVICE, counts | _given("latency", *STAGES, "cause", "tenure") | gap)
 
     @classmethod
     def of(cls, contract: Contract, pipeline: Pipeline, *, with_raw: bool) -> Self:
@@ -175,18 +177,27 @@ class Messages:
         given["valid"] = result.valid and not result.after_gap  # motion across a gap is not one frame's motion
         yield "cameraOdometry", self._odometry.fill(vector, given)
 
-    def timing(self, result: Result, now_ns: int, marks_ns: Sequence[int]) -> bytearray:
-        """`marks_ns` holds the start of the first stage, then the end of each."""
+    def timing(
+        self, result: Result, now_ns: int, marks_ns: Sequence[int], account: Account | None = None, tenure: int = 1
+    ) -> bytearray:
+        """`marks_ns` holds the start of the first stage, then the end of each.
+
+        Without an account, as in a replay, nothing is late and only the camera leaves frames out.
+        """
         main = result.pair.main
+        cause, dropped = account or Account(Cause.NONE, Counter({Cause.CAMERA: result.dropped}))
         given: dict[str, float] = {
             "logMonoTime": now_ns,
             "valid": True,
             "frameId": main.frame_id,
-            "droppedFrames": result.dropped,
+            "droppedFrames": dropped.total(),
+            "cause": cause,
+            "tenure": tenure,
             "timestampEof": main.eof_ns,
             "receivedMonoTime": marks_ns[0],
             "sentMonoTime": marks_ns[-1],
             "latency": (marks_ns[-1] - marks_ns[0]) / 1e9,
         }
         given |= {stage: (end - start) / 1e9 for stage, (start, end) in zip(STAGES, pairwise(marks_ns), strict=True)}
+        given |= {f"by {name}": dropped[each] for name, each in CAUSES.items()}
         return self._timing.fill(result.prediction.flat, given)

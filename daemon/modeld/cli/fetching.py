@@ -7,6 +7,8 @@ from pathlib import Path
 
 from modeld.cli.terminal import progress_bar
 from modeld.settings import Settings
+from modeld.store.entry import local_path
+from modeld.store.fetch import fetched
 from modeld.store.task import Step, Task
 
 _PATIENCE = 5
@@ -39,17 +41,7 @@ def watched_task() -> Iterator[Task]:
 
 def fetch_model(name: str, settings: Settings) -> Path:
     """The path that `M` means. A catalog's model is verified first, and fetched if need be."""
-    from modeld.store.entry import local_path
-
     if path := local_path(name):
         return path
-
-    from modeld.store.catalogs import Catalogs
-    from modeld.store.store import Store
-
-    store = Store(settings.home, settings.sources)
     with watched_task() as task:
-        entry = Catalogs(settings.home, settings.sources).entry(name, task)
-        _in_use.enter_context(store.hold(entry))
-        store.install(entry, task)
-    return store.folder(entry)
+        return _in_use.enter_context(fetched(name, settings.home, settings.sources, task))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from modeld.cli.fetching import fetch_model, watched_task
-from modeld.cli.options import Config, Device, Engine, Json, settings_from
+from modeld.cli.options import BusAddress, Config, Device, Engine, Json, settings_from
 from modeld.core.errors import InputError, ModeldError, printable
 from modeld.settings import Settings
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="List, fetch, choose, check and remove models.")
 log = logging.getLogger(__name__)
+
+_Wait = Annotated[bool, Option("--wait", help="Follow the daemon's swap, and exit with 1 unless the model stays.")]
 
 
 @app.command("list")
@@ -81,33 +83,36 @@ def pull(
 @app.command()
 def use(
     model: Annotated[str, Argument(metavar="M", help="A catalog id, `default`, `sample`, an ONNX file or a folder.")],
+    wait: _Wait = False,
+    bus: BusAddress = None,
     as_json: Json = False,
     config: Config = None,
 ) -> None:
     """Choose the driving model. A running daemon fetches it and swaps to it; the choice survives a restart."""
     from modeld.store.catalogs import Catalogs
 
-    settings = settings_from(config)
+    settings = settings_from(config, bus=bus)
     catalogs = Catalogs(settings.home, settings.sources)
     with watched_task() as task:
         found = catalogs.find(model, task)
-    _switch(settings, catalogs.official, found, as_json=as_json)
+    _switch(settings, catalogs.official, found, wait=wait, as_json=as_json)
 
 
 @app.command()
-def rollback(as_json: Json = False, config: Config = None) -> None:
+def rollback(wait: _Wait = False, bus: BusAddress = None, as_json: Json = False, config: Config = None) -> None:
     """Choose the model before the current one."""
     from modeld.service.manager.choosing import current_choice
     from modeld.store.catalogs import read_catalog
 
-    settings = settings_from(config)
+    settings = settings_from(config, bus=bus)
     catalog = read_catalog(settings.catalog)
     if not (previous := current_choice(settings, catalog).previous):
         raise ModeldError("there is no earlier model to return to; choose one with `modeld models use`")
-    _switch(settings, catalog, previous.model, as_json=as_json)
+    _switch(settings, catalog, previous.model, wait=wait, as_json=as_json)
 
 
-def _switch(settings: Settings, catalog: "Catalog", model: "Model", *, as_json: bool) -> None:
+def _switch(settings: Settings, catalog: "Catalog", model: "Model", *, wait: bool, as_json: bool) -> None:
+    from modeld.cli.following import follow
     from modeld.service.manager.choosing import select
     from modeld.service.manager.probe import probe
     from modeld.store.entry import Local
@@ -115,7 +120,16 @@ def _switch(settings: Settings, catalog: "Catalog", model: "Model", *, as_json: 
     if isinstance(model, Local):
         probe(model.path)  # a mistake is better refused here than left as the choice
     request = select(settings, catalog, model)
-    print(json.dumps({"model": model.name, "request": request}) if as_json else f"selected {model.name}")
+    if not wait:
+        print(json.dumps({"model": model.name, "request": request}) if as_json else f"selected {model.name}")
+        return
+    swap = follow(settings, request)
+    if as_json:
+        print(json.dumps({"model": model.name, "request": request, "outcome": swap.phase, "detail": swap.detail}))
+    if swap.phase not in ("done", "probation"):
+        raise ModeldError(f"{model.name} was {swap.phase}: {swap.detail}")
+    if not as_json:
+        print(f"{model.name} is serving" + ("" if swap.phase == "done" else "; its probation runs once frames come"))
 
 
 @app.command()

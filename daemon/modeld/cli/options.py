@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from modeld.cli.fetching import fetch_model
 from modeld.core.errors import InputError
 from modeld.models.contract import Contract
-from modeld.models.files import SAMPLE, user_path
 from modeld.settings import Settings, load_settings
 
-MODEL_HELP = "An ONNX file, a folder that holds one model, or `sample`, a teaching model."
+MODEL_HELP = "An ONNX file, a folder that holds one model, a catalog id, or `sample`, a teaching model."
 
 Config = Annotated[Path | None, Option(envvar="MODELD_CONFIG", metavar="FILE", help="A TOML file of settings.")]
 Model = Annotated[str | None, Option(metavar="M", help=MODEL_HELP)]
@@ -50,18 +50,16 @@ def settings_from(config: Path | None, **flags: Any) -> Settings:
 
 def model_path(settings: Settings) -> Path:
     if not settings.model:
-        raise InputError("no model is chosen; pass --model with an ONNX file, or `sample` to try things out")
-    return _path(settings.model)
+        raise InputError(
+            "no model is chosen; pass --model with an ONNX file, a catalog id, or `sample` to try things out"
+        )
+    return fetch_model(settings.model, settings)
 
 
 def contract_of(names: Sequence[str], settings: Settings) -> Contract:
     from modeld.models.reader import read_contract
 
-    return read_contract(*map(_path, names), behaviour=settings.behaviour)
-
-
-def _path(name: str) -> Path:
-    return SAMPLE if name == "sample" else user_path(name)
+    return read_contract(*(fetch_model(name, settings) for name in names), behaviour=settings.behaviour)
 
 
 def parse_frames(text: str | None) -> range:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from modeld.cli import options
+from modeld.cli.fetching import fetch_model
 from modeld.cli.terminal import progress_bar
 from modeld.core.behaviour import STEP_S
 from modeld.core.errors import InputError, printable
@@ -39,7 +40,6 @@ def replay(
 ) -> None:
     """Run a model over recordings or videos as fast as it goes, and write its messages as openpilot logs."""
     from modeld.engines.factory import open_engine
-    from modeld.models.files import user_path
     from modeld.models.reader import read_contract
     from modeld.replay.drives import for_each
     from modeld.replay.job import Job, caption_of, check_job
@@ -73,7 +73,7 @@ def replay(
         if model or not (recorded or (driver_model and not settings.model)):
             driving = read_contract(options.model_path(settings), behaviour=settings.behaviour, driver=False)
         if settings.driver_model:
-            monitoring = read_contract(user_path(settings.driver_model), driver=True)
+            monitoring = read_contract(fetch_model(settings.driver_model, settings), driver=True)
         road, cabin = (
             Model(contract, stack.enter_context(closing(open_engine(contract, settings.engine_options))))
             if contract

@@ -9,6 +9,11 @@ def run(
     model: options.Model = None,
     behaviour: options.Behaviour = None,
     driver_model: options.DriverModel = None,
+    fallback: Annotated[
+        str | None, Option(metavar="M", help="A model that is kept warm in case the first fails.")
+    ] = None,
+    fallback_engine: Annotated[str | None, Option(metavar="NAME", help="The fallback's own engine.")] = None,
+    fallback_device: Annotated[str | None, Option(metavar="NAME", help="The fallback's own device.")] = None,
     engine: options.Engine = None,
     device: options.Device = None,
     warp_device: options.WarpDevice = None,
@@ -35,6 +40,9 @@ def run(
         model=model,
         behaviour=behaviour,
         driver_model=driver_model,
+        fallback=fallback,
+        fallback_engine=fallback_engine,
+        fallback_device=fallback_device,
         engine=engine,
         device=device,
         warp_device=warp_device,
@@ -48,4 +56,4 @@ def run(
         raw_predictions=raw_predictions,
     )
     setproctitle("modeld")
-    loop.run(settings, options.model_path(settings))
+    loop.run(settings)

@@ -43,6 +43,7 @@ class World:
     steering_pressed: bool = False
     steering_torque: float = 0.0
     lateral_active: bool = False
+    longitudinal_active: bool = False
 
 
 class StepInputs:

@@ -47,6 +47,10 @@ class LaneChange:
             return Desire.NONE
         return Desire.LANE_CHANGE_LEFT if self.direction is Direction.LEFT else Desire.LANE_CHANGE_RIGHT
 
+    def inherit(self, other: "LaneChange") -> None:
+        self.state, self.direction, self._was_signalling = other.state, other.direction, other._was_signalling
+        self._steps_in_state, self._steps_changing = other._steps_in_state, other._steps_changing
+
     def update(self, world: World, lane_change_prob: float) -> None:
         signal = world.left_blinker != world.right_blinker
         self._steps_in_state += 1

@@ -1,5 +1,6 @@
 """Everything of a step but the network: `prepare` its inputs, run it elsewhere, `conclude` from its output."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -65,11 +66,23 @@ class Pipeline:
         if self._pair:
             self._aim.update(self._inputs.warps, self._pair, world)
 
-    def prepare(self, pair: Pair, world: World) -> StepInputs:
+    @property
+    def desire(self) -> Desire:
+        return self._lane_change.desire
+
+    def inherit(self, other: "Pipeline") -> None:
+        """Carries on where another model's pipeline left off. The other may go on in the shadow, so they trade."""
+        self._action, self._drops, self._skipped = other._action, copy.copy(other._drops), other._skipped
+        self._hard_brake, other._hard_brake = other._hard_brake, self._hard_brake
+        self._confidence, other._confidence = other._confidence, self._confidence
+        self._lane_change.inherit(other._lane_change)
+
+    def prepare(self, pair: Pair, world: World, desire: Desire | None = None) -> StepInputs:
+        """A model in the shadow is given the `desire` of the one that serves."""
         self._pair = pair
         self._aim.count_step()
         self.aim(world)
-        inputs, behaviour, desire = self._inputs, self._behaviour, self._lane_change.desire
+        inputs, behaviour, desire = self._inputs, self._behaviour, self.desire if desire is None else desire
         inputs.desire.fill(0)
         if desire not in (Desire.NONE, self._desire):  # the network wants a pulse, not a level
             inputs.desire[desire] = 1
@@ -100,6 +113,8 @@ class Pipeline:
         if not np.isfinite(raw).all():
             return None
         prediction, frame_id = self.decoder(raw), pair.main.frame_id
+        if not np.isfinite(prediction.flat).all():  # a huge output can overflow in decoding
+            return None
         self._action = next_action(prediction, world, self._behaviour, self._action)
         self._lane_change.update(world, sum(prediction.desire_state[3:5].tolist()))
         if prediction.planner.size:

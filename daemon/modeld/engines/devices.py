@@ -30,16 +30,22 @@ class Target(NamedTuple):
         return f"{self.device.partition(':')[0]}-{architecture}"
 
 
-def choose_target(options: EngineOptions) -> Target:
+def check_device(options: EngineOptions) -> str:
+    """The device's name, as far as it can be judged without looking for hardware."""
     device = options.device.upper().removesuffix(":0")
     kind, _, ordinal = device.partition(":")
     if not kind.isalpha() or (ordinal and not ordinal.isdecimal()):
         raise InputError(f"{options.device!r} is not a device; write auto, cpu, cuda, cuda:1 or another of tinygrad's")
     if kind in _NOT_PROCESSORS or (ordinal and kind in ("AUTO", "CPU")):
         raise InputError(f"{options.device} is not a device that can run a model; write auto, cpu or cuda")
+    if options.engine == "onnxruntime" and device not in ("AUTO", "CPU"):
+        raise InputError(f"the onnxruntime engine runs only on the CPU; use --engine tinygrad for {options.device}")
+    return device
+
+
+def choose_target(options: EngineOptions) -> Target:
+    device = check_device(options)
     if options.engine == "onnxruntime":
-        if device not in ("AUTO", "CPU"):
-            raise InputError(f"the onnxruntime engine runs only on the CPU; use --engine tinygrad for {options.device}")
         return Target("onnxruntime", "CPU")
     if device == "AUTO":
         device = _first_gpu() or "CPU"

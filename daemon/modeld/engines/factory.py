@@ -1,11 +1,13 @@
 """Opens an engine. Each is imported only when it is chosen, because its libraries are slow to load."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 from modeld.core.trial import trial_steps
 from modeld.core.warp import View
 from modeld.engines.apart import WarpedApart, open_warp
+from modeld.engines.artifacts.cache import Building
 from modeld.engines.artifacts.compiler import Compiler
 from modeld.engines.base import Engine, EngineOptions
 from modeld.engines.devices import Target, choose_target
@@ -14,23 +16,23 @@ from modeld.models.contract import Contract
 _WARM_UP_STEPS, _WARM_UP_SIZE = 3, (64, 40)
 
 
-def open_engine(contract: Contract, options: EngineOptions) -> Engine:
-    """Compiles the model first, unless the cache has it."""
+def open_engine(contract: Contract, options: EngineOptions, building: Building = nullcontext) -> Engine:
+    """Compiles the model first, within `building`, unless the cache has it."""
     target = choose_target(options)
     apart = choose_target(replace(options, engine="auto", device=options.warp_device or target.device))
     if apart.device == target.device:
-        return _open(contract, target, options)
+        return _open(contract, target, options, building)
     warps = [open_warp(contract.view, apart, options.home) for _ in range(contract.view.shape[0])]
-    return WarpedApart(_open(contract, target, options), warps, apart.device)
+    return WarpedApart(_open(contract, target, options, building), warps, apart.device)
 
 
-def _open(contract: Contract, target: Target, options: EngineOptions) -> Engine:
+def _open(contract: Contract, target: Target, options: EngineOptions, building: Building) -> Engine:
     if target.engine == "onnxruntime":
         from modeld.engines.ort import OrtEngine
 
         return OrtEngine(contract)
     compiler = Compiler(contract, target, options)
-    with compiler.artifact().file as file:
+    with compiler.artifact(building=building).file as file:
         return compiler.load(file)
 
 

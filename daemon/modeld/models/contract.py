@@ -72,6 +72,8 @@ IMAGE_SIGNALS = {
 }
 """The signals that the warp supplies, and which of its cameras."""
 
+_FED_BACK = (Signal.FEATURES, Signal.CURVATURE, Signal.STATE)
+
 HOST_SIGNALS = {
     Signal.DESIRE: StepInputs.DESIRE,
     Signal.TRAFFIC_CONVENTION: StepInputs.TRAFFIC_CONVENTION,
@@ -224,7 +226,11 @@ class Contract:
     def history_steps(self) -> int:
         """After so many steps, nothing is left of the empty history."""
         opaque = any(spec.signal is Signal.STATE and not spec.queue for spec in self.inputs)
-        return max(_UNKNOWN_DEPTH if opaque else 0, *(spec.depth for spec in self.inputs))
+        images = [spec for spec in self.inputs if spec.signal in IMAGE_SIGNALS or spec.dtype == "uint8"]
+        # What the network itself put into the history was computed from images that had a history of their own.
+        lag = max((spec.depth for spec in images), default=0)
+        own = [spec.depth + lag for spec in self.inputs if spec.signal in _FED_BACK and spec not in images]
+        return max(_UNKNOWN_DEPTH if opaque else 0, *own, *(spec.depth for spec in self.inputs))
 
     @property
     def kept_when_skipping(self) -> list[Signal]:

@@ -17,12 +17,15 @@ import numpy as np
 
 from modeld.bus.visionipc import MAX_BUFFERS, StreamBuffers
 from modeld.core.arrays import Floats
+from modeld.core.crew import Loading
 from modeld.core.errors import ModeldError
 from modeld.core.inputs import StepInputs
 from modeld.engines.base import EngineOptions
+from modeld.engines.devices import Target
 from modeld.models.contract import Contract
 from modeld.service.manager.protocol import ToLoop, ToManager
 from modeld.settings import Settings
+from modeld.store.sources import Sources
 
 REQUEST = struct.Struct("=5q")
 """The stream and buffer of the main frame, then of the extra frame, and whether to skip the network."""
@@ -35,8 +38,12 @@ _MAX_MESSAGE_BYTES = 1 << 17
 @dataclass(frozen=True)
 class Load:
     model: Path
+    """Or a catalog's id."""
+    sha256s: tuple[str, ...]
+    """What its files must hash to, if that is known."""
     behaviour: str
     options: EngineOptions
+    sources: Sources
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,7 @@ class Ready:
     """Comes with the descriptor of the mailbox."""
 
     contract: Contract
+    target: Target
     description: str
     step_s: float
 
@@ -56,19 +64,17 @@ class Map:
 
 
 class Attach:
-    """The streams sent since the last one replace all before them. The worker answers with the same."""
-
-
-class Reset:
-    """Empties the history. The worker answers with the same."""
+    """The streams sent since the last one replace all before, and the history is emptied. It ends as a step does."""
 
 
 @dataclass(frozen=True)
 class Failed:
     error: ModeldError | OSError
+    for_good: bool
+    """Whether the model is at fault, and not the device."""
 
 
-Message = Load | Ready | Map | Attach | Reset | Failed | Settings | ToLoop | ToManager
+Message = Load | Loading | Ready | Map | Attach | Failed | Settings | ToLoop | ToManager
 
 
 def send(peer: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:

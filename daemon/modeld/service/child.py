@@ -30,7 +30,7 @@ def spawn(module: str, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:
-    """None of them has anything to save, and killing works whatever state one is in."""
+    """It works whatever state the process is in."""
     if process.returncode is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -87,10 +87,12 @@ class Child:
         elif now_s >= self._restart_s:
             self._start()
 
-    def close(self) -> None:
+    def close(self, grace_s: float = 0) -> None:
+        self._control.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_s)
         kill(self._process)
         self._process.wait()
-        self._control.close()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -20,13 +20,14 @@ from modeld.core.turns import wait_ns
 from modeld.engines.base import Engine
 from modeld.engines.factory import open_engine, warm_up
 from modeld.models.contract import Contract
-from modeld.models.files import user_path
 from modeld.models.reader import read_contract
 from modeld.service import channel
 from modeld.service.cameras import Cameras
 from modeld.service.child import as_child
 from modeld.service.logs import repeats
 from modeld.settings import Settings
+from modeld.store.fetch import fetched
+from modeld.store.task import Task
 from modeld_msgs import MessageError, decode
 
 _NICENESS = 10
@@ -89,8 +90,9 @@ def main() -> None:
         os.nice(_NICENESS)
         if not isinstance(settings := channel.receive(loop)[0], Settings):
             return
-        contract = read_contract(user_path(settings.driver_model or ""), driver=True)
-        with Sockets(settings.endpoints) as sockets:
+        files = fetched(settings.driver_model or "", settings.home, settings.sources, Task(patience=1))
+        with files as path, Sockets(settings.endpoints) as sockets:
+            contract = read_contract(path, driver=True)
             publisher = sockets.publisher(DRIVER_SERVICE)
             with closing(open_engine(contract, settings.engine_options)) as engine:
                 monitor = _Monitor(settings, contract, engine, sockets, publisher)

@@ -6,6 +6,8 @@ are read once per frame, while the worker is busy.
 
 import logging
 import threading
+import time
+from collections.abc import Iterator
 
 import zmq
 
@@ -16,10 +18,12 @@ from modeld.bus.tuning import TUNING_KEYS, apply_tuning
 from modeld.core.errors import InputError, first_line
 from modeld.service.logs import repeats
 from modeld.settings import Settings
-from modeld_msgs import MessageError
+from modeld_msgs import SERVICES, MessageError
 
 _PER_FRAME = ("carState", "carControl", "roadCameraState")
+_OCCASIONAL = ("carParams", "modeldOptics")
 _PARAMS_INTERVAL_S = 1.0
+_STALE_AFTER_MESSAGES, _SOONEST_STALE_S = 10, 1.0
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +32,7 @@ class Listener:
     def __init__(self, sockets: Sockets, poller: zmq.Poller, settings: Settings) -> None:
         self.world = settings.world
         self._poller = poller
+        self._heard_ns: dict[str, int] = {}
         ignored = ("liveCalibration",) if settings.calibration or settings.calibrate else ()
         self._services = {sockets.subscriber(name): name for name in INPUT_SERVICES if name not in ignored}
         self._per_frame = [subscriber for subscriber, name in self._services.items() if name in _PER_FRAME]
@@ -57,14 +62,31 @@ class Listener:
         for subscriber in self._per_frame:
             self._read(subscriber)
 
+    def engaged(self, now_ns: int) -> bool:
+        """A car that has gone quiet may be doing anything."""
+        world = self.world
+        return world.lateral_active or world.longitudinal_active or self._freshness("carControl", now_ns)[0] == "stale"
+
+    def freshness(self, now_ns: int) -> Iterator[tuple[str, str, float]]:
+        """Each regular service, whether it is missing, stale or fresh, and the seconds since it was heard."""
+        return ((name, *self._freshness(name, now_ns)) for name in self._services.values() if name not in _OCCASIONAL)
+
     def close(self) -> None:
         self._closed.set()
+
+    def _freshness(self, service: str, now_ns: int) -> tuple[str, float]:
+        if service not in self._heard_ns:
+            return "missing", 0.0
+        age_s = max(now_ns - self._heard_ns[service], 0) / 1e9
+        stale = age_s > max(_STALE_AFTER_MESSAGES / SERVICES[service].rate_hz, _SOONEST_STALE_S)
+        return "stale" if stale else "fresh", age_s
 
     def _read(self, subscriber: Socket) -> None:
         if (data := receive(subscriber)) is not None:
             service = self._services[subscriber]
             try:
                 apply_event(self.world, service, data)
+                self._heard_ns[service] = time.monotonic_ns()
             except MessageError as error:
                 log.warning("ignoring a %s message: %s", service, error, extra=repeats(service))
 

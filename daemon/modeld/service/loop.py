@@ -1,30 +1,35 @@
 """The frame loop: pair frames, request a step, decode, publish."""
 
+import copy
 import gc
 import logging
+import math
 import signal
 import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from functools import partial
-from pathlib import Path
 
 import zmq
 
-from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE, Messages
-from modeld.bus.sockets import Socket, Sockets
+from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
+from modeld.bus.sockets import Sockets
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.calibrator import Calibrator
+from modeld.core.causes import Cause, Ledger
+from modeld.core.crew import Member, Step
 from modeld.core.geometry import Stream
+from modeld.core.lane_change import Desire
 from modeld.core.pairing import Pair
-from modeld.core.pipeline import Pipeline, Result
+from modeld.core.pipeline import Result
 from modeld.service.cameras import Cameras
-from modeld.service.channel import Load, Ready
 from modeld.service.child import Child
 from modeld.service.listener import Listener
 from modeld.service.logs import repeats
-from modeld.service.worker_handle import Worker
+from modeld.service.manager.protocol import Offer
+from modeld.service.runner import Runner, Task
+from modeld.service.status import STATUS_SERVICE, Board
+from modeld.service.supervisor import Supervisor
 from modeld.settings import Settings
 
 _CAMERA_CHECK_NS = 500_000_000
@@ -33,23 +38,10 @@ _CAMERA_CHECK_NS = 500_000_000
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings, model: Path) -> None:
+def run(settings: Settings) -> None:
     """Serves until SIGTERM or SIGINT."""
-    with _stop_signals() as stop, Sockets(settings.endpoints) as sockets, suppress(InterruptedError):
-        # Bound first: a second daemon should fail at once, not after compiling.
-        publishers = {service: sockets.publisher(service) for service in (*OUTPUT_SERVICES, TIMING_SERVICE)}
-        poller = sockets.poller()
-        with (
-            closing(Worker(Load(model, settings.behaviour, settings.engine_options), stop)) as worker,
-            closing(Listener(sockets, poller, settings)) as listener,
-            ExitStack() as stack,
-        ):
-            cameras, children = Cameras(sockets), []
-            loop = _Loop(settings, worker.wait_ready(), worker, listener, cameras, publishers)
-            if settings.driver_model:
-                children.append(Child("driver monitoring", "modeld.service.driver_worker", lambda: settings, poller))
-                stack.callback(children[0].close)
-            loop.serve(poller, stop, children)
+    with _stop_signals() as stop, ExitStack() as stack, suppress(InterruptedError):
+        _Loop(settings, stop, stack).serve()
     log.info("stopped")
 
 
@@ -69,123 +61,135 @@ def _stop_signals() -> Iterator[int]:
 
 
 class _Loop:
-    def __init__(
-        self,
-        settings: Settings,
-        ready: Ready,
-        worker: Worker,
-        listener: Listener,
-        cameras: Cameras,
-        publishers: dict[str, Socket],
-    ) -> None:
-        contract = ready.contract
-        self._worker, self._listener, self._cameras, self._publishers = worker, listener, cameras, publishers
-        self._new_pipeline = partial(
-            Pipeline, contract.heads, contract.behaviour, settings.optics, worker.mailbox.inputs, contract.view
-        )
-        self._pipeline = self._new_pipeline()
-        self._messages = Messages.of(contract, self._pipeline, with_raw=settings.raw_predictions)
+    _as_met: Task
+
+    def __init__(self, settings: Settings, stop: int, stack: ExitStack) -> None:
+        sockets = stack.enter_context(Sockets(settings.endpoints))
+        # Bound first: a second daemon should fail at once, not after compiling.
+        self._publishers = {name: sockets.publisher(name) for name in (*OUTPUT_SERVICES, TIMING_SERVICE)}
+        status = sockets.publisher(STATUS_SERVICE)
+        self._stop, self._poller, self._cameras = stop, sockets.poller(), Cameras(sockets)
+        self._supervisor = stack.enter_context(closing(Supervisor(settings, self._cameras, self._poller, stop)))
+        self._crew = self._supervisor.crew
+        self._listener = stack.enter_context(closing(Listener(sockets, self._poller, settings)))
+        self._ledger = Ledger(int(settings.latency_budget * 1e9))
+        self._board = Board(self._supervisor, self._cameras, self._listener, self._ledger, status.send)
+        stack.callback(self._board.close)
+        self._children = [self._supervisor.manager] if self._supervisor.manager else []
+        if settings.driver_model:
+            driver = Child("driver monitoring", "modeld.service.driver_worker", lambda: settings, self._poller)
+            self._children.append(stack.enter_context(closing(driver)))
         self._optics = settings.optics
-        self._last: Result | None = None
         self._described: object = None
         self._calibrator = Calibrator() if settings.calibrate else None
-        if contract.toy:
-            log.warning("%s is %s: its outputs must never control a vehicle", contract.name, contract.toy)
-        log.info("ready: %s (%s family) with %s", contract.name, contract.family, ready.description)
 
-    def serve(self, poller: zmq.Poller, stop: int, children: Sequence[Child]) -> None:
-        cameras, worker = self._cameras, self._worker
+    def serve(self) -> None:
+        cameras, listener, clock = self._cameras, self._listener, time.monotonic_ns
         streams = {subscriber: stream for stream, subscriber in cameras.sockets.items()}
-        for source in (*streams, worker.fileno(), stop):
-            poller.register(source, zmq.POLLIN)
+        for source in (*streams, self._supervisor.fileno(), self._stop):
+            self._poller.register(source, zmq.POLLIN)
         cameras.start(self._attach)
         gc.collect()
         gc.freeze()
         gc.disable()  # it runs between frames instead
 
-        check_at_ns = time.monotonic_ns() + _CAMERA_CHECK_NS
+        check_at_ns, due_ns = clock() + _CAMERA_CHECK_NS, 0.0
         while True:
-            events = poller.poll(_CAMERA_CHECK_NS // 1_000_000)
-            now_ns = time.monotonic_ns()
+            events = self._poller.poll(math.ceil(max(0, due_ns - clock()) / 1e6))
+            now_ns, news = clock(), []
             for source, _ in events:
                 if source in streams:
                     cameras.read(streams[source], now_ns)
-                elif source == stop:
-                    return
-                elif source == worker.fileno():
-                    worker.check()
+                    self._ledger.readings += streams[source] is Stream.NARROW
                 elif isinstance(source, int):
-                    next(child for child in children if child.fileno() == source).receive()
+                    news.append(source)
                 else:
-                    self._listener.arrived(source)
+                    listener.arrived(source)
+            if self._stop in news:
+                return
 
             if pair := cameras.take():
                 self._step(pair)
+                now_ns, check_at_ns = clock(), now_ns + _CAMERA_CHECK_NS
             elif now_ns >= check_at_ns:
+                check_at_ns = now_ns + _CAMERA_CHECK_NS
                 cameras.refresh()
-            else:
-                self._pipeline.aim(self._listener.world)
+            elif not news and now_ns < due_ns:
+                if self._crew.lead:
+                    self._crew.lead.pipeline.aim(listener.world)
                 continue
-            check_at_ns = now_ns + _CAMERA_CHECK_NS
-            for child in children:
-                child.tend()
-            gc.collect()
+            if not pair:
+                listener.sample()
+            self._tend(news)
+            due_ns = min(check_at_ns, self._board.due_ns, self._crew.due_s * 1e9)
+            self._ledger.held_up(Cause.PUBLISH, clock() - now_ns)
 
-    def _attach(self, streams: Sequence[StreamBuffers]) -> None:
-        self._worker.attach(streams)
-        self._worker.reset()  # another run of the camera is another drive
-        self._pipeline, self._last = self._new_pipeline(), None
+    def _tend(self, readable: Sequence[int]) -> None:
+        """All that is done between frames."""
+        for child in self._children:
+            if child.fileno() in readable:
+                self._supervisor.heard(child.receive())
+            child.tend()
+        now_ns = time.monotonic_ns()
+        self._supervisor.tend(engaged=self._listener.engaged(now_ns))
+        self._board.update(now_ns)
+        gc.collect()
+
+    def _attach(self, _: Sequence[StreamBuffers]) -> None:
+        self._crew.new_drive()
+        self._ledger.new_drive()
 
     def _step(self, pair: Pair) -> None:
-        pipeline, world, clock = self._pipeline, self._listener.world, time.monotonic_ns
-        paired_ns = clock()
-        pipeline.prepare(pair, world)
-        prepared_ns = clock()
-        self._worker.start_step(pair, skip=(skip := pipeline.skips(pair)))
+        crew, paired_ns = self._crew, time.monotonic_ns()
+        task = self._as_met = Task(pair, self._listener.world, crew.lead.pipeline.desire if crew.lead else Desire.NONE)
+        failures = crew.failures
+        if (member := crew.serve(task, self._meanwhile)) and member.last_step is not Step.SKIPPED:
+            self._publish(member, paired_ns, Cause.SWAP if crew.swapping and failures == crew.failures else None)
+        else:
+            self._ledger.unpublished(pair.main, self._cameras.heard, None if member else Cause.WORKER)
+            self._ledger.held_up(Cause.WORKER, time.monotonic_ns() - paired_ns)
+            self._keep_inputs()
+        crew.shadow(self._as_met)
+
+    def _meanwhile(self) -> None:
+        self._keep_inputs()
         self._listener.sample()
-        self._rehearse()
-        started_ns, finished_ns = self._worker.finish_step()
-        collected_ns = clock()
-        if skip:
-            return
+        if self._crew.lead:
+            self._crew.lead.rehearse()
 
-        if (result := pipeline.conclude(pair, world, self._worker.mailbox.output)) is None:
-            log.error(
-                "frame %d gave a non-finite output; emptying the history", pair.main.frame_id, extra=repeats("nan")
-            )
-            self._worker.reset()
-            return
-        if self._cameras.overwritten(pair):
-            log.warning("frame %d was overwritten while it was read", pair.main.frame_id, extra=repeats("overwritten"))
+    def _keep_inputs(self) -> None:
+        """For the models in the shadow, which step later."""
+        if self._as_met.world is self._listener.world and len(self._crew.members) > 1:
+            self._as_met = self._as_met._replace(world=copy.copy(self._as_met.world))
+
+    def _publish(self, member: Member[Offer, Runner], paired_ns: int, slowed_by: Cause | None) -> None:
+        runner, clock, overwritten = member.runner, time.monotonic_ns, member.last_step is Step.OVERWRITTEN
+        result = runner.result
+        assert result
+        if overwritten or not member.seat.valid:
             result = result._replace(valid=False)
-        decoded_ns = clock()
-
-        sent_ns = 0
-        for service, data in self._messages.outputs(result, decoded_ns, (decoded_ns - prepared_ns) / 1e9):
+        begun_ns, prepared_ns, *stepped_ns = runner.marks_ns
+        decoded_ns, sent_ns = clock(), 0
+        for service, data in runner.messages.outputs(result, decoded_ns, (decoded_ns - prepared_ns) / 1e9):
             self._publishers[service].send(data)
             sent_ns = sent_ns or clock()
-        marks = (
-            pair.main.received_ns,
-            paired_ns,
-            prepared_ns,
-            started_ns,
-            finished_ns,
-            collected_ns,
-            decoded_ns,
-            sent_ns,
-        )
-        self._publishers[TIMING_SERVICE].send(self._messages.timing(result, clock(), marks))
-        self._last = result
-        if self._calibrator and self._calibrator.update(world, result.prediction.pose, result.prediction.pose_std):
-            log.info("estimated calibration: %.4f,%.4f,%.4f", *self._calibrator.estimate, extra=repeats("estimate"))
-        self._remark(pair)
 
-    def _rehearse(self) -> None:
-        """Decodes a dummy while the worker is busy: after 50 ms, that code has left the caches."""
-        if self._last:
-            self._pipeline.rehearse(self._listener.world)
-            self._cameras.overwritten(self._last.pair)
-            next(self._messages.outputs(self._last, 0, 0.0))
+        # Time spent on a worker that failed, or that had to catch up, counts as dispatch.
+        frame = result.pair.main
+        marks_ns = frame.received_ns, paired_ns, paired_ns + prepared_ns - begun_ns, *stepped_ns, decoded_ns, sent_ns
+        account = self._ledger.account(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=overwritten)
+        tenure = self._board.published(runner, member.seat.model.name, frame.frame_id, sent_ns, valid=result.valid)
+        self._publishers[TIMING_SERVICE].send(runner.messages.timing(result, clock(), marks_ns, account, tenure))
+        if overwritten:
+            log.warning("frame %d was overwritten while it was read", frame.frame_id, extra=repeats("overwritten"))
+        elif member.seat.valid:
+            self._calibrate(result)
+        self._remark(result.pair)
+
+    def _calibrate(self, result: Result) -> None:
+        pose, pose_std = result.prediction.pose, result.prediction.pose_std
+        if self._calibrator and self._calibrator.update(self._listener.world, pose, pose_std):
+            log.info("estimated calibration: %.4f,%.4f,%.4f", *self._calibrator.estimate, extra=repeats("estimate"))
 
     def _remark(self, pair: Pair) -> None:
         world = self._listener.world

@@ -14,7 +14,7 @@ from modeld.settings import Settings
 from modeld_msgs import Bus
 
 _STOP_S = 10
-_ENGINE_SETTINGS = ("engine", "device", "warp_device", "zero_copy", "max_error", "behaviour", "home")
+_STEP_DEADLINE_S = 20  # a slow step is to be measured, not cut short
 
 
 @contextmanager
@@ -24,10 +24,10 @@ def private_daemon(
     """It takes the engine's settings and no others. `command` is a module and its arguments."""
     with tempfile.TemporaryDirectory(prefix="modeld-") as folder:
         bus = Bus(f"ipc://{folder}")
-        ours = {"model": model, "bus": bus.address, "params_root": folder}
-        ours |= {key: getattr(settings, key) for key in _ENGINE_SETTINGS if getattr(settings, key) is not None}
+        ours = {"model": model, "bus": bus.address, "params_root": folder, "manager": False}
+        ours |= {"step_deadline": _STEP_DEADLINE_S}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("MODELD_")}
-        environment |= {f"MODELD_{key.upper()}": str(value) for key, value in ours.items()}
+        environment |= {f"MODELD_{key.upper()}": str(value) for key, value in ours.items()} | settings.engine_variables
         daemon = subprocess.Popen(
             [sys.executable, "-P", "-m", *command],
             env=environment,

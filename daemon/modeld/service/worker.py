@@ -4,23 +4,30 @@ It is a process because a hung driver call cannot be interrupted: killing it has
 """
 
 import gc
-import logging
 import os
 import select
 import socket
 import sys
+import threading
 import time
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
+from modeld.core.crew import Loading
 from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Image
+from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import Engine
+from modeld.engines.devices import choose_target
 from modeld.engines.factory import open_engine, warm_up
-from modeld.engines.processes import become_child
 from modeld.models.reader import read_contract
 from modeld.service import channel
-from modeld.service.logs import logging_to
+from modeld.service.child import as_child
+from modeld.store.fetch import fetched
+from modeld.store.task import Task
+
+_HEARTBEAT_S, _LONGEST_COMPILE_S = 0.5, 3600
 
 
 class _Server:
@@ -38,7 +45,7 @@ class _Server:
                 self._step()
                 os.eventfd_read(requested)
                 os.eventfd_write(finished, 1)
-            elif not self._obey():
+            elif not self._obey(finished):
                 return
 
     def _step(self) -> None:
@@ -51,7 +58,7 @@ class _Server:
             mailbox.output[:] = self._engine.step(narrow, wide, mailbox.inputs)
         channel.REPLY.pack_into(mailbox.reply, 0, started_ns, time.monotonic_ns())
 
-    def _obey(self) -> bool:
+    def _obey(self, finished: int) -> bool:
         message, descriptors = channel.receive(self._loop)
         match message:
             case channel.Map(buffers):
@@ -60,36 +67,81 @@ class _Server:
             case channel.Attach():
                 self._engine.attach([image.pixels for images in self._announced.values() for image in images])
                 self._images, self._announced = self._announced, {}
-                channel.send(self._loop, message)
-            case channel.Reset():
                 self._engine.reset()
-                channel.send(self._loop, message)
+                os.eventfd_write(finished, 1)
         return message is not None
 
 
-def _work(loop: socket.socket, requested: int, finished: int) -> None:
+class _Loader:
+    """Each phase that it reports renews the loop's deadline."""
+
+    def __init__(self, loop: socket.socket, stack: ExitStack) -> None:
+        self._loop, self._stack = loop, stack
+        self.model_at_fault = False
+
+    def load(self, job: channel.Load) -> tuple[Engine, channel.Ready]:
+        if (target := choose_target(job.options)).engine == "tinygrad":
+            architecture(target, job.options.home)  # a missing device is not to be held against the model
+        self.model_at_fault = True
+        path = self._stack.enter_context(fetched(str(job.model), job.options.home, job.sources, self._fetching()))
+        self._enter("reading")
+        contract = read_contract(path, behaviour=job.behaviour, driver=False)
+        if job.sha256s and set(job.sha256s) != {source.sha256 for source in contract.sources}:
+            raise ModeldError(f"{path} has changed since it was verified; `modeld models verify` repairs it")
+        self._enter("loading")
+        engine = self._stack.enter_context(closing(open_engine(contract, job.options, self._compiling)))
+        self._enter("warming up")
+        ready = channel.Ready(contract, target, engine.description, warm_up(engine, contract.view))
+        self.model_at_fault = False
+        return engine, ready
+
+    def _enter(self, phase: str) -> None:
+        channel.send(self._loop, Loading(phase))
+
+    def _fetching(self) -> Task:
+        """The loop starts another worker later, so this one does not insist."""
+        return Task(lambda step: self._enter(step.phase), patience=1)
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """It takes minutes in another process, during which this one only shows that it is alive."""
+        done, until_s = threading.Event(), time.monotonic() + _LONGEST_COMPILE_S
+
+        def beat() -> None:
+            while not done.wait(_HEARTBEAT_S) and time.monotonic() < until_s:
+                self._enter("compiling")
+
+        self._enter("compiling")
+        (heart := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            yield
+        finally:
+            done.set()
+            heart.join()
+        self._enter("loading")
+
+
+def _work(loop: socket.socket, loader: _Loader, requested: int, finished: int) -> None:
     job, _ = channel.receive(loop)
     if not isinstance(job, channel.Load):
         return
-    contract = read_contract(job.model, behaviour=job.behaviour, driver=False)
-    with closing(open_engine(contract, job.options)) as engine:
-        ready = channel.Ready(contract, engine.description, warm_up(engine, contract.view))
-        memory = os.memfd_create("modeld_mailbox")
-        server = _Server(engine, channel.Mailbox(memory, contract.output_size), loop)
-        gc.collect()
-        gc.freeze()  # a collection would otherwise walk all that loading left, in the middle of some frame
-        channel.send(loop, ready, [memory])
-        server.serve(requested, finished)
+    engine, ready = loader.load(job)
+    memory = os.memfd_create("modeld_mailbox")
+    server = _Server(engine, channel.Mailbox(memory, ready.contract.output_size), loop)
+    gc.collect()
+    gc.freeze()  # a collection would otherwise walk all that loading left, in the middle of some frame
+    channel.send(loop, ready, [memory])
+    server.serve(requested, finished)
 
 
 def main() -> None:
-    parent, control, requested, finished = map(int, sys.argv[1:])
-    become_child("modeld.worker", parent)
-    with socket.socket(fileno=control) as loop, logging_to(logging.StreamHandler()), suppress(BrokenPipeError):
+    requested, finished = map(int, sys.argv[3:])
+    with as_child("modeld.worker") as loop, suppress(BrokenPipeError), ExitStack() as stack:
+        loader = _Loader(loop, stack)
         try:
-            _work(loop, requested, finished)
+            _work(loop, loader, requested, finished)
         except (ModeldError, OSError) as error:
-            channel.send(loop, channel.Failed(error))
+            channel.send(loop, channel.Failed(error, loader.model_at_fault))
             channel.receive(loop)  # the loop ends this process once it has read why
 
 

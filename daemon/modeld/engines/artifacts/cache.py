@@ -11,7 +11,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 Build = Callable[[int, Receipt], Receipt]
 """Fills the descriptor, given the previous receipt or an empty one, and returns all of a receipt but `artifact`."""
+Building = Callable[[], AbstractContextManager[object]]
+"""Entered for as long as a build takes, or the wait for another's."""
 
 
 class Checked(NamedTuple):
@@ -48,7 +50,9 @@ class Shelf:
         self._name = f"{name} for {device}"
         self._folder = home / "cache" / f"{device.lower().replace(':', '')}-{sha256[:16]}"
 
-    def take(self, recipe: Receipt, build: Build, demands: Callable[[Receipt], list[str]]) -> Checked:
+    def take(
+        self, recipe: Receipt, build: Build, demands: Callable[[Receipt], list[str]], building: Building = nullcontext
+    ) -> Checked:
         """Builds, once, unless the receipt matches the recipe and `demands` finds nothing to add."""
         try:
             with suppress(_Unfit):
@@ -57,7 +61,7 @@ class Shelf:
                 with suppress(OSError), self._lock(wait=False):
                     self._sweep()
                 return checked
-            with self._lock(wait=True):
+            with building(), self._lock(wait=True):
                 try:
                     return self._check(recipe, demands)  # another process may have built it meanwhile
                 except _Unfit as unfit:

@@ -8,13 +8,13 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from modeld.core.nv12 import Nv12, Size
-from modeld.engines.artifacts.cache import Checked, Shelf
+from modeld.engines.artifacts.cache import Building, Checked, Shelf
 from modeld.engines.artifacts.pack import Pack, PackWriter
 from modeld.engines.artifacts.receipt import Receipt, recipe
 from modeld.engines.artifacts.validation import Run, default_limit, judge, trial_run
@@ -53,11 +53,11 @@ class Compiler:
         self._architecture = architecture(target, options.home)
         self._winners = Winners(options.home, target.with_architecture(self._architecture))
 
-    def artifact(self, *, exactly: bool = False) -> Checked:
+    def artifact(self, *, exactly: bool = False, building: Building = nullcontext) -> Checked:
         """From the cache if it fits. With `exactly`, it must also have the options' cameras and form."""
         contract, device = self._contract, self._target.device
         shelf = Shelf(self._options.home, contract.name, contract.sha256, device)
-        checked = shelf.take(self._recipe(), self._build, functools.partial(self._demands, exactly=exactly))
+        checked = shelf.take(self._recipe(), self._build, functools.partial(self._demands, exactly=exactly), building)
         kernels = checked.receipt["kernels"]
         report_tuning(kernels["tuned"], kernels["searchable"], contract.networks[0].path, device, self._winners.target)
         return checked

@@ -1,26 +1,22 @@
 """The manager's process: its sockets and threads."""
 
-import logging
 import os
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from typing import Any, cast
 
 from modeld.bus.params_watcher import ParamsWatcher
 from modeld.bus.sockets import Sockets
 from modeld.core.errors import ModeldError
-from modeld.engines.processes import become_child
 from modeld.service import channel
-from modeld.service.logs import logging_to
+from modeld.service.child import as_child
 from modeld.service.manager.announcer import SERVICE, Announcer
 from modeld.service.manager.desk import Desk
 from modeld.service.manager.manager import WATCHED, Manager
-from modeld.service.manager.protocol import Refusal, Start, ToLoop, ToManager
+from modeld.service.manager.protocol import Refusal, Start, ToLoop
 from modeld.store.choice import read_choice
 from modeld.store.keys import request_of
 
@@ -30,11 +26,11 @@ _TICK_S = 1.0
 
 def _send(loop: socket.socket, message: ToLoop) -> None:
     with suppress(ConnectionError):  # the listener will find it gone too
-        channel.send(loop, cast(Any, message))
+        channel.send(loop, message)
 
 
-def _receive(loop: socket.socket) -> ToManager | None:
-    return cast(ToManager | None, channel.receive(loop)[0])
+def _receive(loop: socket.socket) -> channel.Message | None:
+    return channel.receive(loop)[0]
 
 
 def _publisher(desk: Desk, sockets: Sockets) -> Callable[[bytes], object] | None:
@@ -74,10 +70,8 @@ def _serve(loop: socket.socket, start: Start, desk: Desk, sockets: Sockets) -> N
 
 
 def main() -> None:
-    parent, control = map(int, sys.argv[1:])
-    become_child("modeld.manager", parent)
-    os.nice(_NICENESS)
-    with socket.socket(fileno=control) as loop, logging_to(logging.StreamHandler()):
+    with as_child("modeld.manager") as loop:
+        os.nice(_NICENESS)
         if not isinstance(start := _receive(loop), Start):
             return
         try:

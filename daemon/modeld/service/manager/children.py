@@ -26,8 +26,7 @@ def read_facts(path: Path, task: Task) -> Facts:
 def compile_model(path: Path, settings: Settings, task: Task) -> None:
     """Fills the cache that a worker will start from."""
     task.advance("compiling", f"for engine {settings.engine} on device {settings.device}")
-    ours = {f"MODELD_{key.upper()}": str(getattr(settings, key)) for key in ("engine", "device", "zero_copy", "home")}
-    _run("compiling it", ["modeld", "compile", str(path)], ours, task)
+    _run("compiling it", ["modeld", "compile", str(path)], settings.engine_variables, task)
 
 
 def _prepare() -> None:

@@ -10,7 +10,7 @@ from modeld.core.errors import InputError, printable
 from modeld.service.manager import choosing
 from modeld.service.manager.announcer import Announcer
 from modeld.service.manager.desk import Desk
-from modeld.service.manager.protocol import LoadFailed, Outcome, Progress, Serving, Start, ToManager
+from modeld.service.manager.protocol import LoadFailed, Outcome, Progress, Serving, Start, starting_request
 from modeld.service.manager.selector import Selector
 from modeld.service.manager.upkeep import Upkeep
 from modeld.store import keys
@@ -66,7 +66,7 @@ class Manager:
             self._deferred = [key for key in _DOWNLOADS if not values[key].unset]
             self._clear_cache()
 
-    def heard(self, message: ToManager) -> None:
+    def heard(self, message: object) -> None:
         match message:
             case Outcome():
                 self._selector.concluded(message)
@@ -123,7 +123,7 @@ class Manager:
         desk.jobs.start(lambda task: task.retrying(desk.catalogs.bundles), ended, ended)
 
     def _find_starting(self, name: str, later: Selection | None) -> None:
-        desk, request = self._desk, keys.request_of(f"--model {name}".encode(errors="replace"))
+        desk, request = self._desk, starting_request(name)
 
         def find(task: Task) -> Model:
             keys.check_drives(model := desk.catalogs.find(name, task))

@@ -8,7 +8,6 @@ from modeld.store.documents import Document
 
 
 class Facts(Document):
-    sha256s: tuple[str, ...]
     big: bool
 
 
@@ -16,7 +15,7 @@ def probe(path: Path) -> Facts:
     from modeld.models.reader import read_contract
 
     contract = read_contract(path, driver=False)
-    return Facts(sha256s=tuple(source.sha256 for source in contract.sources), big=contract.big)
+    return Facts(big=contract.big)
 
 
 if __name__ == "__main__":

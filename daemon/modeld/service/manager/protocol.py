@@ -1,5 +1,6 @@
 """What the loop and the manager say to each other. A `request` names one selection."""
 
+import hashlib
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +17,10 @@ class Offer:
     request: str
     name: str
     path: Path
-    sha256s: tuple[str, ...]
-    big: bool
+    sha256s: tuple[str, ...] = ()
+    """What a stored model's files must hash to. A local model is whatever its path holds."""
+    big: bool = False
+    behaviour: str = ""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,11 @@ class LoadFailed:
 
     offer: Offer
     reason: str
+
+
+def starting_request(name: str) -> str:
+    """For the model that the settings name."""
+    return hashlib.sha256(f"--model {name}".encode(errors="replace")).hexdigest()[:16]
 
 
 ToManager = Start | Outcome | Serving | LoadFailed

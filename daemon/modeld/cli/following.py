@@ -1,0 +1,55 @@
+"""Following a swap in the daemon's status."""
+
+import logging
+import time
+
+import zmq
+
+from modeld.bus.sockets import Sockets, receive
+from modeld.cli.terminal import progress_bar
+from modeld.core.errors import ModeldError
+from modeld.service.status import STATUS_SERVICE
+from modeld.service.swaps import FINAL, Swap
+from modeld.settings import Settings
+from modeld_msgs import MessageError, decode, service_of
+
+_SILENCE_S = 5
+_UNNOTICED_S = 30
+"""Long enough for a manager that has only just started."""
+
+log = logging.getLogger(__name__)
+
+
+def follow(settings: Settings, request: str) -> Swap:
+    """Until it has ended, or is on a probation that no camera brings to an end."""
+    with Sockets(settings.endpoints) as sockets, progress_bar() as bar:
+        subscriber, poller, row = sockets.subscriber(STATUS_SERVICE), sockets.poller(), bar.add_task("", total=100)
+        poller.register(subscriber, zmq.POLLIN)
+        seen_s, said = time.monotonic(), set()
+        while poller.poll(1000 * _SILENCE_S):
+            state, swaps = _read(receive(subscriber) or b"")
+            if swap := swaps.get(request):
+                if swap.phase in FINAL or (swap.phase == "probation" and state == "waitingForCamera"):
+                    return swap
+                seen_s = time.monotonic()
+                bar.update(row, description=swap.phase, completed=100 * max(swap.progress, 0))
+                if (swap.phase, swap.detail) not in said:
+                    said.add((swap.phase, swap.detail))
+                    log.info("%s: %s", swap.phase, swap.detail)
+            elif time.monotonic() - seen_s > _UNNOTICED_S:
+                raise ModeldError(
+                    "the daemon has not taken up the request; unless a newer one replaced it, check that the daemon "
+                    f"has `manager = true` and reads the params in {settings.params_root}"
+                )
+    raise ModeldError(f"no daemon answers on {settings.bus}; the choice is stored, and applies when one starts")
+
+
+def _read(data: bytes) -> tuple[str, dict[str, Swap]]:
+    try:
+        if service_of(event := decode(data)) == STATUS_SERVICE:
+            status = event.modeldStatus
+            swaps = (Swap(s.request, s.name, str(s.phase), s.detail, s.progress) for s in status.swaps)
+            return str(status.state), {swap.request: swap for swap in swaps}
+    except MessageError:
+        pass
+    raise ModeldError(f"what publishes on {STATUS_SERVICE}'s address is not modeld; check --bus")

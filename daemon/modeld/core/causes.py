@@ -1,0 +1,107 @@
+"""Why a frame was late or missing."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from enum import IntEnum
+from itertools import pairwise
+from typing import NamedTuple
+
+from modeld.core.behaviour import STEP_NS
+from modeld.core.pairing import HALF_FRAME_NS, Frame
+
+
+class Cause(IntEnum):
+    NONE = 0
+    CAMERA = 1
+    PAIRING = 2
+    OVERWRITTEN = 3
+    WORKER = 4
+    PUBLISH = 5
+    SWAP = 6
+
+
+CAUSES = {cause.name.lower(): cause for cause in Cause if cause}
+STAGES = {
+    "pair": Cause.PAIRING,
+    "prepare": Cause.PUBLISH,
+    "dispatch": Cause.WORKER,
+    "inference": Cause.WORKER,
+    "collect": Cause.WORKER,
+    "decode": Cause.PUBLISH,
+    "publish": Cause.PUBLISH,
+}
+
+
+class Account(NamedTuple):
+    """Of one published frame, and of the gap before it."""
+
+    cause: Cause
+    dropped: Counter[Cause]
+
+
+class Ledger:
+    def __init__(self, budget_ns: int) -> None:
+        self._budget_ns = budget_ns
+        self.published = 0
+        self.late, self.dropped = Counter[Cause](), Counter[Cause]()
+        self.new_drive()
+
+    def new_drive(self) -> None:
+        self._last: Frame | None = None
+        self._gap = Counter[Cause]()
+        self._publishing = False
+        self.readings = 0
+        """How often the main camera's socket has been read since the last frame."""
+        self._holdup, self._holdup_ns = Cause.PUBLISH, 0
+
+    def held_up(self, cause: Cause, duration_ns: int) -> None:
+        """The loop was away from its sockets. Of all such times since the last frame, the longest counts."""
+        if duration_ns > self._holdup_ns:
+            self._holdup, self._holdup_ns = cause, duration_ns
+
+    def unpublished(self, frame: Frame, heard: Collection[int], cause: Cause | None) -> None:
+        """None is for a frame that the model skips because of the gap before it."""
+        gap = self._arrive(frame, heard)[1]
+        self._drop(Counter([cause or max(gap, key=gap.__getitem__, default=Cause.WORKER)]))
+
+    def account(
+        self, frame: Frame, heard: Collection[int], marks_ns: Sequence[int], worker: Cause | None, *, overwritten: bool
+    ) -> Account:
+        """`marks_ns` bound the stages. `worker` is to blame for all of a slow step, where more is known of it."""
+        cause = self._arrive(frame, heard)[0]
+        spent = Counter[Cause]()
+        for blamed, (start, end) in zip(STAGES.values(), pairwise(marks_ns), strict=True):
+            spent[worker if worker and blamed is Cause.WORKER else blamed] += end - start
+        if overwritten:
+            cause = Cause.OVERWRITTEN
+        elif marks_ns[-1] - marks_ns[0] > self._budget_ns:
+            cause = max(spent, key=spent.__getitem__)
+        del spent[Cause.PAIRING]
+        self.held_up(max(spent, key=spent.__getitem__), spent.total())
+        gap, self._gap, self._publishing = self._gap, Counter(), True
+        self.published += 1
+        self.late[cause] += 1
+        return Account(cause, gap)
+
+    def _arrive(self, frame: Frame, heard: Collection[int]) -> tuple[Cause, Counter[Cause]]:
+        """Why its packet was read late, if it was, and why those before it made no step."""
+        last, self._last, held_ns, self._holdup_ns = self._last, frame, self._holdup_ns, 0
+        gap, readings, self.readings = Counter[Cause](), self.readings, 0
+        if not last:
+            return Cause.NONE, gap
+        if (missing := frame.frame_id - last.frame_id - 1) > 0:
+            passed_over = len({other for other in heard if last.frame_id < other < frame.frame_id})
+            # Those that were read on their own had their chance of a partner. The rest piled up while we were away.
+            gap[Cause.PAIRING] = min(passed_over, max(readings - 1, 0))
+            gap[self._holdup if held_ns > HALF_FRAME_NS else Cause.PUBLISH] = passed_over - gap[Cause.PAIRING]
+            gap[Cause.CAMERA] += missing - passed_over
+            self._drop(gap := +gap)
+        delay_ns = frame.received_ns - last.received_ns - max(frame.sof_ns - last.sof_ns, STEP_NS)
+        if delay_ns <= HALF_FRAME_NS:
+            return Cause.NONE, gap
+        return self._holdup if held_ns > delay_ns else Cause.CAMERA, gap
+
+    def _drop(self, frames: Counter[Cause]) -> None:
+        if self._publishing:  # before that, the status says what is awaited
+            self._gap += frames
+            self.dropped += frames
