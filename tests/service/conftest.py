@@ -1,5 +1,10 @@
+import contextlib
+
 import pytest
 
+from modeld.models.standin import save_standin
+from tests.support.drive import Drive
+from tests.support.hub import Hub
 from tests.support.stage import Consumer, Handshaking
 
 
@@ -16,3 +21,36 @@ def start(modeld, standin, sockets):
         return daemon.expect("ready: "), Consumer(sockets)
 
     return start_daemon
+
+
+@pytest.fixture
+def hub(tmp_path, bus):
+    """Also keeps the daemon to a home and params of its own."""
+    with Hub(tmp_path) as hub:
+        hub.environment["MODELD_BUS"] = bus.address
+        yield hub
+
+
+@pytest.fixture
+def drive(modeld, sockets, hub):
+    def begin(*flags, paced=False, layouts=None, **settings):
+        if not hub.catalog.exists():
+            hub.add_model("usual", {"driving_supercombo.onnx": b"never fetched"})
+        variables = {f"MODELD_{key.upper()}": str(value) for key, value in ({"probation": 0.5} | settings).items()}
+        options = {"paced": paced} | ({"layouts": layouts} if layouts else {})
+        return stack.enter_context(Drive(modeld, sockets, hub.environment | variables, *flags, **options))
+
+    with contextlib.ExitStack() as stack:
+        yield begin
+
+
+@pytest.fixture
+def brief(tmp_path):
+    """Makes tiny models whose history is a quarter of the usual."""
+
+    def make(name, seed=0):
+        save_standin("tiny", path := tmp_path / f"{name}.onnx", stateful=False, seed=seed)
+        path.with_suffix(".behaviour.toml").write_text("frame_skip = 1")
+        return path
+
+    return make

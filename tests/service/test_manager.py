@@ -18,7 +18,7 @@ from modeld.store.catalogs import Catalogs, read_catalog
 from modeld.store.choice import read_choice, update_choice
 from modeld.store.task import Task
 from tests.support.fake_loop import FakeLoop, eventually, tiny_model
-from tests.support.hub import Hub, flip_bit, sha256
+from tests.support.hub import flip_bit, sha256
 from tests.support.processes import children, title
 from tests.support.stage import Consumer
 
@@ -27,12 +27,10 @@ LOCAL = Offer("start", "sample", SAMPLE, (), False)
 
 
 @pytest.fixture
-def hub(tmp_path, bus):
-    with Hub(tmp_path) as hub:
-        hub.environment["MODELD_BUS"] = bus.address
-        hub.add_model("usual", {FILE: tiny_model(0)})
-        hub.add_model("other", {FILE: tiny_model(1)})
-        yield hub
+def hub(hub):
+    hub.add_model("usual", {FILE: tiny_model(0)})
+    hub.add_model("other", {FILE: tiny_model(1)})
+    return hub
 
 
 @pytest.fixture

@@ -30,6 +30,17 @@ def whole(b, inputs, name):
     return b.cast(name, "float32"), math.prod(inputs[name].shape)
 
 
+def failing_after(path, steps):
+    """Its output turns to NaN after so many steps."""
+    inputs = {"new_img": Port((2, 6, 128, 256), "uint8"), "state_count": Port((1,), "float32")}
+
+    def heads(b):
+        b.op("Add", "state_count", b.constant([1], "float32"), output="next_state_count")
+        return {"left": (b.op("Sqrt", b.op("Sub", b.constant([steps - 1], "float32"), "state_count")), 1)}
+
+    return echo_model(path, inputs, heads, extra_outputs={"next_state_count": inputs["state_count"]})
+
+
 def image_echo(path):
     """Its `new_img` head is both warped images."""
     inputs = {"new_img": Port((2, 6, 128, 256), "uint8"), "state_count": Port((1,), "float32")}

@@ -61,6 +61,8 @@ class Ledger:
 
     def unpublished(self, frame: Frame, heard: Collection[int], cause: Cause | None) -> None:
         """None is for a frame that the model skips because of the gap before it."""
+        if cause:  # any that piled up meanwhile would have met the same fate
+            self._holdup, self._holdup_ns = cause, STEP_NS
         gap = self._arrive(frame, heard)[1]
         self._drop(Counter([cause or max(gap, key=gap.__getitem__, default=Cause.WORKER)]))
 

@@ -89,6 +89,8 @@ class Member(Generic[Model, AnyRunner]):
     lapsed: bool = False
     """The step under way comes before a hole in its history."""
     last_step: Step | None = None
+    valid: bool = False
+    """Whether it had all the history that it should when it began the frame that it last served."""
 
 
 class Crew(Generic[Model, AnyRunner]):
@@ -129,7 +131,7 @@ class Crew(Generic[Model, AnyRunner]):
             runner = member.runner
             if self.lead and self.lead is not runner:
                 runner.inherit(self.lead)
-            self.lead = runner
+            self.lead, member.valid = runner, seat.valid
             self._begin(member, task)
             meanwhile()
             if self._await(member):

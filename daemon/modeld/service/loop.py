@@ -166,7 +166,7 @@ class _Loop:
         runner, clock, overwritten = member.runner, time.monotonic_ns, member.last_step is Step.OVERWRITTEN
         result = runner.result
         assert result
-        if overwritten or not member.seat.valid:
+        if overwritten or not member.valid:
             result = result._replace(valid=False)
         begun_ns, prepared_ns, *stepped_ns = runner.marks_ns
         decoded_ns, sent_ns = clock(), 0
@@ -182,7 +182,7 @@ class _Loop:
         self._publishers[TIMING_SERVICE].send(runner.messages.timing(result, clock(), marks_ns, account, tenure))
         if overwritten:
             log.warning("frame %d was overwritten while it was read", frame.frame_id, extra=repeats("overwritten"))
-        elif member.seat.valid:
+        elif member.valid:
             self._calibrate(result)
         self._remark(result.pair)
 

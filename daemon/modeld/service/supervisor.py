@@ -1,5 +1,6 @@
 """Joins the manager, which says what should run, to the crew, which runs it."""
 
+import glob
 import logging
 import time
 from dataclasses import replace
@@ -50,8 +51,9 @@ def _check(settings: Settings) -> None:
         raise InputError("no model is chosen, and with `manager = false` none can be; pass --model")
     if settings.fallback:
         check_device(settings.fallback_options)
-        if path := local_path(settings.fallback):
-            model_files([path], driver=False)
+        for file in model_files([path]) if (path := local_path(settings.fallback)) else ():
+            if not any(file.parent.glob(glob.escape(file.name) + "*")):  # whole, or in chunks
+                raise InputError(f"the fallback {file} does not exist; check --fallback")
     elif settings.fallback_device or settings.fallback_engine:
         raise InputError("the fallback has a device or an engine but no model; pass --fallback")
 

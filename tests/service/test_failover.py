@@ -1,0 +1,89 @@
+"""Workers that die, hang or give NaN."""
+
+import os
+import signal
+
+import pytest
+
+from modeld.core.behaviour import STEP_S
+from tests.support.echo import failing_after
+from tests.support.processes import children
+
+SIGNALS = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
+
+
+@pytest.fixture
+def slowed(long):
+    """How much the camera and the deadline are both slowed, so that a busy machine does not miss it."""
+    return 1 if long else 8
+
+
+@SIGNALS
+def test_the_fallback_costs_at_most_two_frames_and_the_primary_returns(drive, brief, number, slowed):
+    d = drive("--model", brief("primary"), "--fallback", brief("spare", 1), step_deadline=0.1 * slowed).warm()
+    d.says = {"carControl": {"latActive": True}}
+    assert d.frames(10).served_by() == "primary.onnx"
+    os.kill(worker := d.model("primary").pid, number)
+    d.period_s = STEP_S * slowed
+    assert d.frames(6, answered=False).served_by() == "spare.onnx"
+    assert len(d.lost()) <= (2 if number == signal.SIGSTOP else 0)
+    assert sum(timing.droppedBy.worker for timing in d.timings.values()) == len(d.lost())
+    assert d.timings[11].cause == "worker" or number == signal.SIGKILL
+    assert ("hung in a step" if number == signal.SIGSTOP else "its worker") in d.status.lastError
+
+    d.period_s = STEP_S
+    d.until(lambda: (model := d.model("primary")).phase == "ready" and model.historyFrames == model.historyNeeded)
+    assert (d.frames(5).served_by(), d.status.state, d.status.healthy) == ("spare.onnx", "degraded", False)
+    d.says = {"carControl": {}}
+    d.until(lambda: d.served_by() == "primary.onnx")
+    assert all(event.valid for event in d.outputs.values())
+    assert worker not in children(d.daemon.pid)
+    assert d.status.failures == 1
+
+
+@SIGNALS
+def test_alone_it_restarts_and_is_invalid_until_its_history_is_full(drive, brief, number):
+    d = drive("--model", brief("only"), step_deadline=1).warm().frames(10)
+    needed = d.model("primary").historyNeeded
+    os.kill(d.model("primary").pid, number)
+    d.until(lambda: len(d.outputs) > 10, answered=False).frames(needed + 5)
+    after = [event.valid for frame_id, event in d.outputs.items() if frame_id > 10]
+    assert after == [False] * needed + [True] * (len(after) - needed)
+    gap = d.timings[d.lost()[-1] + 1]
+    assert sum(gap.droppedBy.to_dict().values()) == gap.droppedFrames == len(d.lost()) < 2 * gap.droppedBy.worker
+    d.until(lambda: d.status.healthy)
+    assert list(dict.fromkeys(str(status.state) for status in d.statuses))[-2:] == ["recovering", "degraded"]
+
+
+def test_nan_goes_to_the_fallback_on_the_same_frame(drive, brief, tmp_path):
+    d = drive("--model", failing_after(tmp_path / "nan.onnx", 10), "--fallback", brief("spare")).warm().frames(12)
+    assert [d.served_by(frame_id) for frame_id in (10, 11)] == ["nan.onnx", "spare.onnx"]
+    assert d.lost() == []
+    assert all(event.valid for event in d.outputs.values())
+
+
+def test_a_worker_that_hangs_in_loading_is_replaced(drive, brief):
+    d = drive("--model", brief("model"), load_deadline=8, manager=False)
+    os.kill(first := d.wait(lambda: d.model("primary").pid).model("primary").pid, signal.SIGSTOP)
+    d.frames(1, answered=False).wait(lambda: "its worker hung" in d.status.lastError).warm().frames(1)
+    assert d.model("primary").pid != first
+
+
+def test_with_a_fallback_a_missing_device_does_not_end_the_daemon(drive, brief):
+    flags = "--device", "cuda:63", "--fallback", brief("spare"), "--fallback-device", "cpu"
+    d = drive("--model", brief("primary"), *flags)
+    d.wait(lambda: "CUDA:63 is not available" in d.status.lastError and d.status.models[0].serving)
+    assert d.frames(3).served_by() == "spare.onnx"
+    assert (d.status.models[0].engine, d.status.models[0].device) == ("onnxruntime", "CPU")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--fallback", "absent.onnx"), "absent.onnx"),
+        (("--fallback-device", "cpu"), "pass --fallback"),
+        (("--fallback", "sample", "--fallback-device", "cuda:x"), "is not a device"),
+    ],
+)
+def test_a_wrong_fallback_is_refused_at_the_start(modeld, standin, flags, message):
+    assert message in modeld.refuses("run", "--model", standin(), *flags)
