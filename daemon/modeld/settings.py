@@ -96,6 +96,7 @@ class Settings(BaseModel):
     fallback: str | None = None
     fallback_engine: _Engine | None = None
     fallback_device: str | None = None
+    spare_worker: bool = True
     step_deadline: float = Field(Rules.step_deadline_s, ge=0.001, le=3600)
     load_deadline: float = Field(Rules.load_deadline_s, ge=1, le=3600)
     latency_budget: float = Field(STEP_S, gt=0, le=3600)

@@ -2,12 +2,14 @@
 
 import os
 import signal
+from itertools import groupby
 
 import pytest
 
 from modeld.core.behaviour import STEP_S
 from tests.support.echo import failing_after
-from tests.support.processes import children
+from tests.support.fake_loop import eventually
+from tests.support.processes import child_named, children, title
 
 SIGNALS = pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 
@@ -43,7 +45,9 @@ def test_the_fallback_costs_at_most_two_frames_and_the_primary_returns(drive, br
 
 @SIGNALS
 def test_alone_it_restarts_and_is_invalid_until_its_history_is_full(drive, brief, number):
-    d = drive("--model", brief("only"), step_deadline=1).warm().frames(10)
+    d = drive("--model", brief("only"), step_deadline=1, spare_worker=True).warm().frames(10)
+    eventually(lambda: "modeld.spare" in map(title, children(d.daemon.pid)))
+    spare = child_named(d.daemon.pid, "modeld.spare")
     needed = d.model("primary").historyNeeded
     os.kill(d.model("primary").pid, number)
     d.until(lambda: len(d.outputs) > 10, answered=False).frames(needed + 5)
@@ -51,8 +55,10 @@ def test_alone_it_restarts_and_is_invalid_until_its_history_is_full(drive, brief
     assert after == [False] * needed + [True] * (len(after) - needed)
     gap = d.timings[d.lost()[-1] + 1]
     assert sum(gap.droppedBy.to_dict().values()) == gap.droppedFrames == len(d.lost()) < 2 * gap.droppedBy.worker
-    d.until(lambda: d.status.healthy)
-    assert list(dict.fromkeys(str(status.state) for status in d.statuses))[-2:] == ["recovering", "degraded"]
+    d.until(lambda: d.status.healthy and d.status.failures)
+    states = [state for state, _ in groupby(str(status.state) for status in d.statuses) if state != "waitingForCamera"]
+    assert states[states.index("recovering") :][:2] == ["recovering", "degraded"]
+    assert d.model("primary").pid == spare
 
 
 def test_nan_goes_to_the_fallback_on_the_same_frame(drive, brief, tmp_path):

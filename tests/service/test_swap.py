@@ -188,7 +188,9 @@ def test_a_starting_id_that_no_catalog_has_is_one_clear_error(modeld, hub):
 def test_on_a_gpu_real_sized_models_are_compiled_and_swapped_without_a_lost_frame(drive, standin, tmp_path):
     save_standin("small", other := tmp_path / "other.onnx", stateful=False, seed=1)
     layouts = dict.fromkeys((Stream.NARROW, Stream.WIDE), Nv12.padded(1928, 1208))
-    d = drive("--model", standin("small"), paced=True, layouts=layouts, device="cuda", step_deadline=0.1, probation=5)
+    d = drive(
+        "--model", standin("small"), paced=True, layouts=layouts, device="cuda", step_deadline=0.1, spare_worker=True
+    )
     d.warm().frames(20)
     for model in (other, standin("small"), other):
         assert d.swap_to(model).phase == "done"

@@ -25,7 +25,7 @@ def private_daemon(
     with tempfile.TemporaryDirectory(prefix="modeld-") as folder:
         bus = Bus(f"ipc://{folder}")
         ours = {"model": model, "bus": bus.address, "params_root": folder, "manager": False}
-        ours |= {"step_deadline": _STEP_DEADLINE_S}
+        ours |= {"step_deadline": _STEP_DEADLINE_S, "spare_worker": False}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("MODELD_")}
         environment |= {f"MODELD_{key.upper()}": str(value) for key, value in ours.items()} | settings.engine_variables
         daemon = subprocess.Popen(

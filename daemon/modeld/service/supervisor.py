@@ -30,7 +30,7 @@ from modeld.service.manager.protocol import (
 )
 from modeld.service.runner import Runner
 from modeld.service.swaps import FINAL, Swap, Swaps
-from modeld.service.worker_handle import Worker, Workers
+from modeld.service.worker_handle import Workers
 from modeld.settings import Settings
 from modeld.store.entry import Local, local_path
 
@@ -112,6 +112,8 @@ class Supervisor:
                 self._announce(member.runner, roster.seats[seat])
         if roster.serving and (runner := self.crew.members[roster.serving].runner) is not self._serving:
             self._changed_to(roster.serving, runner)
+        if self._settings.spare_worker and all(seat.warm for seat in roster.seats) and roster.serving:
+            self._workers.keep_spare()
         for incoming in (roster.primary, roster.candidate):
             if incoming and not incoming.served:
                 self._note(self._on_its_way(incoming, engaged=engaged))
@@ -133,7 +135,7 @@ class Supervisor:
         settings = self._settings
         options = settings.fallback_options if role is Role.FALLBACK else settings.engine_options
         job = channel.Load(offer.path, offer.sha256s, offer.behaviour, options, settings.sources)
-        return Runner(Worker(job, self._workers), self._cameras, settings)
+        return Runner(self._workers.hire(job), self._cameras, settings)
 
     def _seated(self, request: str) -> bool:
         """A manager that has been restarted offers again what was pending."""

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 
+from setproctitle import setproctitle
+
 from modeld.core.crew import Loading
 from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Image
@@ -125,6 +127,7 @@ def _work(loop: socket.socket, loader: _Loader, requested: int, finished: int) -
     job, _ = channel.receive(loop)
     if not isinstance(job, channel.Load):
         return
+    setproctitle("modeld.worker")
     engine, ready = loader.load(job)
     memory = os.memfd_create("modeld_mailbox")
     server = _Server(engine, channel.Mailbox(memory, ready.contract.output_size), loop)
@@ -136,7 +139,7 @@ def _work(loop: socket.socket, loader: _Loader, requested: int, finished: int) -
 
 def main() -> None:
     requested, finished = map(int, sys.argv[3:])
-    with as_child("modeld.worker") as loop, suppress(BrokenPipeError), ExitStack() as stack:
+    with as_child("modeld.spare") as loop, suppress(BrokenPipeError), ExitStack() as stack:
         loader = _Loader(loop, stack)
         try:
             _work(loop, loader, requested, finished)

@@ -24,12 +24,26 @@ _FINISHED = Finished()
 
 
 class Workers:
-    """What all workers share: one descriptor that is readable while any has news, and the burial of the dead."""
+    """What all workers share: a descriptor that is readable while any has news, a spare, and the burial of the dead."""
 
     def __init__(self, interrupt: int) -> None:
         """No wait for a worker outlasts `interrupt` becoming readable."""
         self.interrupt, self.news = interrupt, select.epoll()
         self._dying: list[subprocess.Popen[bytes]] = []
+        self._spare: Worker | None = None
+
+    def hire(self, job: channel.Load) -> "Worker":
+        spare, self._spare = self._spare, None
+        if spare and spare.ended:
+            spare.close()
+            spare = None
+        worker = spare or Worker(self)
+        worker.load(job)
+        return worker
+
+    def keep_spare(self) -> None:
+        """Importing the libraries takes half of a worker's start, so the next one does that beforehand."""
+        self._spare = self._spare or Worker(self)
 
     def bury(self, process: subprocess.Popen[bytes]) -> None:
         """Without waiting: one that has a GPU takes many frames to die."""
@@ -40,6 +54,8 @@ class Workers:
         self._dying = [process for process in self._dying if process.poll() is None]
 
     def close(self) -> None:
+        if self._spare:
+            self._spare.close()
         for process in self._dying:
             process.wait()
         self.news.close()
@@ -49,7 +65,7 @@ class Worker:
     ready: channel.Ready
     mailbox: channel.Mailbox
 
-    def __init__(self, job: channel.Load, workers: Workers) -> None:
+    def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._requested, self._finished = os.eventfd(0), os.eventfd(0)
@@ -59,10 +75,18 @@ class Worker:
         self._control.setblocking(False)
         self._poller = select.poll()
         self._poller.register(workers.interrupt, select.POLLIN)
-        for descriptor in (self._finished, self._control.fileno()):
-            self._poller.register(descriptor, select.POLLIN)
-            workers.news.register(descriptor, select.EPOLLIN)
+        self._watched: tuple[int, ...] = ()
         self._spin_ns = 0
+
+    @property
+    def ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def load(self, job: channel.Load) -> None:
+        self._watched = self._finished, self._control.fileno()
+        for descriptor in self._watched:
+            self._poller.register(descriptor, select.POLLIN)
+            self._workers.news.register(descriptor, select.EPOLLIN)
         self._send(job)
 
     def attach(self, streams: Sequence[StreamBuffers]) -> None:
@@ -90,7 +114,7 @@ class Worker:
 
     def close(self) -> None:
         self._workers.bury(self._process)
-        for descriptor in (self._finished, self._control.fileno()):
+        for descriptor in self._watched:
             self._workers.news.unregister(descriptor)
         self._control.close()
         os.close(self._requested)
