@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # tinygrad's CPU device needs clang. The ziglang wheel has one, but takes 400 MB.
 EXTRAS := dev$(if $(shell command -v clang),,,zig)
+# More workers than this would only queue for a GPU.
+PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 6
 
 .PHONY: setup demo test test-long lint lock
 
@@ -16,10 +18,10 @@ demo: setup
 	$(BIN)/modeld demo
 
 test: setup
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-long: setup
-	$(BIN)/pytest --long
+	$(PYTEST) --long
 
 lint: setup
 	$(BIN)/ruff check .

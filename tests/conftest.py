@@ -23,7 +23,9 @@ def pytest_addoption(parser):
 def pytest_configure():
     for name in [name for name in os.environ if name.startswith("MODELD_") or name in ("OPENPILOT_PREFIX", "LOG_ROOT")]:
         del os.environ[name]
-    # One home for the whole run, so that each model is compiled once.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes would compile our source
+    # One home for each pytest process: builds in a shared one would take turns. Tests that need the same build
+    # are in one xdist_group, so that it is still compiled once.
     os.environ |= {"MODELD_HOME": _HOME.name, "PARAMS_ROOT": f"{_HOME.name}/params"}
     prepare_tinygrad(Path(_HOME.name))
     # A background job starts with Ctrl-C ignored, and its children would inherit that.

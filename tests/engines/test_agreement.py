@@ -36,8 +36,8 @@ def assert_agree(engine, reference, contract, limit, count=150):
 @pytest.mark.parametrize(
     ("kind", "stateful", "target", "limit"),
     [
-        ("tiny", True, "jit-cpu", CPU),
-        ("tiny", False, "jit-cpu", CPU),
+        pytest.param("tiny", True, "jit-cpu", CPU, marks=pytest.mark.xdist_group("tiny")),
+        pytest.param("tiny", False, "jit-cpu", CPU, marks=pytest.mark.xdist_group("tiny")),
         ("small", True, "jit-cpu", CPU),
         pytest.param("small", False, "jit-cpu", CPU, marks=long),
         pytest.param("tiny", True, "jit-cuda", GPU, marks=gpu),

@@ -15,6 +15,8 @@ from tests.support.data import golden
 from tests.support.echo import image_echo
 from tests.support.frames import pattern_image, steps
 
+pytestmark = pytest.mark.xdist_group("tiny")
+
 
 @pytest.fixture(scope="module")
 def echo(tmp_path_factory):

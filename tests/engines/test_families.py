@@ -30,7 +30,7 @@ from tests.core.test_pipeline import pair
 from tests.engines.test_agreement import CPU, GPU, assert_agree
 from tests.support.data import golden, reference
 
-gpu, long = pytest.mark.gpu, pytest.mark.long
+gpu, long, group = pytest.mark.gpu, pytest.mark.long, pytest.mark.xdist_group
 ONE_OF_EACH = (
     "supercombo-2023-11",
     "split-2025-03",
@@ -95,7 +95,8 @@ def test_a_driver_layout_publishes_its_fields(engine_for, layout, name):
 @pytest.mark.parametrize(
     ("name", "target", "limit"),
     [
-        *(pytest.param(name, "jit-cpu", CPU, marks=[long] * (place > 0)) for place, name in enumerate(ONE_OF_EACH)),
+        pytest.param(ONE_OF_EACH[0], "jit-cpu", CPU, marks=group(ONE_OF_EACH[0])),
+        *(pytest.param(name, "jit-cpu", CPU, marks=[long, group(name)]) for name in ONE_OF_EACH[1:]),
         *(pytest.param(name, "jit-cuda", GPU, marks=gpu) for name in ONE_OF_EACH),
     ],
 )

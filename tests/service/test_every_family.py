@@ -22,7 +22,7 @@ from tests.support.processes import child_named
 from tests.support.recordings import write_segment
 from tests.support.stage import BOTH, Camera, Consumer
 
-long, gpu = pytest.mark.long, pytest.mark.gpu
+long, gpu, group = pytest.mark.long, pytest.mark.gpu, pytest.mark.xdist_group
 ALL_THREE, ROAD = BOTH | {Stream.DRIVER: Nv12.padded(1344, 760)}, list(BOTH)
 FAMILIES = ("supercombo-2023-11", "split-2025-03", "off-policy", "big-merged", "stateful-interim")
 
@@ -36,8 +36,8 @@ def logged(folder, service):
     ("name", "engine", "device"),
     [
         *(pytest.param(name, "onnxruntime", "cpu", marks=[long] * (name != "off-policy")) for name in FAMILIES),
-        ("supercombo-2023-11", "tinygrad", "cpu"),
-        *(pytest.param(name, "tinygrad", "cpu", marks=long) for name in FAMILIES[1:]),
+        pytest.param(FAMILIES[0], "tinygrad", "cpu", marks=group(FAMILIES[0])),
+        *(pytest.param(name, "tinygrad", "cpu", marks=[long, group(name)]) for name in FAMILIES[1:]),
         *(pytest.param(name, "tinygrad", "cuda", marks=gpu) for name in FAMILIES),
     ],
 )
