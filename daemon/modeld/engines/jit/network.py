@@ -68,6 +68,8 @@ class Graph:
         if node.op_type == "Split":
             attributes.setdefault("num_outputs", len(node.output))
         operator = partial(internals.onnx_operator(node.op_type, self._opset), **attributes)
+        if node.op_type == "Softmax" and self._opset < 13:
+            operator = partial(_old_softmax, attributes.get("axis", 1))
         arguments = [self._argument(node, position, values) for position in range(len(node.input))]
         if moved := _moved(node.op_type, arguments, attributes, operator):
             return [moved]
@@ -98,6 +100,11 @@ class Graph:
         if self._stored[name] and len(value.shape) == 4:
             return Sliceable.of(value.whole().permute(_CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))
         return Sliceable.of(value.whole().contiguous())
+
+
+def _old_softmax(axis: int, x: Tensor) -> Tensor:
+    """Before opset 13 it spans that axis and all later ones. tinygrad's own takes the one axis."""
+    return x.flatten(axis).softmax(-1).reshape(x.shape)
 
 
 def _moved(
