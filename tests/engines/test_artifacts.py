@@ -160,7 +160,8 @@ def test_the_judge(layout):
         ((hidden, hidden, good), "in its plan head"),
         ((spoiled(good, pose, 1 + 1e-6), good, good), "other outputs once it is reloaded"),
         ((good._replace(other_first=outputs[0]), good, good), "same output for different pictures"),
-        ((good, spoiled(good, pose, np.nan), good), "non-finite"),
+        ((good, spoiled(good, pose, np.nan), good), "non-finite output on the JIT.*--engine onnxruntime"),
+        ((good, good, spoiled(good, pose, np.nan)), "non-finite output on onnxruntime.*check its export$"),
     ):
         with pytest.raises(ModeldError, match=cause):
             judge(*runs, contract, 0.02)

@@ -1,12 +1,14 @@
 import json
 import math
+import shlex
 
 import numpy as np
 import pytest
 
 from modeld.engines.jit.search import Search, Space
 from modeld.engines.jit.tune import _Contest
-from modeld.engines.jit.winners import Winners
+from modeld.engines.jit.winners import Winners, report_tuning
+from modeld.models.reader import read_contract
 
 
 def run(search, cost):
@@ -56,6 +58,17 @@ def test_results_are_kept_and_count_over_shipped_ones(tmp_path):
     again = Winners(tmp_path, "CUDA-sm_90")
     assert (again.get(key), again.searched_here(key)) == ((("LOCAL", 0, 3),), True)
     assert again.digest != before
+
+
+def test_the_suggested_search_is_of_the_same_files_and_behaviour(layout, caplog):
+    policy, vision = sorted(layout("split-2025-09").iterdir())
+    report_tuning(1, 3, read_contract(vision, behaviour="frame_skip=2"), "CUDA", "CUDA-sm_87")
+    assert shlex.split(caplog.text.split("`")[1])[5:] == [
+        str(vision),
+        str(policy),
+        "--behaviour",
+        "2025-07,frame_skip=2",
+    ]
 
 
 @pytest.mark.parametrize(

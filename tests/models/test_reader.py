@@ -53,7 +53,7 @@ def test_golden_history_rules(case):
 
 
 def test_a_folder_stands_for_its_one_driving_model(standin, tmp_path):
-    with pytest.raises(InputError, match="no ONNX driving model"):
+    with pytest.raises(InputError, match="no ONNX model"):
         read_contract(tmp_path)
     (tmp_path / "driving_supercombo.onnx").symlink_to(standin())
     (tmp_path / "dmonitoring_model.onnx").touch()

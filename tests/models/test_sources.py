@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -48,6 +49,26 @@ def test_a_split_model_by_folder_by_either_file_or_under_other_names(split):
     assert read_contract(type(split)(",".join(map(str, renamed)))).sha256 == expected.sha256
 
 
+def test_files_between_commas_may_be_chunked_and_a_missing_one_is_named(split):
+    expected, (policy, vision) = read_contract(split).sha256, sorted(split.iterdir())
+    chunk(policy, [".chunk01of02", ".chunk02of02"])
+    assert read_contract(Path(f"{vision}, {policy},")).sha256 == expected
+    with pytest.raises(InputError, match=r"cannot read the model absent\.onnx: No such file.*; name"):
+        read_contract(Path(f"{vision},absent.onnx"))
+
+
+@pytest.mark.parametrize(
+    ("graph", "compiled", "driver"),
+    [("driver", "driving_tinygrad.pkl", False), ("merged", "dmonitoring_model_q.dlc", True)],
+)
+def test_a_compiled_model_is_not_passed_over_for_the_other_kind(layout, tmp_path, graph, compiled, driver):
+    shutil.copy(layout(graph), tmp_path)
+    (tmp_path / compiled).touch()
+    with pytest.raises(InputError, match=f"{compiled}.*use the ONNX files"):
+        read_contract(tmp_path, driver=driver)
+    assert read_contract(tmp_path, driver=not driver).name == layout(graph).name
+
+
 def test_openpilots_own_folder(split, layout):
     for name in ("driving_vision.onnx", "driving_policy.onnx"):
         shutil.copy(split / name, split / f"big_{name}")
@@ -61,7 +82,7 @@ def test_openpilots_own_folder(split, layout):
         read_contract(split / "dmonitoring_model.onnx", driver=False)
 
 
-@pytest.mark.parametrize("manifest", [b"3", b"\xef\xbb\xbf3\r\n", None])
+@pytest.mark.parametrize("manifest", [b"3", b"\xef\xbb\xbf3\r\n", "3\r\n".encode("utf-16"), None])
 def test_chunks(split, manifest):
     whole, path = read_contract(split), split / "driving_policy.onnx"
     expected = output_of(split)
@@ -172,6 +193,25 @@ def test_a_bad_sidecar_is_named(split, text, message):
     (split / "behaviour.toml").write_text(text)
     with pytest.raises(InputError, match=message):
         read_contract(split)
+
+
+@pytest.mark.parametrize(
+    "name", ["behavior.toml", "Behaviour.toml", "behaviour.toml.txt", "driving_policy.onnx.behaviour.toml"]
+)
+def test_a_misnamed_sidecar_is_not_passed_over(split, name):
+    (split / "behaviour.toml.bak").touch()
+    read_contract(split)
+    (split / name).touch()
+    with pytest.raises(InputError, match=rf"{name} as a sidecar.*named (driving_policy\.)?behaviour\.toml"):
+        read_contract(split)
+
+
+def test_onnxruntimes_refusal_gives_its_cause(standin, tmp_path):
+    model = onnx.load(standin())
+    model.opset_import[0].version = 99
+    onnx.save(model, tmp_path / "m.onnx")
+    with pytest.raises(InputError, match=r"m\.onnx: ONNX Runtime only .* Opset 99"):
+        output_of(tmp_path / "m.onnx")
 
 
 def test_any_damage_is_an_input_error_or_harmless(layout, tmp_path):

@@ -322,6 +322,8 @@ def test_the_command_lists_layouts_and_writes_one(modeld, tmp_path):
     assert [name for name, _ in rows] == list(LAYOUTS)
     assert all(rest.startswith(LAYOUTS[name].family) for name, rest in rows)
     assert "driving_on_policy.onnx" in modeld("standin", "tiny", "--layout", "off-policy", "--out", tmp_path).output
+    modeld("standin", "tiny", "--layout", "driver", "--out", f"{tmp_path}/new/")
+    assert (tmp_path / "new" / "dmonitoring_model.onnx").is_file()
 
 
 @pytest.mark.long

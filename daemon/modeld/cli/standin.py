@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option
@@ -21,7 +20,7 @@ def standin(
         Argument(help="small is the real 30 M network and big the 383 M one; tiny only has a real model's interface."),
     ],
     out: Annotated[
-        Path,
+        str,
         Option(
             metavar="PATH",
             help="The ONNX file to write; with --layout, it may be a folder. A model counts as big only if its "
@@ -34,10 +33,14 @@ def standin(
     _: Annotated[bool, Option("--list", callback=_list_layouts, is_eager=True, help="Print the layouts.")] = False,
 ) -> None:
     """Write a random-weight model of a real model's shape. It cannot drive."""
+    from modeld.models.files import user_path
     from modeld.models.standin import save_standin, standin_paths
 
-    parameters = save_standin(kind, out, stateful=stateful, layout=layout, seed=seed)
-    paths = standin_paths(kind, out, stateful=stateful, layout=layout)
+    path = user_path(out)
+    if out.endswith("/") and not path.exists():  # a Path forgets the slash, and would name a file
+        path.mkdir(parents=True)
+    parameters = save_standin(kind, path, stateful=stateful, layout=layout, seed=seed)
+    paths = standin_paths(kind, path, stateful=stateful, layout=layout)
     size = sum(path.stat().st_size for path in paths)
     count = f"{parameters / 1e6:.1f} M" if parameters >= 1e5 else f"{parameters / 1e3:.0f} k"
     print(f"wrote {', '.join(map(str, paths))}: {count} random weights, {size / 1e6:.1f} MB")

@@ -105,7 +105,8 @@ def check_heads(heads: Heads) -> None:
         raise InputError(f"it has no {' or '.join(missing)} head, which a driving model needs; export it with one")
     for name, lengths in (_REQUIRED | _OPTIONAL).items():
         if name in heads and len(heads[name]) not in lengths:
-            raise InputError(f"its {name} head has {len(heads[name])} values, not {' or '.join(map(str, lengths))}")
+            known = " or ".join(map(str, lengths))
+            raise InputError(f"its {name} head has {len(heads[name])} values, not {known}; check its output_slices")
 
 
 def _sources(heads: Heads, *, line_times: bool) -> tuple[dict[str, Indices], ...]:

@@ -1,6 +1,7 @@
 """The onnxruntime engine, with warp and history in NumPy. It serves CPUs, and is the reference for the JIT."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -19,6 +20,9 @@ from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import Loaded, load_graph, widen, widened
 
 Values = dict[Signal, NDArray[Any]]
+
+# A status code, a source line and a C++ signature come before the cause, and would crowd it out of a one-line error.
+_CPP_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)? ")
 
 
 def open_session(graph: Loaded) -> Any:
@@ -40,7 +44,12 @@ def _session(network: Network) -> Any:
     try:
         return open_session(graph)
     except Exception as error:
-        raise InputError(f"onnxruntime cannot run {network.path}: {first_line(error)}; check its export") from error
+        raise _refusal(network, error) from error
+
+
+def _refusal(network: Network, error: Exception) -> InputError:
+    cause = first_line(RuntimeError(_CPP_NOISE.sub("", str(error))))
+    return InputError(f"onnxruntime cannot run {network.path}: {cause.rstrip('.')}; check its export")
 
 
 def _dtype(spec: Input) -> str:
@@ -95,7 +104,7 @@ class OrtEngine:
         try:
             predictions, *successors = session.run([network.output_name, *(STATE_PREFIX + n for n in states)], feed)
         except Exception as error:
-            raise InputError(f"onnxruntime cannot run {network.path}: {first_line(error)}; check its export") from error
+            raise _refusal(network, error) from error
         self._states |= {(network.role, name): value for name, value in zip(states, successors, strict=True)}
         flat: Floats = predictions.astype(np.float32, copy=False).ravel()
         network.check_output(flat.size)

@@ -7,7 +7,7 @@ import mmap
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 from pathlib import Path
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from modeld.core.arrays import Bytes
 from modeld.core.errors import InputError
+from modeld.models.files import edited_text
 
 CHUNK_BYTES = 45 << 20
 MANIFEST = ".chunkmanifest"
@@ -48,11 +49,10 @@ def find_parts(path: Path) -> list[Path]:
 
 
 def _count_in(manifest: Path) -> int:
-    with manifest.open("rb") as file:
-        text = file.read(64).removeprefix(b"\xef\xbb\xbf").strip()
-    if not text.isdigit() or not 0 < int(text) <= _MAX_CHUNKS:
-        raise InputError(f"{manifest.name} does not hold a number of chunks up to {_MAX_CHUNKS}; fetch it again")
-    return int(text)
+    with manifest.open("rb") as file, suppress(ValueError):
+        if 0 < (count := int(edited_text(file.read(64)))) <= _MAX_CHUNKS:
+            return count
+    raise InputError(f"{manifest.name} does not hold a number of chunks up to {_MAX_CHUNKS}; fetch it again")
 
 
 def _unlisted_parts(path: Path) -> list[Path]:

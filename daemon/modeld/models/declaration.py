@@ -62,7 +62,8 @@ def read_declaration(path: Path) -> Declared:
                     raise InputError(diagnosis)
             return _declared(path, plain(read_skeleton(path.name, files.open)), files)
     except OSError as error:
-        raise InputError(f"cannot read the model {error.filename or path}: {error.strerror}") from error
+        reason = f"cannot read the model {error.filename or path}: {error.strerror}"
+        raise InputError(f"{reason}; name a readable ONNX file, or its folder") from error
     except InputError as error:
         raise InputError(f"cannot use the model {path}: {error}") from error
     except (ValueError, LookupError, TypeError, RuntimeError, ArithmeticError) as error:  # it parses, but is nonsense

@@ -100,7 +100,9 @@ def role_of(name: str, inputs: Ports, outputs: Ports) -> Role:
         return Role.WHOLE if remembers or Signal.DESIRE in signals else Role.VISION
     if Signal.FEATURES in signals:
         return Role.OFF_POLICY if "offpolicy" in "".join(filter(str.isalpha, name.lower())) else Role.POLICY
-    raise InputError(f"its inputs ({', '.join(inputs)}) are not those of an openpilot model of 0.9 or later")
+    raise InputError(
+        f"its inputs ({', '.join(inputs)}) are not a known model's; use an openpilot model of 0.9 or later"
+    )
 
 
 def untabled_heads(role: Role, output_size: int) -> Heads:

@@ -19,14 +19,18 @@ def user_path(text: str | Path) -> Path:
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
+def edited_text(data: bytes) -> str:
+    """Windows editors add a byte-order mark, or save as UTF-16. Raises `UnicodeDecodeError`."""
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
 def read_toml(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as opened:
             data = opened.read(MAX_TOML_BYTES + 1)
         if len(data) > MAX_TOML_BYTES:
             raise InputError(f"{file} is over the limit of {MAX_TOML_BYTES >> 20} MiB for a configuration file")
-        # Windows editors add a byte-order mark, or save as UTF-16.
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(edited_text(data))
     except OSError as error:
         raise InputError(f"cannot read the configuration {file}: {error.strerror}") from error
     except UnicodeDecodeError as error:

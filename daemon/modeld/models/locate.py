@@ -14,7 +14,7 @@ COMPILED = (
     "that it was built from, which are in selfdrive/modeld/models of its fork at the model's commit (`git lfs pull`)"
 )
 _COMPILED_SUFFIXES = (".pkl", ".thneed", ".dlc")
-_DRIVER_PREFIX, _MAP_PREFIX = "dmonitoring", "navmodel"
+_DRIVING_PREFIXES, _DRIVER_PREFIX, _MAP_PREFIX = ("driving", "supercombo"), "dmonitoring", "navmodel"
 _SPLIT_STEMS = ("driving_vision", "driving_policy", "driving_on_policy", "driving_off_policy")
 
 
@@ -30,8 +30,13 @@ def model_files(paths: Sequence[Path], *, driver: bool = False) -> list[Path]:
 
 def _listed(path: Path) -> list[Path]:
     """A flag or a setting has one value, so there several files go between commas."""
-    parts = [user_path(part.strip()) for part in str(path).split(",")]
-    return parts if not os.path.lexists(path) and all(map(os.path.lexists, parts)) else [path]
+    parts = [user_path(part.strip()) for part in str(path).split(",") if part.strip()]
+    return parts if parts != [path] and not _is_stored(path) and any(map(_is_stored, parts)) else [path]
+
+
+def _is_stored(path: Path) -> bool:
+    """Whole or in chunks."""
+    return os.path.lexists(path) or (os.path.isdir(path.parent) and path in _names(path.parent))  # noqa: PTH112
 
 
 def _names(folder: Path) -> list[Path]:
@@ -43,14 +48,23 @@ def _names(folder: Path) -> list[Path]:
 def _in_folder(folder: Path, driver: bool) -> list[Path]:
     names = _names(folder)
     graphs = [path for path in names if path.suffix.lower() == ".onnx" and not path.name.startswith(_MAP_PREFIX)]
-    monitoring = [path for path in graphs if path.name.removeprefix(BIG_PREFIX).startswith(_DRIVER_PREFIX)]
+    compiled = [path for path in names if path.suffix.lower() in _COMPILED_SUFFIXES]
+    monitoring = _starting(graphs, _DRIVER_PREFIX)
     driving = [path for path in graphs if path not in monitoring]
-    chosen = (monitoring or driving) if driver else (driving or monitoring)
+    # A release may ship one model compiled and the other as ONNX. The first is then refused, not passed over.
+    if driver:
+        chosen = monitoring or _starting(compiled, _DRIVER_PREFIX) or driving
+    else:
+        chosen = driving or _starting(compiled, *_DRIVING_PREFIXES) or monitoring
     # openpilot keeps its standard and its big model in one folder.
     chosen = [path for path in chosen if not path.name.startswith(BIG_PREFIX)] or chosen
-    if not (chosen := chosen or [path for path in names if path.suffix.lower() in _COMPILED_SUFFIXES][:1]):
-        raise InputError(f"{folder} holds no ONNX driving model; name the folder that does, or the files")
+    if not (chosen := chosen or compiled):
+        raise InputError(f"{folder} holds no ONNX model; name the folder that does, or the files")
     return chosen
+
+
+def _starting(paths: Sequence[Path], *prefixes: str) -> list[Path]:
+    return [path for path in paths if path.name.removeprefix(BIG_PREFIX).startswith(prefixes)]
 
 
 def _partners(file: Path) -> list[Path]:

@@ -56,6 +56,7 @@ def _with_sidecar(behaviour: Behaviour, graphs: Sequence[Declared]) -> Behaviour
     """A file's own sidecar counts over its folder's, which is for the driving model there."""
     paths = [graph.path.with_suffix(f".{SIDECAR}") for graph in graphs]
     paths += [graphs[0].path.with_name(SIDECAR)] if graphs[0].role is not Role.DRIVER else []
+    _refuse_misnamed([path for path in paths if not path.is_file()])
     if not (path := next((path for path in paths if path.is_file()), None)):
         return behaviour
     overrides = read_toml(path)
@@ -65,3 +66,12 @@ def _with_sidecar(behaviour: Behaviour, graphs: Sequence[Declared]) -> Behaviour
         return overridden(behaviour, overrides)
     except InputError as error:
         raise InputError(f"in {path}, {error}") from error
+
+
+def _refuse_misnamed(sidecars: Sequence[Path]) -> None:
+    """Passing over one would change the steering without a word. Notepad adds `.txt`, and Explorer hides that."""
+    for sidecar in sidecars:
+        for path in sidecar.parent.glob("*"):
+            name = path.name.lower().removesuffix(".txt").replace("behavior", "behaviour").replace(".onnx.", ".")
+            if name == sidecar.name.lower():
+                raise InputError(f"cannot read {path} as a sidecar; make it a plain file named {sidecar.name}")

@@ -59,7 +59,7 @@ class Compiler:
         shelf = Shelf(self._options.home, contract.name, contract.sha256, device)
         checked = shelf.take(self._recipe(), self._build, functools.partial(self._demands, exactly=exactly))
         kernels = checked.receipt["kernels"]
-        report_tuning(kernels["tuned"], kernels["searchable"], contract.networks[0].path, device, self._winners.target)
+        report_tuning(kernels["tuned"], kernels["searchable"], contract, device, self._winners.target)
         return checked
 
     def load(self, file: Joined) -> Engine:

@@ -41,20 +41,19 @@ def trial_run(engine: Engine, contract: Contract, cameras: Sequence[Size]) -> Ru
     return Run(np.array(outputs), other_first)
 
 
-def check_alive(run: Run, contract: Contract, engine: str) -> None:
+def _check_alive(run: Run, contract: Contract, engine: str, remedy: str) -> None:
     if not np.isfinite(run.outputs).all():
         step = np.flatnonzero(~np.isfinite(run.outputs).all(axis=1))[0]
-        remedy = "fetch it again, or try --engine onnxruntime, which cannot overflow float16"
         raise ModeldError(f"{contract.name} gives a non-finite output on {engine} at step {step}; {remedy}")
     if np.array_equal(run.outputs[0], run.other_first):
-        raise ModeldError(f"{contract.name} gives the same output for different pictures on {engine}; check its export")
+        raise ModeldError(f"{contract.name} gives the same output for different pictures on {engine}; {remedy}")
 
 
 def judge(reloaded: Run, in_memory: Run, reference: Run, contract: Contract, limit: float) -> dict[str, float]:
     """Returns each head's error against the reference."""
-    check_alive(reference, contract, "onnxruntime")
-    check_alive(in_memory, contract, "the JIT")
-    check_alive(reloaded, contract, "the reloaded artifact")
+    _check_alive(reference, contract, "onnxruntime", "fetch it again, or check its export")
+    for run, engine in ((in_memory, "the JIT"), (reloaded, "the reloaded artifact")):
+        _check_alive(run, contract, engine, "use --engine onnxruntime, on which it does not")
     if not all(map(np.array_equal, reloaded, in_memory)):
         reason = f"{contract.name} computes other outputs once it is reloaded"
         raise ModeldError(f"{reason}; that is a fault in modeld or the device, so use --engine onnxruntime")
@@ -68,5 +67,6 @@ def judge(reloaded: Run, in_memory: Run, reference: Run, contract: Contract, lim
         start += network.output_size
     if errors[worst := max(errors, key=errors.__getitem__)] > limit:
         reason = f"{contract.name} differs from onnxruntime by {errors[worst]:.3g} in its {worst} head"
-        raise ModeldError(f"{reason}, over the limit of {limit:g}; if its weights are that noisy, raise --max-error")
+        remedy = "if its weights are that noisy, accept it with `modeld compile --max-error`"
+        raise ModeldError(f"{reason}, over the limit of {limit:g}; {remedy}")
     return errors

@@ -11,6 +11,7 @@ import shlex
 from importlib.metadata import version
 from pathlib import Path
 
+from modeld.models.contract import Contract
 from modeld.models.files import replacing
 
 FORMAT = 1
@@ -53,9 +54,11 @@ class Winners:
             staged.write_text(f'{{"format": {FORMAT}, "kernels": {{\n{rows}\n}}}}\n')
 
 
-def report_tuning(searched: int, total: int, model: Path, device: str, target: str) -> None:
+def report_tuning(searched: int, total: int, contract: Contract, device: str, target: str) -> None:
     if searched < total and device != "CPU":
-        command = shlex.join(["modeld", "compile", "--tune", "--device", device.lower(), str(model)])
+        # The files and the behaviour both decide which kernels there are.
+        model = [*(str(network.path) for network in contract.networks), "--behaviour", str(contract.behaviour)]
+        command = shlex.join(["modeld", "compile", "--tune", "--device", device.lower(), *model])
         log.warning(
             "%d of %d kernels have no search results for %s and will be slower; run `%s`",
             *(total - searched, total, target, command),
