@@ -29,7 +29,7 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 class Graph:
     def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool) -> None:
-        """With `float32`, weights are still stored as float16, and widened as kernels read them."""
+        """With `float32`, weights other than convolutions' are still stored as float16, and widened as they are read."""
         model = loaded.model
         if float32:
             widen(model.graph)
@@ -81,6 +81,8 @@ class Graph:
             return None
         if isinstance(value := values[name], np.ndarray) and internals.wants_python(node.op_type, position, value):
             return value.tolist()
+        if self._float32 and node.op_type == "Conv" and isinstance(value, np.ndarray):
+            value = widened(value)  # they are few, and each is read for every pixel
         return self._lazy(name, value, _weight_order(node, value.shape) if position == 1 else ())
 
     def _lazy(self, name: str, value: Value, order: tuple[int, ...] = ()) -> Sliceable:
