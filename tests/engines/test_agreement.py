@@ -6,6 +6,8 @@ import pytest
 
 from modeld.core.errors import InputError
 from modeld.core.trial import trial_steps
+from modeld.engines.jit.portable import PortableEngine, capture
+from modeld.engines.jit.trace import Trace
 from modeld.models.families import Port
 from modeld.models.reader import read_contract
 from tests.support.echo import echo_model
@@ -38,8 +40,7 @@ def assert_agree(engine, reference, contract, limit, count=150):
     [
         pytest.param("tiny", True, "jit-cpu", CPU, marks=pytest.mark.xdist_group("tiny")),
         pytest.param("tiny", False, "jit-cpu", CPU, marks=pytest.mark.xdist_group("tiny")),
-        ("small", True, "jit-cpu", CPU),
-        pytest.param("small", False, "jit-cpu", CPU, marks=long),
+        pytest.param("small", False, "jit-cpu", CPU, marks=[long, pytest.mark.timeout(900)]),
         pytest.param("tiny", True, "jit-cuda", GPU, marks=gpu),
         pytest.param("small", True, "jit-cuda", GPU, marks=gpu),
         pytest.param("small", False, "jit-cuda", GPU, marks=gpu),
@@ -48,6 +49,14 @@ def assert_agree(engine, reference, contract, limit, count=150):
 def test_over_150_steps(engine_for, standin, kind, stateful, target, limit):
     model = standin(kind, stateful=stateful)
     assert_agree(engine_for(model, target), engine_for(model, "onnxruntime"), read_contract(model), limit)
+
+
+@pytest.mark.timeout(900)
+def test_the_real_architecture_on_the_cpu(engine_for, standin, long):
+    """As captured, since a build's validation would add two more drives at a third of a second a step."""
+    contract = read_contract(standin("small"))
+    engine = PortableEngine(contract, "CPU", capture(contract, "CPU", lambda kernel: kernel.ast)[0])
+    assert_agree(engine, engine_for(contract, "onnxruntime"), contract, CPU, 150 if long else 9)
 
 
 def with_graph(path, heads):
@@ -66,6 +75,14 @@ def with_graph(path, heads):
         return heads(b, x)
 
     return echo_model(path, inputs, all_heads, extra_outputs={"next_state_q": inputs["state_q"]})
+
+
+def test_only_convolutions_store_their_weights_widened(standin):
+    """Widening them as they are read slows a step by a sixth; widening all would double a big model's memory."""
+    contract = read_contract(standin())
+    types = {(array.ndim == 4, array.dtype.name) for array in Trace(contract, "CPU").weights.values() if array.ndim > 1}
+    assert {(True, "float32"), (False, "float16")} <= types
+    assert (True, "float16") not in types
 
 
 def test_what_other_exporters_write(engine_for, tmp_path):

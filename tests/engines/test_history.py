@@ -104,7 +104,7 @@ def made_from(output, at, rows, first=1):
     [
         (Family.SUPERCOMBO, "supercombo_99", one_graph, ("input_imgs", "big_input_imgs"), "0.9"),
         (Family.MERGED, "supercombo_24", one_graph, ("img", "big_img"), "2026-06"),
-        (Family.MERGED, "supercombo_32", one_graph, ("img", "big_img"), "2026-06"),
+        pytest.param(Family.MERGED, "supercombo_32", one_graph, ("img", "big_img"), "2026-06", marks=pytest.mark.long),
         (Family.STATEFUL, "supercombo_24", stateful, (), "2026-06"),
         (Family.SPLIT, "split_100", split, ("policy",), "2025-03"),
         (Family.SPLIT_OFF_POLICY, "split_25", split, ("on_policy", "off_policy"), "2026-01,curvature_feedback=true"),

@@ -56,7 +56,7 @@ def test_a_real_cars_lines_lie_on_the_roads_markings():
     """Across each likely line, the picture is brightest where the line is projected."""
     notes, profiles, offsets_m = Notes(), [], np.linspace(-0.8, 0.8, 17)
     (drive,) = find_drives([str(reference("data/real/demo--0"))], notes)
-    for tick, world, _ in moments_of(ticks_of(drive, Footage(), notes), World()):
+    for tick, world, *_ in moments_of(ticks_of(drive, Footage(), notes), World()):
         if (frame := tick.pair.main).frame_id not in tick.recorded:
             continue
         model, camera = decode(tick.recorded[frame.frame_id]).modelV2, Optics().pinhole(frame, world)
