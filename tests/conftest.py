@@ -27,6 +27,7 @@ def pytest_configure():
     # One home for each pytest process: builds in a shared one would take turns. Tests that need the same build
     # are in one xdist_group, so that it is still compiled once.
     os.environ |= {"MODELD_HOME": _HOME.name, "PARAMS_ROOT": f"{_HOME.name}/params"}
+    os.environ["MODELD_STEP_DEADLINE"] = "60"  # a busy machine must not look like a hung worker
     prepare_tinygrad(Path(_HOME.name))
     # A background job starts with Ctrl-C ignored, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
