@@ -29,6 +29,7 @@ def play(modeld, bus, run, feed, last_id):
     return events, daemon.log
 
 
+@pytest.mark.xdist_group("tiny")
 def test_a_segment_through_the_jit_on_the_cpu(modeld, bus, standin, tmp_path):
     segment = write_segment(tmp_path / "route--0", range(500, 560))
     run = ("--model", standin(), "--engine", "tinygrad", "--device", "cpu")

@@ -29,7 +29,7 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 class Graph:
     def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool) -> None:
-        """With `float32`, weights other than convolutions' are still stored as float16, and widened as they are read."""
+        """With `float32`, all weights but convolutions' are still stored as float16, and widened when read."""
         model = loaded.model
         if float32:
             widen(model.graph)
