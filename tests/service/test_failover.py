@@ -53,8 +53,8 @@ def test_alone_it_restarts_and_is_invalid_until_its_history_is_full(drive, brief
     d.until(lambda: len(d.outputs) > 10, answered=False).frames(needed + 5)
     after = [event.valid for frame_id, event in d.outputs.items() if frame_id > 10]
     assert after == [False] * needed + [True] * (len(after) - needed)
-    gap = d.timings[d.lost()[-1] + 1]
-    assert sum(gap.droppedBy.to_dict().values()) == gap.droppedFrames == len(d.lost()) < 2 * gap.droppedBy.worker
+    gap = d.timings[min(frame_id for frame_id in d.timings if frame_id > 10)]
+    assert sum(gap.droppedBy.to_dict().values()) == gap.droppedFrames == gap.frameId - 11 < 2 * gap.droppedBy.worker
     d.until(lambda: d.status.healthy and d.status.failures)
     states = [state for state, _ in groupby(str(status.state) for status in d.statuses) if state != "waitingForCamera"]
     assert states[states.index("recovering") :][:2] == ["recovering", "degraded"]

@@ -1,6 +1,7 @@
 """A drive past a running daemon: a camera that goes on, and all that the daemon says meanwhile."""
 
 import contextlib
+import functools
 import os
 import time
 from pathlib import Path
@@ -15,9 +16,18 @@ from modeld.settings import load_settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.task import Task
 from modeld_msgs import decode
+from tests.support.frames import scene_image
 from tests.support.stage import BOTH, Camera, Car, Consumer
 
 PATIENCE_S = 200
+_picture = functools.lru_cache(22)(scene_image)
+
+
+class _Looping(Camera):
+    """Drawing a picture costs more than the daemon's step."""
+
+    def image(self, stream, frame_id):
+        return _picture(self.layouts[stream], 3 * (frame_id % 11) + stream)
 
 
 def _unready(swap_or_model):
@@ -34,7 +44,7 @@ class Drive(contextlib.ExitStack):
         self.params, self.car, self.says = Params(self.settings.params_root), Car(sockets), {}
         self.daemon = modeld.start("run", "--calibration", "0,0,0", "--raw-predictions", *flags, **environment)
         self._consumer = Consumer(sockets, ("modelV2", "modeldTiming", "modeldStatus"))
-        self.camera = self.enter_context(Camera(sockets.bus, layouts)).await_daemon()
+        self.camera = self.enter_context(_Looping(sockets.bus, layouts)).await_daemon()
         self.frame_id, self._due_s = 0, 0.0
         self.outputs, self.timings, self.statuses = {}, {}, []
         self.statuses.append(self._consumer.event("modeldStatus").modeldStatus)

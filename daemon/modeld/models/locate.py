@@ -31,10 +31,10 @@ def model_files(paths: Sequence[Path], *, driver: bool = False) -> list[Path]:
 def _listed(path: Path) -> list[Path]:
     """A flag or a setting has one value, so there several files go between commas."""
     parts = [user_path(part.strip()) for part in str(path).split(",") if part.strip()]
-    return parts if parts != [path] and not _is_stored(path) and any(map(_is_stored, parts)) else [path]
+    return parts if parts != [path] and not is_stored(path) and any(map(is_stored, parts)) else [path]
 
 
-def _is_stored(path: Path) -> bool:
+def is_stored(path: Path) -> bool:
     """Whole or in chunks."""
     return os.path.lexists(path) or (os.path.isdir(path.parent) and path in _names(path.parent))  # noqa: PTH112
 

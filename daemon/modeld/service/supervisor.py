@@ -1,6 +1,5 @@
 """Joins the manager, which says what should run, to the crew, which runs it."""
 
-import glob
 import logging
 import time
 from dataclasses import replace
@@ -11,7 +10,7 @@ from modeld.core.crew import Crew, Fault
 from modeld.core.errors import InputError
 from modeld.core.roster import Role, Roster, Seat, Verdict
 from modeld.engines.devices import check_device
-from modeld.models.locate import model_files
+from modeld.models.locate import is_stored, model_files
 from modeld.service import channel
 from modeld.service.cameras import Cameras
 from modeld.service.child import Child
@@ -52,7 +51,7 @@ def _check(settings: Settings) -> None:
     if settings.fallback:
         check_device(settings.fallback_options)
         for file in model_files([path]) if (path := local_path(settings.fallback)) else ():
-            if not any(file.parent.glob(glob.escape(file.name) + "*")):  # whole, or in chunks
+            if not is_stored(file):
                 raise InputError(f"the fallback {file} does not exist; check --fallback")
     elif settings.fallback_device or settings.fallback_engine:
         raise InputError("the fallback has a device or an engine but no model; pass --fallback")

@@ -29,8 +29,13 @@ def tiny_body(b: Builder, inputs: BodyInputs) -> str:
     x, size = terms[0], inputs.graph.outputs.size
     for term in terms[1:]:
         x = b.op("Add", x, term)
-    x = b.op("Tanh", x) if b.opset == LATEST_OPSET else _bounded(b, x)
+    x = _squashed(b, x)
     y = b.linear(b.contiguous(x) if inputs.graph.big else x, _WIDTH, size)
+    if inputs.images and "features_buffer" in inputs.others and inputs.graph.outputs.slices:
+        # As in the real networks, features come from the images alone, so that the history has an end.
+        hidden = np.isin(np.arange(size), inputs.graph.outputs.head("hidden_state"))
+        seen = b.linear(_squashed(b, terms[0]), _WIDTH, size)
+        y = b.op("Add", b.op("Mul", y, b.constant(~hidden)), b.op("Mul", seen, b.constant(hidden)))
     if "calib" in inputs.others:  # its heads are single values, whose relative error has no bound near zero
         y = b.op("Add", y, b.constant(np.resize([2.5, 2.5, -2.5], size)))
     return y
@@ -52,6 +57,10 @@ def _encoded(b: Builder, value: Value, gain: Gain) -> str:
         rows = value.shape[1]
         x, size = b.linear(b.reshape(x, rows, size // rows), size // rows, _ROW_WIDTH), rows * _ROW_WIDTH
     return b.linear(b.reshape(x, 1, size), size, _WIDTH, gain)
+
+
+def _squashed(b: Builder, x: str) -> str:
+    return b.op("Tanh", x) if b.opset == LATEST_OPSET else _bounded(b, x)
 
 
 def _bounded(b: Builder, x: str) -> str:
