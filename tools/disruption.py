@@ -1,6 +1,6 @@
 """Measures what swaps and failures cost a daemon under a 20 Hz camera, beside an undisturbed stretch of the same run.
 
-Usage: python -m tools.disruption A B [--device NAME] [--swaps N] [--size WxH] [--fallback-device NAME]
+Usage: python -m tools.disruption A B
 """
 
 import argparse
@@ -25,7 +25,7 @@ QUIET_FRAMES = 200
 @contextmanager
 def daemon(folder, options, *flags):
     bus = Bus(f"ipc://{folder}")
-    variables = {"MODELD_HOME": folder, "PARAMS_ROOT": folder, "MODELD_DEVICE": options.device}
+    variables = {"MODELD_HOME": options.home or folder, "PARAMS_ROOT": folder, "MODELD_DEVICE": options.device}
     layouts = dict.fromkeys((Stream.NARROW, Stream.WIDE), Nv12.padded(*parse_size(options.size)))
     with (
         Processes({"MODELD_BUS": bus.address}) as modeld,
@@ -61,6 +61,7 @@ def main():
     parser.add_argument("b")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--fallback-device")
+    parser.add_argument("--home", help="Keeps the builds. By default both models are compiled afresh.")
     parser.add_argument("--swaps", type=int, default=3)
     parser.add_argument("--size", default="1928x1208")
     options, outages = parser.parse_args(), {}

@@ -99,6 +99,8 @@ class Settings(BaseModel):
     spare_worker: bool = True
     step_deadline: float = Field(Rules.step_deadline_s, ge=0.001, le=3600)
     load_deadline: float = Field(Rules.load_deadline_s, ge=1, le=3600)
+    fault_seconds: float = Field(0.0, ge=0, le=60)
+    fault_files: int = Field(10, ge=1, le=1000)
     latency_budget: float = Field(STEP_S, gt=0, le=3600)
 
     engine: _Engine = "auto"

@@ -140,4 +140,5 @@ def resident_mb(pid):
 
 
 def descriptors(pid):
-    return len(list(Path(f"/proc/{pid}/fd").iterdir()))
+    """The fewest of several looks, since ZeroMQ opens one for an instant whenever it tries to reach a publisher."""
+    return min(time.sleep(0.013) or len(list(Path(f"/proc/{pid}/fd").iterdir())) for _ in range(8))

@@ -68,7 +68,7 @@ class FakeRunner:
     def inherit(self, other):
         self.inherited = other
 
-    def close(self):
+    def close(self, fault=""):
         self.closed = True
 
 

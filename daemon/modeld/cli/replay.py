@@ -39,6 +39,7 @@ def replay(
     config: options.Config = None,
 ) -> None:
     """Run a model over recordings or videos as fast as it goes, and write its messages as openpilot logs."""
+    from modeld.cli.reenacting import replay_faults
     from modeld.engines.factory import open_engine
     from modeld.models.reader import read_contract
     from modeld.replay.drives import for_each
@@ -47,6 +48,7 @@ def replay(
     from modeld.replay.notes import Notes
     from modeld.replay.sources import Drive, find_drives
     from modeld.replay.ticks import Footage, Tick
+    from modeld.store.fault_file import SUFFIX
 
     settings = options.settings_from(
         config,
@@ -61,6 +63,11 @@ def replay(
         lateral_delay=lateral_delay,
         raw_predictions=raw_predictions,
     )
+    if any(source.endswith(SUFFIX) for source in sources):
+        if video or recorded or frames:
+            raise InputError("a fault recording holds only warped frames; leave out --video, --recorded and --frames")
+        replay_faults(sources, out, model, settings, as_json=as_json)
+        return
     part = options.parse_frames(frames)
     footage = Footage(fov, focal, pitch, yaw, speed, None, part, settings.calibration, bool(settings.driver_model))
     notes = Notes()

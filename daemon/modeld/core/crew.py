@@ -62,7 +62,7 @@ class Runner(Protocol):
     def inherit(self, other: Self) -> None:
         """Carries on the smoothing and the lane change of the one that served before."""
 
-    def close(self) -> None: ...
+    def close(self, fault: str = "") -> None: ...
 
 
 AnyRunner = TypeVar("AnyRunner", bound=Runner)
@@ -243,7 +243,7 @@ class Crew(Generic[Model, AnyRunner]):
 
     def _fail(self, member: Member[Model, AnyRunner], fault: Fault) -> None:
         seat = member.seat
-        self.members.pop(seat).runner.close()
+        self.members.pop(seat).runner.close(fault.reason)
         member.doing, seat.behind = None, False
         if role := self.roster.seats.get(seat):
             self.failures += fault.error is None

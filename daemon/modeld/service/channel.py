@@ -23,6 +23,7 @@ from modeld.core.inputs import StepInputs
 from modeld.engines.base import EngineOptions
 from modeld.engines.devices import Target
 from modeld.models.contract import Contract
+from modeld.service.journal import Entry
 from modeld.service.manager.protocol import ToLoop, ToManager
 from modeld.settings import Settings
 from modeld.store.sources import Sources
@@ -32,7 +33,7 @@ REQUEST = struct.Struct("=5q")
 REPLY = struct.Struct("=2q")
 """When the engine started and finished, in monotonic nanoseconds."""
 
-_MAX_MESSAGE_BYTES = 1 << 17
+_MAX_MESSAGE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Failed:
     """Whether the model is at fault, and not the device."""
 
 
-Message = Load | Loading | Ready | Map | Attach | Failed | Settings | ToLoop | ToManager
+Message = Load | Loading | Ready | Map | Attach | Failed | Settings | ToLoop | ToManager | Entry
 
 
 def send(peer: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:

@@ -67,9 +67,12 @@ class Child:
             self._control.close()
         return message
 
-    def send(self, message: channel.Message) -> None:
-        with suppress(OSError):  # it has ended, and the next will be greeted
-            channel.send(self._control, message)
+    def send(self, message: channel.Message, descriptors: Sequence[int] = ()) -> bool:
+        """False if it has no room, or has ended; the next will be greeted."""
+        with suppress(OSError):
+            channel.send(self._control, message, descriptors)
+            return True
+        return False
 
     def tend(self) -> None:
         """Call it now and then."""

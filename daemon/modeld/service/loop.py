@@ -27,6 +27,7 @@ from modeld.service.child import Child
 from modeld.service.listener import Listener
 from modeld.service.logs import repeats
 from modeld.service.manager.protocol import Offer
+from modeld.service.recording import Recording
 from modeld.service.runner import Runner, Task
 from modeld.service.status import STATUS_SERVICE, Board
 from modeld.service.supervisor import Supervisor
@@ -79,6 +80,10 @@ class _Loop:
         if settings.driver_model:
             driver = Child("driver monitoring", "modeld.service.driver_worker", lambda: settings, self._poller)
             self._children.append(stack.enter_context(closing(driver)))
+        self._recording = None
+        if (journal := self._supervisor.journal) is not None:
+            self._recording = stack.enter_context(closing(Recording(settings, self._cameras, self._poller, journal)))
+            self._children.append(self._recording.child)
         self._optics = settings.optics
         self._described: object = None
         self._calibrator = Calibrator() if settings.calibrate else None
@@ -133,6 +138,8 @@ class _Loop:
         now_ns = time.monotonic_ns()
         self._supervisor.tend(engaged=self._listener.engaged(now_ns))
         self._board.update(now_ns)
+        if self._recording:
+            self._recording.flush()
         gc.collect()
 
     def _attach(self, _: Sequence[StreamBuffers]) -> None:

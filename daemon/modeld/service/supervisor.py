@@ -14,6 +14,7 @@ from modeld.models.locate import is_stored, model_files
 from modeld.service import channel
 from modeld.service.cameras import Cameras
 from modeld.service.child import Child
+from modeld.service.journal import Entry
 from modeld.service.logs import repeats
 from modeld.service.manager.protocol import (
     LoadFailed,
@@ -65,6 +66,7 @@ class Supervisor:
         self.roster = Roster(settings.rules, fallback, self._concluded)
         self.crew = Crew(self.roster, self._hire, time.monotonic, self._failed)
         self.swaps = Swaps()
+        self.journal: list[Entry] | None = [] if settings.fault_seconds else None
         self._starting = starting_request(settings.model) if settings.model else None
         self._serving: Runner | None = None
         self._announced: set[Runner] = set()
@@ -134,7 +136,7 @@ class Supervisor:
         settings = self._settings
         options = settings.fallback_options if role is Role.FALLBACK else settings.engine_options
         job = channel.Load(offer.path, offer.sha256s, offer.behaviour, options, settings.sources)
-        return Runner(self._workers.hire(job), self._cameras, settings)
+        return Runner(self._workers.hire(job), self._cameras, settings, self.journal)
 
     def _seated(self, request: str) -> bool:
         """A manager that has been restarted offers again what was pending."""
