@@ -31,7 +31,7 @@ def test_the_fallback_costs_at_most_two_frames_and_the_primary_returns(drive, br
     assert len(d.lost()) <= (2 if number == signal.SIGSTOP else 0)
     assert sum(timing.droppedBy.worker for timing in d.timings.values()) == len(d.lost())
     assert d.timings[11].cause == "worker" or number == signal.SIGKILL
-    assert ("hung in a step" if number == signal.SIGSTOP else "its worker") in d.status.lastError
+    assert ("hung in a step" if number == signal.SIGSTOP else "killed by SIGKILL") in d.status.lastError
 
     d.period_s = STEP_S
     d.until(lambda: (model := d.model("primary")).phase == "ready" and model.historyFrames == model.historyNeeded)

@@ -6,7 +6,8 @@ import os
 import signal
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from setproctitle import setproctitle
 
@@ -30,6 +31,13 @@ def become_child(title: str, parent: int) -> None:
 
 def ending(code: int) -> str:
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def dying_code(pid: int) -> int:
+    """The exit code of a child that has begun to die, which with a GPU takes a while. 0 if it has none yet."""
+    with suppress(OSError, ValueError):
+        return os.waitstatus_to_exitcode(int(Path(f"/proc/{pid}/stat").read_bytes().split()[-1]))
+    return 0
 
 
 def reuse_freed_frames() -> None:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.crew import Fault, Finished, Loaded, Loading, News
 from modeld.core.pairing import Pair
-from modeld.engines.processes import ending
+from modeld.engines.processes import dying_code, ending
 from modeld.service import channel
 from modeld.service.child import kill, spawn
 from modeld.store.task import explain
@@ -19,7 +19,6 @@ from modeld.store.task import explain
 _SPIN_IF_STEP_UNDER_S = 0.002
 """Waking from sleep costs about 0.1 ms. Spinning saves that, but beside a slow engine it would only steal its core."""
 _SPIN_LIMIT_NS = 3_000_000
-_EXIT_S = 0.01
 _FINISHED = Finished()
 
 
@@ -136,7 +135,4 @@ class Worker:
                 return Loaded(ready.contract.history_steps, ready.step_s)
             case channel.Failed(error, for_good), _:
                 return Fault(explain(error), error, for_good)
-        try:
-            return Fault(f"its worker {ending(self._process.wait(_EXIT_S))}")
-        except subprocess.TimeoutExpired:
-            return Fault("its worker died")
+        return Fault(f"its worker {ending(code) if (code := dying_code(self.pid)) else 'ended; see the lines above'}")
