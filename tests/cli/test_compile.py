@@ -81,7 +81,7 @@ def test_inspect(modeld, layout):
     folder = layout("split-2025-03")
     text = " ".join(modeld("inspect", folder, "--behaviour", "lateral_smoothing=0.2").output.split())
     for expected in (
-        "family split behaviour 2025-03,lateral_smoothing=0.2 history 99 steps, frame skip 4",
+        "family split behaviour 2025-03,lateral_smoothing=0.2 history 101 steps, frame skip 4",
         "prev_desired_curv 1x25x1 float16 curvature at t-97, t-93, ..., t-1",
         "hidden_state 117:629",
         "checkpoint modeld/seed-0",

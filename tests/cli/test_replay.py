@@ -41,6 +41,7 @@ def replay(modeld, standin, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_every_real_video(replay, tmp_path):
     report = replay(reference("data/real"))
     spans = {
@@ -157,7 +158,7 @@ def test_a_recording_is_never_overwritten(modeld, standin, tmp_path, log):
     assert {path: path.read_bytes() for path in (tmp_path / "r--0").iterdir()} == before
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [pytest.param(signal.SIGINT, marks=pytest.mark.long), signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_replay_leaves_the_earlier_output_whole(replay, modeld, standin, tmp_path, stop):
     replay(clip := write_video(tmp_path / "clip.mp4", range(3)), "--video")
     before = {path: path.read_bytes() for path in (tmp_path / "out/clip").iterdir()}

@@ -80,8 +80,10 @@ def test_every_clear_road_is_within_the_limits(clear_roads):
     assert leads.max() < LEAD_LIMIT
 
 
-def test_nine_in_ten_roads_of_any_kind_are_within_the_limits(long):
-    scenes = unseen(1000 if long else 100)
+@pytest.mark.long
+@pytest.mark.timeout(900)
+def test_nine_in_ten_roads_of_any_kind_are_within_the_limits():
+    scenes = unseen(1000)
     lanes, leads = errors(scenes, road_ticks(scenes))
     describe(lanes, leads)
     clear = list(filter(is_clear, scenes))

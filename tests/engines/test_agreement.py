@@ -39,7 +39,7 @@ def assert_agree(engine, reference, contract, limit, count=150):
     ("kind", "stateful", "target", "limit"),
     [
         pytest.param("tiny", True, "jit-cpu", CPU, marks=pytest.mark.xdist_group("tiny")),
-        pytest.param("tiny", False, "jit-cpu", CPU, marks=pytest.mark.xdist_group("tiny")),
+        pytest.param("tiny", False, "jit-cpu", CPU, marks=[long, pytest.mark.xdist_group("tiny")]),
         pytest.param("small", False, "jit-cpu", CPU, marks=[long, pytest.mark.timeout(900)]),
         pytest.param("tiny", True, "jit-cuda", GPU, marks=gpu),
         pytest.param("small", True, "jit-cuda", GPU, marks=gpu),

@@ -80,7 +80,7 @@ def test_any_state_is_carried_and_reset(engine_for, target, echo):
     assert engine.step(*step)[-1] == 0
 
 
-@pytest.mark.parametrize("stateful", [True, False])
+@pytest.mark.parametrize("stateful", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_warm_up_leaves_no_trace(engine_for, target, standin, stateful):
     cold, warm = (engine_for(standin(stateful=stateful), target) for _ in range(2))
     warm_up(warm, ROAD_VIEW)

@@ -146,7 +146,7 @@ def test_every_activation_stays_alive_and_within_float16(kind):
         assert (outputs[name] > 0).mean() > 0.15, name
 
 
-@pytest.mark.parametrize("kind", ["small", "tiny"])
+@pytest.mark.parametrize("kind", [pytest.param("small", marks=pytest.mark.long), "tiny"])
 def test_outputs_depend_on_image_history_and_desire(standin, kind):
     contract = read_contract(standin(kind))
     engine, given = OrtEngine(contract), list(steps(14))
