@@ -2,36 +2,88 @@
 
 import contextlib
 import logging
+import os
 import queue
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 
 from modeld.core.errors import printable
 
 _BACKLOG = 1000
 _REPEAT_AFTER_S = 10.0
+_SAME_LINES = 5
+_SUBJECTS = 1000
 _FLUSH_S = 1.0
+_SYSLOG_PRIORITIES = {logging.CRITICAL: 2, logging.ERROR: 3, logging.WARNING: 4}
 
 
 class _Formatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._to_journal = _stderr_is_journal()
+
     def format(self, record: logging.LogRecord) -> str:
+        priority = f"<{_SYSLOG_PRIORITIES.get(record.levelno, 6)}>" if self._to_journal else ""
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        return level + printable(record.getMessage())
+        more = f" (and {count} more like it)" if (count := getattr(record, "withheld", 0)) else ""
+        return priority + level + printable(record.getMessage()) + more
+
+
+def _stderr_is_journal() -> bool:
+    """The variable alone does not tell: it is inherited by processes whose output goes elsewhere."""
+    try:
+        stderr = os.fstat(2)
+    except OSError:
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{stderr.st_dev}:{stderr.st_ino}"
+
+
+@dataclass
+class _Spell:
+    began_s: float
+    lines: int = 0
+
+
+class Limiter:
+    """Lets a few lines on each subject through in every ten seconds, and counts the rest."""
+
+    def __init__(self) -> None:
+        self._spells: dict[Hashable, _Spell] = {}
+
+    def admit(self, subject: Hashable, allowed: int, now_s: float) -> int | None:
+        """None if the line is to be withheld; otherwise how many were withheld before it."""
+        spell = self._spells.pop(subject, None) or _Spell(now_s)
+        withheld = 0
+        if now_s - spell.began_s >= _REPEAT_AFTER_S:
+            spell, withheld = _Spell(now_s), max(spell.lines - allowed, 0)
+        spell.lines += 1
+        self._spells[subject] = spell
+        if len(self._spells) > _SUBJECTS:
+            del self._spells[next(iter(self._spells))]
+        return withheld if spell.lines <= allowed else None
 
 
 class _Queued(logging.Handler):
     def __init__(self, records: queue.Queue[logging.LogRecord | None]) -> None:
         super().__init__()
-        self._records = records
-        self._last_s: dict[object, float] = {}
+        self._records, self._limiter, self._lost = records, Limiter(), 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (subject := getattr(record, "repeats", None)) is not None:
-            if record.created - self._last_s.get(subject, 0) < _REPEAT_AFTER_S:
-                return
-            self._last_s[subject] = record.created
-        with contextlib.suppress(queue.Full):
+        subject = getattr(record, "repeats", None)
+        subject, allowed = (record.getMessage(), _SAME_LINES) if subject is None else (subject, 1)
+        if (withheld := self._limiter.admit(subject, allowed, time.monotonic())) is None:
+            return
+        record.withheld = withheld
+        try:
+            if self._lost:
+                text = f"{self._lost} log lines were lost, because nothing read them"
+                self._records.put_nowait(logging.LogRecord(record.name, logging.WARNING, "", 0, text, (), None))
+                self._lost = 0
             self._records.put_nowait(record)
+        except queue.Full:
+            self._lost += 1
 
 
 def repeats(subject: str) -> dict[str, str]:
@@ -47,7 +99,7 @@ def logging_to(sink: logging.Handler) -> Iterator[None]:
 
     def drain() -> None:
         for record in iter(records.get, None):
-            sink.handle(record)
+            sink.emit(record)  # not `handle`: at exit, logging would wait for the lock that a stalled sink holds
 
     logger, handler, thread = logging.getLogger("modeld"), _Queued(records), threading.Thread(target=drain, daemon=True)
     logger.setLevel(logging.INFO)
