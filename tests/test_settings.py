@@ -61,3 +61,21 @@ def test_a_mistake_is_named(tmp_path, text, message):
 
 def test_an_engines_name_in_any_case(tmp_path):
     assert from_text(tmp_path, 'engine = "ONNXRuntime"').engine == "onnxruntime"
+
+
+@pytest.mark.parametrize("profile", ["comma.toml", "webcam.toml"])
+def test_a_profile_loads_with_and_without_its_examples(tmp_path, profile):
+    text = (ROOT / "config" / profile).read_text()
+    assert from_text(tmp_path, text) != Settings()
+    from_text(tmp_path, re.sub(r"(?m)^# (\w+ = )", r"\1", text))
+
+
+@pytest.mark.parametrize(("text", "cores"), [("7", (7,)), ("[2, 3]", (2, 3)), ('"0, 4-6"', (0, 4, 5, 6)), ('""', ())])
+def test_cores_as_a_list_or_as_taskset_has_them(tmp_path, text, cores):
+    assert from_text(tmp_path, f"cores = {text}").cores == cores
+
+
+@pytest.mark.parametrize("text", ['"7-4"', '"all"', "-1", "[-1]", "true", "1.5"])
+def test_cores_that_are_not_cores(tmp_path, text):
+    with pytest.raises(InputError, match=r"cores in .* cannot be"):
+        from_text(tmp_path, f"cores = {text}")

@@ -1,5 +1,6 @@
 """Settings: flags over `MODELD_*` variables over a TOML file over the defaults."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -70,6 +71,17 @@ def _addresses(value: Any) -> Any:
     return addresses
 
 
+def _cores(value: Any) -> Any:
+    """A list, a number, or taskset's notation."""
+    if not isinstance(value, str | int):
+        return value
+    spans = [re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", item) for item in re.findall(r"[^][,\s]+", str(value))]
+    ranges = [range(int(span[1]), int(span[2] or span[1]) + 1) if span else range(0) for span in spans]
+    if not all(ranges):
+        raise ValueError("write core numbers, such as 7 or 2,4-5")
+    return sorted({core for span in ranges for core in span})
+
+
 _Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses)]
 _Folder = Annotated[Path, AfterValidator(lambda path: user_path(path).absolute())]
 _Angle = Annotated[float, Field(ge=-1.5, le=1.5)]
@@ -95,6 +107,10 @@ class Settings(BaseModel):
     max_error: float | None = Field(None, gt=0)
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("modeld"))
     params_root: _Folder = Field(default_factory=default_root)
+
+    cores: Annotated[tuple[Annotated[int, Field(ge=0, le=9999)], ...], BeforeValidator(_cores)] = ()
+    realtime_priority: int | None = Field(None, ge=2, le=99)
+    metrics_port: _Port | None = None
 
     fork_manager: bool = False
     catalog: _Folder = Sources.catalog

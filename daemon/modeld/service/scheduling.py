@@ -1,0 +1,92 @@
+"""Core pinning and real-time priority, for the threads that a frame passes through and for no others."""
+
+import functools
+import logging
+import os
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from modeld.service.logs import repeats
+from modeld.settings import Settings
+
+PRIORITY_REMEDY = "raise the limit, with LimitRTPRIO in the unit or rtprio in /etc/security/limits.conf"
+
+log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _starting_cores() -> set[int]:
+    """First called before anything is pinned."""
+    return os.sched_getaffinity(0)
+
+
+def favour_loop(settings: Settings) -> None:
+    """Call it from the loop's thread, once its sockets are open."""
+    _starting_cores()
+    _pin([threading.get_native_id()], settings.cores)
+    # ZeroMQ's thread carries each packet and message. On the loop's core it would wait for the loop to fall idle.
+    carriers = [thread for thread, name in _threads(os.getpid()).items() if name.startswith("ZMQbg/IO")]
+    _prioritise([threading.get_native_id(), *carriers], settings.realtime_priority)
+
+
+def favour_worker(pid: int, settings: Settings) -> None:
+    """Call it once the worker is ready: loading and compiling must not compete with frames."""
+    if settings.cores or settings.realtime_priority:
+        threads = _threads(pid)
+        _pin(threads, settings.cores)
+        # One below the loop, which must be able to interrupt a worker that hangs on its core.
+        _prioritise(threads, settings.realtime_priority and settings.realtime_priority - 1)
+
+
+@contextmanager
+def unpinned() -> Iterator[None]:
+    """Start processes inside it, or they inherit the loop's cores."""
+    if (cores := os.sched_getaffinity(0)) == _starting_cores():
+        yield
+        return
+    os.sched_setaffinity(0, _starting_cores())
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def _threads(pid: int) -> dict[int, str]:
+    found = {}
+    with suppress(OSError):  # it has ended
+        for folder in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(OSError):
+                found[int(folder.name)] = (folder / "comm").read_text(errors="replace")
+    return found
+
+
+def _pin(threads: Collection[int], cores: Collection[int]) -> None:
+    for thread in threads if cores else ():
+        try:
+            os.sched_setaffinity(thread, cores)
+            absent = set(cores) - os.sched_getaffinity(thread)  # the kernel quietly keeps those that it has
+        except ProcessLookupError:
+            continue
+        except OSError:
+            absent = set(cores)
+        if absent:
+            usable = listed(_starting_cores())
+            log.warning("cannot run on core %s; choose `cores` from %s", listed(absent), usable, extra=repeats("cores"))
+
+
+def _prioritise(threads: Collection[int], priority: int | None) -> None:
+    for thread in threads if priority else ():
+        try:
+            # With the reset, whatever a thread starts has an ordinary priority.
+            os.sched_setscheduler(thread, os.SCHED_FIFO | os.SCHED_RESET_ON_FORK, os.sched_param(priority or 0))
+        except ProcessLookupError:
+            continue
+        except OSError:
+            log.warning("real-time priority is not permitted; %s", PRIORITY_REMEDY, extra=repeats("priority"))
+            return
+
+
+def listed(cores: Collection[int]) -> str:
+    return ",".join(map(str, sorted(cores)))
