@@ -8,7 +8,23 @@ from typing import Annotated
 
 import typer
 
-from modeld.cli import bench, compile, demo, feed, inspect, log, models, params, replay, run, standin
+from modeld.cli import (
+    bench,
+    compile,
+    demo,
+    doctor,
+    feed,
+    inspect,
+    install_service,
+    log,
+    models,
+    params,
+    replay,
+    run,
+    standin,
+    status,
+    top,
+)
 from modeld.cli.terminal import StderrHandler
 from modeld.core.errors import ModeldError
 from modeld.service.logs import logging_to
@@ -16,6 +32,8 @@ from modeld.service.logs import logging_to
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for module in (demo, run, feed, replay, log, inspect, compile, standin, bench):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
+for command in (status.status, top.top, doctor.doctor, install_service.install_service):
+    app.command()(command)
 app.add_typer(models.app, name="models")
 app.add_typer(params.app, name="params")
 

@@ -1,0 +1,1 @@
+"""Looking at a daemon from outside: its status, a live view, metrics, and checks of the machine."""

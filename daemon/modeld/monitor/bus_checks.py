@@ -1,0 +1,102 @@
+"""The doctor's checks of the bus, and of who is on it."""
+
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import zmq
+
+from modeld.bus.driver_state import DRIVER_SERVICE
+from modeld.bus.inputs import apply_event
+from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
+from modeld.bus.sockets import Sockets, receive
+from modeld.bus.visionipc import socket_path
+from modeld.core.errors import ModeldError
+from modeld.monitor.machine_checks import Caution, check_writable
+from modeld.monitor.watch import STATUS_SERVICE, Status
+from modeld.service.cameras import Cameras
+from modeld.settings import Settings
+from modeld_msgs import MessageError
+
+_LISTEN_S = 1.5
+_IPV4 = Path("/proc/sys/net/ipv4")
+
+
+def ports(settings: Settings, status: Status | None) -> str:
+    bus = settings.endpoints
+    services = [*OUTPUT_SERVICES, TIMING_SERVICE, STATUS_SERVICE, *([DRIVER_SERVICE] if settings.driver_model else [])]
+    if status is None:
+        _try_metrics_port(settings.metrics_port)
+        if bus.folder:
+            check_writable(Path(bus.folder), "bus")
+        if not bus.folder or Path(bus.folder).exists():
+            with Sockets(bus) as sockets:
+                for service in services:
+                    sockets.publisher(service)
+    found = f"{bus.address} is {'free' if status is None else f'served by pid {status.pid}'}"
+    if not bus.folder and (exposed := _exposed(int(bus.endpoint(name).rpartition(":")[2]) for name in services)):
+        reserve = f"sysctl net.ipv4.ip_local_reserved_ports={','.join(map(str, exposed))}"
+        raise Caution(f"{found}, but any outgoing connection could take a port by chance; run `{reserve}`")
+    return found
+
+
+def camera(sockets: Sockets) -> str:
+    cameras = Cameras(sockets)
+    cameras.start(lambda _: None)
+    if not cameras.description:
+        remedy = "start camerad or `modeld feed` on the same bus, as a user whose socket this one may open"
+        raise ModeldError(f"no camera server offers a road camera at {socket_path(sockets.bus)}; {remedy}")
+    poller, streams = sockets.poller(), {cameras.sockets[s.stream]: s.stream.name.lower() for s in cameras.streams}
+    for subscriber in streams:
+        poller.register(subscriber, zmq.POLLIN)
+    heard, deadline_s = Counter[str](), time.monotonic() + _LISTEN_S
+    while (left_s := deadline_s - time.monotonic()) > 0:
+        heard.update(streams[source] for source, _ in poller.poll(int(1000 * left_s) + 1) if receive(source))
+    if silent := [name for name in streams.values() if not heard[name]]:
+        remedy = "check that the camera runs, and that its `bus` and `ports` are ours"
+        raise ModeldError(f"{cameras.description}, but no {' or '.join(silent)} frame came; {remedy}")
+    return f"{cameras.description}, at about {min(heard.values()) / _LISTEN_S:.0f} frames/s"
+
+
+def calibration(settings: Settings, sockets: Sockets) -> str:
+    if settings.calibrate:
+        return "estimated by the daemon itself"
+    world = settings.world
+    if world.calibration is None:
+        (poller := sockets.poller()).register(subscriber := sockets.subscriber("liveCalibration"), zmq.POLLIN)
+        remedy = "start calibrationd, check `renamed_services`, or set `calibration` or `calibrate`"
+        if not (poller.poll(int(1000 * _LISTEN_S)) and (data := receive(subscriber))):
+            raise ModeldError(f"no liveCalibration came, so outputs would be marked invalid; {remedy}")
+        try:
+            apply_event(world, "liveCalibration", data)
+        except MessageError as error:
+            raise ModeldError(f"liveCalibration is ignored, since {error}; {remedy}") from error
+    angles = ",".join(f"{angle:.4f}" for angle in world.calibration or ())
+    return f"{angles}, from {'the settings' if settings.calibration else 'liveCalibration'}"
+
+
+def daemon(status: Status | None) -> str:
+    if status is not None and not status.healthy:
+        raise Caution(f"{status.summary}; see `modeld status`")
+    return "none runs on this bus" if status is None else str(status.summary)
+
+
+def _try_metrics_port(port: int | None) -> None:
+    try:
+        if port:
+            socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise ModeldError(f"cannot serve metrics on port {port}; free it, or set another `metrics_port`") from error
+
+
+def _exposed(ports: Iterable[int]) -> list[int]:
+    """Those that the kernel may give to an outgoing connection."""
+    with suppress(OSError, ValueError):
+        low, high = map(int, (_IPV4 / "ip_local_port_range").read_text().split())
+        spans = [item.split("-") for item in (_IPV4 / "ip_local_reserved_ports").read_text().replace(",", " ").split()]
+        reserved = {port for span in spans for port in range(int(span[0]), int(span[-1]) + 1)}
+        return sorted(port for port in ports if low <= port <= high and port not in reserved)
+    return []

@@ -1,0 +1,51 @@
+"""The metrics' process. It is one more subscriber to the bus, so nothing that a scraper does can reach a frame."""
+
+import logging
+import os
+import socket
+
+from prometheus_client import CollectorRegistry, disable_created_metrics, start_http_server
+
+from modeld.bus.sockets import Sockets
+from modeld.core.errors import ModeldError
+from modeld.monitor.metrics import Metrics
+from modeld.monitor.watch import SILENT_AFTER_S, Watch
+from modeld.service import channel
+from modeld.service.child import as_child
+from modeld.settings import Settings
+
+_HOST = "127.0.0.1"
+_NICENESS = 10
+_SCRAPE_TIMEOUT_S = 10
+
+log = logging.getLogger("modeld.monitor.exporter")
+
+
+def _serve(metrics: Metrics, port: int) -> None:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    (registry := CollectorRegistry()).register(metrics)
+    socket.setdefaulttimeout(_SCRAPE_TIMEOUT_S)  # or each stalled scraper would keep a thread for good
+    try:
+        server, _ = start_http_server(port, _HOST, registry)
+    except OSError as error:
+        remedy = "free it, or set another `metrics_port`"
+        raise ModeldError(f"cannot serve metrics on port {port}: {error.strerror}; {remedy}") from error
+    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper's time-out is no traceback of ours
+    log.info("serving metrics at http://%s:%d/metrics", _HOST, port)
+
+
+def main() -> None:
+    with as_child("modeld.metrics") as loop:
+        os.nice(_NICENESS)
+        if not isinstance(settings := channel.receive(loop)[0], Settings) or not settings.metrics_port:
+            return
+        with Sockets(settings.endpoints) as sockets:
+            watch = Watch(sockets)
+            _serve(metrics := Metrics(lambda: watch.status), settings.metrics_port)
+            while True:
+                for timing in watch.listen(SILENT_AFTER_S):
+                    metrics.observe(timing)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""`modeld status` and `modeld top`."""
+
+import json
+import os
+import pty
+import random
+import re
+import select
+import signal
+import subprocess
+import sys
+
+import pytest
+from rich.console import Console
+
+from modeld.monitor import summary, watch
+from modeld.monitor.screen import screen
+from modeld.monitor.window import Window
+from modeld_msgs import encode
+from tests.support.processes import TIMEOUT_S
+from tests.support.status import HEALTHY, HOSTILE, MODEL, TIMING, message, publishing
+
+PATIENT = ("--timeout", TIMEOUT_S)
+
+
+def drawn(fields, window=None):
+    console = Console(width=80)
+    with console.capture() as capture:
+        console.print(screen(message("modeldStatus", fields), 0, window or Window()))
+    return capture.get()
+
+
+def test_status_of_a_healthy_daemon(modeld, bus):
+    with publishing(bus, modeldStatus=[HEALTHY]):
+        lines = [" ".join(line.split()) for line in modeld("status", *PATIENT).output.splitlines()]
+    assert lines[0] == "healthy (serving): serving mine"
+    assert {
+        "daemon pid 42, up 1:02:05, 1 worker failures",
+        "primary mine, serving, tinygrad on CUDA, history 25/100",
+        "inputs stale: carState (7 s)",
+        "inputs missing: liveDelay",
+        "dropped 5 (camera 3, worker 2)",
+        "swap other: fetching 25% (other.onnx)",
+    } <= set(lines)
+
+
+def test_status_fails_unless_healthy_and_its_json_has_every_field(modeld, bus):
+    with publishing(bus, modeldStatus=[{"state": "waitingForCamera", "summary": HOSTILE}]):
+        found = json.loads(modeld.start("status", "--json", *PATIENT).wait(1).output)
+    assert (found["state"], found["healthy"], found["summary"]) == ("waitingForCamera", False, HOSTILE)
+    assert (found["models"], found["lastError"], found["dropped"]["camera"]) == ([], "", 0)
+
+
+def test_status_without_a_daemon(modeld):
+    process = modeld.start("status", "--json", "--timeout", "0.01").wait(1)
+    assert "no daemon answers on ipc://" in process.errors[0]
+    assert json.loads(process.output)["state"] == "absent"
+
+
+def test_a_damaged_status_is_ignored_or_shown_but_never_raises():
+    sound, generator, verdicts = encode("modeldStatus", HEALTHY, time_ns=0), random.Random(1), set()
+    assert watch.read("modeldStatus", encode("modeldTiming", TIMING)) is None
+    for _ in range(500):
+        data = bytearray(sound)
+        for _ in range(generator.randint(1, 3)):
+            data[generator.randrange(len(data))] = generator.randrange(256)
+        verdicts.add((event := watch.read("modeldStatus", bytes(data))) is None)
+        if event is not None:
+            screen(*event, Window())
+    assert verdicts == {True, False}
+
+
+def test_a_peers_text_stays_text():
+    hostile = {"summary": HOSTILE, "lastError": HOSTILE, "models": [{"name": HOSTILE}], "swaps": [{"name": HOSTILE}]}
+    assert drawn(hostile).count(r"[bold red]x[/] \x1b[2J") == 4
+    status = message("modeldStatus", hostile)
+    assert all(text.isprintable() for _, text in summary.facts(status, 0))
+
+
+def test_the_window_forgets_and_its_rate_falls_when_frames_stop():
+    window = Window()
+    window.advance([message("modeldTiming", {"latency": 9, "cause": "worker"})], 0)
+    for frame in range(101):
+        fields = {"latency": frame / 1000, "cause": "swap" if frame < 2 else "none", "droppedBy": {"camera": 1}}
+        window.advance([message("modeldTiming", fields)], 20 + frame / 20)
+    assert window.rate_hz == pytest.approx(20)
+    assert window.percentiles_s["latency"] == pytest.approx([0.05, 0.09, 0.099, 0.1])
+    assert (window.late, +window.dropped) == ({"swap": 2}, {"camera": 101})
+    window.advance([], 29)
+    assert window.rate_hz == pytest.approx(100 / 9)
+    window.advance([], 40)
+    assert (window.rate_hz, window.percentiles_s) == (0, {})
+
+
+def test_the_screen_fits_a_common_terminal():
+    (window := Window()).advance([message("modeldTiming", TIMING | {"droppedBy": {"camera": 1}})], 0)
+    text = drawn(HEALTHY | {"models": [MODEL, MODEL | {"role": "fallback"}]}, window)
+    assert len(text.splitlines()) <= 24
+    assert re.search(r"latency( +1\.40){4}", text)
+    assert re.search(r"camera +0 / 0 +1 / 3", text)
+    assert re.search(r"swap to other: fetching 25% \(other.onnx\) ━{5}", text)
+
+
+def test_top_follows_a_daemon_and_gives_the_terminal_back(bus):
+    ours, theirs = pty.openpty()
+    command, environment = [sys.executable, "-m", "modeld", "top", "--bus", bus.address], os.environ | {"TERM": "xterm"}
+
+    def expect(text):
+        seen = b""
+        while text not in seen:
+            assert select.select([ours], [], [], TIMEOUT_S)[0], seen
+            seen += os.read(ours, 1 << 16)
+
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as top:
+        os.close(theirs)
+        try:
+            with publishing(bus, modeldStatus=[HEALTHY], modeldTiming=[TIMING, b"rubbish"]):
+                expect(b"1.40")
+            expect(b"no daemon answers")
+            top.send_signal(signal.SIGINT)
+            expect(b"\x1b[?1049l")
+            assert top.wait(TIMEOUT_S) == 0
+        finally:
+            top.kill()
+            os.close(ours)
+
+
+def test_top_in_a_pipe_points_to_status(modeld):
+    assert "modeld status --json" in modeld.refuses("top")
