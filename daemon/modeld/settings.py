@@ -122,7 +122,7 @@ class Settings(BaseModel):
     params_root: _Folder = Field(default_factory=default_root)
 
     cores: Annotated[tuple[Annotated[int, Field(ge=0, le=9999)], ...], BeforeValidator(_cores)] = ()
-    realtime_priority: int | None = Field(None, ge=2, le=99)
+    realtime_priority: int | None = Field(None, ge=3, le=99)
     metrics_port: _Port | None = None
 
     fork_manager: bool = False

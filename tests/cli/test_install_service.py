@@ -11,7 +11,7 @@ from modeld.settings import Settings, load_settings
 from tests.support.data import ROOT
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
-SYSTEM = {"account": "comma", "home": None, "systemd_version": 252}
+SYSTEM = {"account": "comma", "own_home": False, "systemd_version": 252}
 
 
 def analyze(*arguments):
@@ -24,17 +24,24 @@ def test_it_writes_a_unit_and_a_configuration_that_loads(modeld, tmp_path):
     modeld("install-service", "--root", tmp_path, "--run-as", "driver", MODELD_DEVICE="ignored")
     lines = (tmp_path / "etc/systemd/system/modeld.service").read_text().splitlines()
     assert f"ExecStart={sys.executable} -P -m modeld run --config /etc/modeld.toml" in lines
-    assert {"User=driver", "Environment=MODELD_HOME=%S/modeld"} <= set(lines)
-    assert load_settings({}, {}, tmp_path / "etc/modeld.toml") == Settings()
+    assert {"User=driver", "StateDirectory=modeld"} <= set(lines)
+    assert load_settings({}, {}, tmp_path / "etc/modeld.toml") == Settings(home="/var/lib/modeld")
 
 
 def test_a_configuration_is_kept_and_its_home_is_used(modeld, tmp_path):
     (tmp_path / "etc").mkdir()
     profile = shutil.copy(ROOT / "config/comma.toml", tmp_path / "etc/modeld.toml")
-    modeld("install-service", "--root", tmp_path, SUDO_USER="comma")
-    lines = (tmp_path / "etc/systemd/system/modeld.service").read_text().splitlines()
-    assert {"User=comma", "Environment=MODELD_HOME=/data/modeld"} <= set(lines)
+    modeld("install-service", "--root", tmp_path, SUDO_USER="driver")
+    text = (tmp_path / "etc/systemd/system/modeld.service").read_text()
+    assert "\nUser=driver\n" in text and "MODELD_HOME" not in text
     assert profile.read_text() == (ROOT / "config/comma.toml").read_text()
+
+
+def test_a_configuration_without_a_home_gets_the_state_directory(modeld, tmp_path):
+    (tmp_path / "mine.toml").write_text('device = "cpu"')
+    done = modeld("install-service", "--root", tmp_path, "--run-as", "driver", "--config", "/mine.toml")
+    assert "MODELD_HOME=%S/modeld" in (tmp_path / "etc/systemd/system/modeld.service").read_text()
+    assert 'add home = "/var/lib/modeld" to /mine.toml' in done.warnings[0]
 
 
 def test_a_user_unit(modeld, tmp_path):
@@ -50,9 +57,8 @@ def test_it_does_not_choose_root_unasked(modeld, tmp_path):
 
 
 def test_paths_stay_paths():
-    text = unit_text(["/my $env/python", '/50% "of" $HOME\\', ";"], **SYSTEM | {"home": "/a b/\\1%h"})
+    text = unit_text(["/my $env/python", '/50% "of" $HOME\\', ";"], **SYSTEM)
     assert r'ExecStart="/my $env/python" "/50%% \"of\" $$HOME\\" ";"' in text.splitlines()
-    assert r'Environment="MODELD_HOME=/a b/\\1%%h"' in text.splitlines()
 
 
 @pytest.mark.parametrize(
@@ -65,7 +71,7 @@ def test_what_a_unit_cannot_hold_is_refused(command, account):
 
 @pytest.mark.parametrize("account", ["comma", None])
 def test_back_off_is_on_where_systemd_has_it(account):
-    texts = (unit_text(["/python"], account=account, home=None, systemd_version=version) for version in (253, 254))
+    texts = (unit_text(["/python"], account=account, own_home=False, systemd_version=version) for version in (253, 254))
     assert [len(re.findall(r"(?m)^Restart(Steps|MaxDelaySec)=", text)) for text in texts] == [0, 2]
 
 

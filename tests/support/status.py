@@ -4,8 +4,8 @@ import contextlib
 import socket
 import threading
 
-from modeld.bus.outputs import STAGES
 from modeld.bus.sockets import Sockets
+from modeld.core.causes import STAGES
 from modeld.monitor.watch import read
 from modeld_msgs import encode
 

@@ -16,6 +16,8 @@ from modeld.models.files import replacing, user_path
 from modeld.settings import Settings, load_settings
 
 _NEW_CONFIG = "# modeld's settings. config/default.toml in its source describes them all.\nformat = 1\n"
+_HOME_LINE = 'home = "/var/lib/modeld"'
+"""The unit's state directory. In the file, it leads every command that is given --config to the service's store."""
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +46,18 @@ def install_service(
     settings = load_settings({}, {}, config_file if config_file.exists() else None)
     if not (user or root != Path("/") or _exists(run_as)):
         raise InputError(f"there is no user {run_as}; create it with `useradd --system --create-home`, or name another")
+    own_home = user or "home" in settings.model_fields_set or not config_file.exists()
     text = unit_text(
         [sys.executable, "-P", "-m", "modeld", "run", "--config", str(config)],
         account=None if user else run_as or _params_owner(settings, root),
-        home=str(settings.home) if "home" in settings.model_fields_set else None,
+        own_home=own_home,
         systemd_version=_systemd_version() if root == Path("/") else 0,
     )
     _write(unit_file, text)
     if not config_file.exists():
-        _write(config_file, _NEW_CONFIG)
+        _write(config_file, _NEW_CONFIG if user else f"{_NEW_CONFIG}{_HOME_LINE}\n")
+    if not own_home:
+        log.warning("add %s to %s, so that other commands find the service's store", _HOME_LINE, config)
     systemctl = "systemctl --user" if user else "systemctl"
     log.info("start it with: %s daemon-reload && %s enable --now modeld", systemctl, systemctl)
 

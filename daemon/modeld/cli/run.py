@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Annotated
 
 from typer import Option
@@ -35,7 +36,8 @@ def run(
 
     from modeld.service import loop
 
-    settings = options.settings_from(
+    read_settings = partial(
+        options.settings_from,
         config,
         model=model,
         behaviour=behaviour,
@@ -56,4 +58,4 @@ def run(
         raw_predictions=raw_predictions,
     )
     setproctitle("modeld")
-    loop.run(settings)
+    loop.run(read_settings)

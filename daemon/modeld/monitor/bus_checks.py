@@ -16,8 +16,9 @@ from modeld.bus.sockets import Sockets, receive
 from modeld.bus.visionipc import socket_path
 from modeld.core.errors import ModeldError
 from modeld.monitor.machine_checks import Caution, check_writable
-from modeld.monitor.watch import STATUS_SERVICE, Status
+from modeld.monitor.watch import Status
 from modeld.service.cameras import Cameras
+from modeld.service.status import STATUS_SERVICE
 from modeld.settings import Settings
 from modeld_msgs import MessageError
 
@@ -39,7 +40,9 @@ def ports(settings: Settings, status: Status | None) -> str:
     found = f"{bus.address} is {'free' if status is None else f'served by pid {status.pid}'}"
     if not bus.folder and (exposed := _exposed(int(bus.endpoint(name).rpartition(":")[2]) for name in services)):
         reserve = f"sysctl net.ipv4.ip_local_reserved_ports={','.join(map(str, exposed))}"
-        raise Caution(f"{found}, but any outgoing connection could take a port by chance; run `{reserve}`")
+        raise Caution(
+            f"{found}, but any outgoing connection could take a port by chance; reserve them, as with `{reserve}`"
+        )
     return found
 
 

@@ -12,7 +12,7 @@ from modeld.bus.params import Params
 from modeld.bus.tuning import TUNING_KEYS, apply_tuning
 from modeld.core.errors import InputError, ModeldError, did_you_mean
 from modeld.engines.artifacts.compiler import architecture
-from modeld.engines.devices import choose_target, hardware_name
+from modeld.engines.devices import check_device, choose_target, hardware_name
 from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.models.files import user_path
 from modeld.models.reader import read_contract
@@ -95,13 +95,17 @@ def store(settings: Settings) -> str:
 
 
 def model(settings: Settings) -> str:
+    if settings.driver_model:
+        read_contract(user_path(settings.driver_model), driver=True)
+    if settings.fallback:
+        check_device(settings.fallback_options)
+        if path := local_path(settings.fallback):
+            read_contract(path, driver=False)
     if isinstance(chosen := _starting_model(settings), Entry):
         if not Store(settings.home, settings.sources).folder(chosen).exists():
             raise Caution(f"{chosen.id} is not stored, so a start needs the network; `modeld models pull {chosen.id}`")
         return f"{chosen.id}, which is stored"
     contract = read_contract(chosen.path, behaviour=settings.behaviour, driver=False)
-    if settings.driver_model:
-        read_contract(user_path(settings.driver_model), driver=True)
     if contract.toy:
         raise Caution(f"{contract.name} is {contract.toy}; choose a trained model for anything but a trial")
     return f"{contract.name}, of the {contract.family} family"

@@ -6,8 +6,8 @@ from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from modeld.bus.outputs import STAGES
-from modeld.monitor.watch import CAUSES, Status, Timing
+from modeld.core.causes import CAUSES, STAGES
+from modeld.monitor.watch import Status, Timing
 from modeld_msgs import schema
 
 _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25)

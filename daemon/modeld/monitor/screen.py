@@ -7,9 +7,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from modeld.core.causes import CAUSES
 from modeld.monitor import summary
-from modeld.monitor.watch import CAUSES, Status
+from modeld.monitor.watch import Status
 from modeld.monitor.window import PERCENTILES, SPAN_S, Window
+from modeld.service.swaps import FINAL
 
 _SWAPS_SHOWN = 2
 _BAR_WIDTH = 20
@@ -31,7 +33,7 @@ def screen(status: Status, sent_ns: int, window: Window) -> RenderableType:
 def _swaps(status: Status) -> list[Table]:
     rows = []
     for swap in status.swaps[:_SWAPS_SHOWN]:
-        moving = 0 <= swap.progress <= 1 and swap.phase not in summary.FINAL_PHASES
+        moving = 0 <= swap.progress <= 1 and swap.phase not in FINAL
         bar = [ProgressBar(1, swap.progress, _BAR_WIDTH)] if moving else []
         rows.append(row := Table.grid(padding=(0, 1)))
         row.add_row(Text(f"swap to {summary.swap_line(swap)}"), *bar)

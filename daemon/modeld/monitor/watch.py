@@ -14,12 +14,11 @@ import zmq
 from modeld.bus.outputs import TIMING_SERVICE
 from modeld.bus.sockets import Sockets, receive
 from modeld.service.logs import repeats
-from modeld_msgs import decode, schema, service_of
+from modeld.service.status import STATUS_SERVICE
+from modeld_msgs import decode, service_of
 
-STATUS_SERVICE = "modeldStatus"
 SILENT_AFTER_S = 3.0
 """A daemon sends its status every second."""
-CAUSES: tuple[str, ...] = schema("modeld").ByCause.schema.fieldnames
 
 Status = Any
 Timing = Any

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeld.bus.outputs import STAGES
-from modeld.monitor.watch import CAUSES, Timing
+from modeld.core.causes import CAUSES, STAGES
+from modeld.monitor.watch import Timing
 
 SPAN_S = 10.0
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}

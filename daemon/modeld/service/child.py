@@ -16,6 +16,7 @@ from modeld.core.errors import InputError, ModeldError
 from modeld.engines.processes import become_child, ending
 from modeld.service import channel
 from modeld.service.logs import logging_to
+from modeld.service.scheduling import unpinned
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 60.0
 
@@ -26,7 +27,8 @@ def spawn(module: str, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
     # A group of its own, so that its compilers can be killed with it; not a session, across which niceness may not
     # count. -P keeps the current folder off its path.
     command = [sys.executable, "-P", "-m", module, *map(str, (os.getpid(), *descriptors))]
-    return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0)
+    with unpinned():
+        return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0)
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:

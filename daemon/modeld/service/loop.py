@@ -4,11 +4,9 @@ import copy
 import gc
 import logging
 import math
-import signal
-import socket
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 
 import zmq
 
@@ -27,7 +25,11 @@ from modeld.service.child import Child
 from modeld.service.listener import Listener
 from modeld.service.logs import repeats
 from modeld.service.manager.protocol import Offer
+from modeld.service.notify import Notifier
+from modeld.service.reloading import Reloader
 from modeld.service.runner import Runner, Task
+from modeld.service.scheduling import favour_loop
+from modeld.service.signals import Signals
 from modeld.service.status import STATUS_SERVICE, Board
 from modeld.service.supervisor import Supervisor
 from modeld.settings import Settings
@@ -38,32 +40,22 @@ _CAMERA_CHECK_NS = 500_000_000
 log = logging.getLogger(__name__)
 
 
-def run(settings: Settings) -> None:
-    """Serves until SIGTERM or SIGINT."""
-    with _stop_signals() as stop, ExitStack() as stack, suppress(InterruptedError):
-        _Loop(settings, stop, stack).serve()
+def run(read_settings: Callable[[], Settings]) -> None:
+    """Serves until SIGTERM or SIGINT. SIGHUP reads the settings again."""
+    settings = read_settings()
+    with closing(Signals()) as signals, ExitStack() as stack, suppress(InterruptedError):
+        _Loop(settings, read_settings, signals, stack).serve()
     log.info("stopped")
-
-
-@contextmanager
-def _stop_signals() -> Iterator[int]:
-    """A descriptor that becomes readable when the daemon is told to stop."""
-    reader, writer = socket.socketpair()
-    with reader, writer:
-        writer.setblocking(False)
-        signal.set_wakeup_fd(writer.fileno())
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: None)
-        try:
-            yield reader.fileno()
-        finally:
-            signal.set_wakeup_fd(-1)
 
 
 class _Loop:
     _as_met: Task
 
-    def __init__(self, settings: Settings, stop: int, stack: ExitStack) -> None:
+    def __init__(
+        self, settings: Settings, read_settings: Callable[[], Settings], signals: Signals, stack: ExitStack
+    ) -> None:
+        stop = signals.stop
+        self._notifier = stack.enter_context(closing(Notifier()))
         sockets = stack.enter_context(Sockets(settings.endpoints))
         # Bound first: a second daemon should fail at once, not after compiling.
         self._publishers = {name: sockets.publisher(name) for name in (*OUTPUT_SERVICES, TIMING_SERVICE)}
@@ -79,6 +71,11 @@ class _Loop:
         if settings.driver_model:
             driver = Child("driver monitoring", "modeld.service.driver_worker", lambda: settings, self._poller)
             self._children.append(stack.enter_context(closing(driver)))
+        if settings.metrics_port:
+            exporter = Child("the metrics' exporter", "modeld.monitor.exporter", lambda: settings, self._poller)
+            self._children.append(stack.enter_context(closing(exporter)))
+        signals.on_reload(Reloader(settings, read_settings, self._listener.world).reload)
+        favour_loop(settings)
         self._optics = settings.optics
         self._described: object = None
         self._calibrator = Calibrator() if settings.calibrate else None
@@ -132,7 +129,8 @@ class _Loop:
             child.tend()
         now_ns = time.monotonic_ns()
         self._supervisor.tend(engaged=self._listener.engaged(now_ns))
-        self._board.update(now_ns)
+        if self._board.update(now_ns):
+            self._notifier.tell(self._board.summary, starting=self._board.state == "starting")
         gc.collect()
 
     def _attach(self, _: Sequence[StreamBuffers]) -> None:

@@ -31,13 +31,20 @@ def favour_loop(settings: Settings) -> None:
     _prioritise([threading.get_native_id(), *carriers], settings.realtime_priority)
 
 
-def favour_worker(pid: int, settings: Settings) -> None:
+def favour_worker(pid: int, settings: Settings, *, serving: bool) -> None:
     """Call it once the worker is ready: loading and compiling must not compete with frames."""
     if settings.cores or settings.realtime_priority:
-        threads = _threads(pid)
-        _pin(threads, settings.cores)
-        # One below the loop, which must be able to interrupt a worker that hangs on its core.
-        _prioritise(threads, settings.realtime_priority and settings.realtime_priority - 1)
+        _pin(threads := _threads(pid), settings.cores)
+        # On a shared core, the loop must be able to interrupt a worker that hangs, and the one that serves a shadow.
+        _prioritise(threads, settings.realtime_priority and settings.realtime_priority - (1 if serving else 2))
+
+
+def demote(pid: int) -> None:
+    """For a worker that is to be killed: freeing its memory must not hold up its successor."""
+    with suppress(OSError):
+        if os.sched_getscheduler(pid) & ~os.SCHED_RESET_ON_FORK == os.SCHED_FIFO:
+            for thread in _threads(pid):
+                os.sched_setscheduler(thread, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
 
 
 @contextmanager

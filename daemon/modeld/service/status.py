@@ -79,8 +79,8 @@ class Board:
         tenure.last_id, tenure.frames = frame_id, tenure.frames + 1
         return tenure.number
 
-    def update(self, now_ns: int) -> None:
-        """Publishes if something has changed, or if it is time to."""
+    def update(self, now_ns: int) -> bool:
+        """Publishes if something has changed, or if it is time to, and says whether it did."""
         supervisor = self._supervisor
         self.state, self.summary = self._diagnose(now_ns)
         self._time_startup(now_ns)
@@ -92,9 +92,10 @@ class Board:
             self._cameras.description,
             self._complaints.fields.get("lastError"),
         )
-        if shown != self._shown or now_ns >= self.due_ns:
+        if due := shown != self._shown or now_ns >= self.due_ns:
             self._shown, self.due_ns = shown, now_ns + _INTERVAL_NS
             self._send(encode(STATUS_SERVICE, self._fields(now_ns)))
+        return due
 
     def close(self) -> None:
         logging.getLogger("modeld").removeHandler(self._complaints)

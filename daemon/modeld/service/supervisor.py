@@ -28,6 +28,7 @@ from modeld.service.manager.protocol import (
     starting_request,
 )
 from modeld.service.runner import Runner
+from modeld.service.scheduling import favour_worker
 from modeld.service.swaps import FINAL, Swap, Swaps
 from modeld.service.worker_handle import Worker, Workers
 from modeld.settings import Settings
@@ -162,6 +163,7 @@ class Supervisor:
 
     def _announce(self, runner: Runner, role: Role) -> None:
         self._announced = {member.runner for member in self.crew.members.values()} & self._announced | {runner}
+        favour_worker(runner.worker.pid, self._settings, serving=False)
         contract, description = runner.worker.ready.contract, runner.worker.ready.description
         if contract.toy:
             log.warning("%s is %s: its outputs must never control a vehicle", contract.name, contract.toy)
@@ -173,6 +175,9 @@ class Supervisor:
             which = "the fallback, " if seat is self.roster.fallback else ""
             until = "" if seat.valid else "; its outputs are marked invalid until its history is full"
             log.info("now serving %s%s%s", which, seat.model.name, until)
+        for member in self.crew.members.values():
+            if member.seat.warm:
+                favour_worker(member.runner.worker.pid, self._settings, serving=member.runner is runner)
         self._serving, self._big = runner, runner.worker.ready.contract.big
         self._tell(Serving(self._big))
 

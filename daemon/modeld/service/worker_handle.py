@@ -14,6 +14,7 @@ from modeld.core.pairing import Pair
 from modeld.engines.processes import ending
 from modeld.service import channel
 from modeld.service.child import kill, spawn
+from modeld.service.scheduling import demote
 from modeld.store.task import explain
 
 _SPIN_IF_STEP_UNDER_S = 0.002
@@ -33,6 +34,8 @@ class Workers:
 
     def bury(self, process: subprocess.Popen[bytes]) -> None:
         """Without waiting: one that has a GPU takes many frames to die."""
+        if process.returncode is None:
+            demote(process.pid)
         kill(process)
         self._dying.append(process)
 

@@ -1,7 +1,7 @@
 """The units of systemd/, filled in for one installation."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.resources import files
 
 from modeld.core.errors import InputError
@@ -9,25 +9,23 @@ from modeld.core.errors import InputError
 _BACK_OFF_SINCE = 254
 
 
-def unit_text(command: Sequence[str], *, account: str | None, home: str | None, systemd_version: int) -> str:
-    """A system unit that runs as `account`, or without one a user unit. `home` replaces the state directory."""
+def unit_text(command: Sequence[str], *, account: str | None, own_home: bool, systemd_version: int) -> str:
+    """A system unit that runs as `account`, or without one a user unit. With `own_home`, the settings name the home."""
     if re.search(r"""["'\\]""", command[0]):
         raise InputError(f"systemd runs no program with a quote or backslash in its path; move {command[0]}")
     # Variables are expanded in the arguments, but not in the program's path.
     words = [command[0], *(word.replace("$", "$$") for word in command[1:])]
-    values = {"ExecStart=": " ".join(map(_word, words))}
+    text = (files(__name__) / ("modeld.service" if account else "modeld-user.service")).read_text()
+    text = _with_value(text, "ExecStart", " ".join(map(_word, words)))
     if account:
-        values["User="] = _account(account)
-    text = _filled((files(__name__) / ("modeld.service" if account else "modeld-user.service")).read_text(), values)
-    if home:
-        text = re.sub(
-            r"(?m)^Environment=MODELD_HOME=.*$", lambda _: f"Environment={_word(f'MODELD_HOME={home}')}", text
-        )
+        text = _with_value(text, "User", _account(account))
+    if own_home:
+        text = re.sub(r"(?m)^Environment=MODELD_HOME=.*\n", "", text)
     return text.replace("\n#Restart", "\nRestart") if systemd_version >= _BACK_OFF_SINCE else text
 
 
-def _filled(text: str, values: Mapping[str, str]) -> str:
-    return re.sub(rf"(?m)^({'|'.join(values)}).*$", lambda line: line[1] + values[line[1]], text)
+def _with_value(text: str, key: str, value: str) -> str:
+    return re.sub(rf"(?m)^{key}=.*$", lambda _: f"{key}={value}", text)
 
 
 def _account(name: str) -> str:
