@@ -72,7 +72,8 @@ def streaming(camera, consumer):
 @contextlib.contextmanager
 def running(*arguments, stderr, **environment):
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, stderr=stderr, env=os.environ | environment, start_new_session=True) as process:
+    variables = os.environ | environment | {"PYTHONUNBUFFERED": ""}  # as it is for a service
+    with subprocess.Popen(command, stderr=stderr, env=variables, start_new_session=True) as process:
         try:
             yield process
         finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -13,8 +14,13 @@ class StderrHandler(logging.Handler):
     """Looks up `sys.stderr` for each line, because a progress bar replaces it to keep lines above the bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        line = self.format(record) + "\n"
         with contextlib.suppress(OSError):
-            sys.stderr.write(self.format(record) + "\n")
+            if sys.stderr is not sys.__stderr__:
+                sys.stderr.write(line)
+            elif sys.stderr:
+                # Past its buffer: if nothing reads the log, Python would wait at exit for that buffer's lock.
+                os.write(sys.stderr.fileno(), line.encode(sys.stderr.encoding, "backslashreplace"))
 
 
 def progress_bar() -> "Progress":
