@@ -26,6 +26,7 @@ def pytest_configure():
     # One home for the whole run, so that each model is compiled once.
     os.environ |= {"MODELD_HOME": _HOME.name, "PARAMS_ROOT": f"{_HOME.name}/params"}
     os.environ["MODELD_STEP_DEADLINE"] = "60"  # a busy machine must not look like a hung worker
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # as the command does
     prepare_tinygrad(Path(_HOME.name))
     # A background job starts with Ctrl-C ignored, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)

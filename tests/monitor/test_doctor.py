@@ -96,7 +96,7 @@ def test_a_port_that_is_taken(settings):
             bus_checks.ports(settings(bus="tcp://127.0.0.1", ports={"modelV2": port}), None)
         with pytest.raises(ModeldError, match=f"cannot serve metrics on port {port}"):
             bus_checks.ports(settings(metrics_port=port), None)
-    assert bus_checks.ports(settings(metrics_port=free_port()), None).endswith("is free")
+    assert bus_checks.ports(settings(metrics_port=free_port()), None) == "no daemon has them"
 
 
 def test_ports_that_chance_could_take(tmp_path, monkeypatch):

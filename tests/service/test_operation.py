@@ -247,13 +247,19 @@ def test_no_stalled_reader_holds_up_a_frame_or_the_stop(bus, sockets, standin):
     os.close(log)
 
 
+@pytest.fixture
+def camera(bus):
+    with Camera(bus) as opened:
+        yield opened
+
+
 def may_be_real_time():
     with ThreadPoolExecutor(1) as thread:
         return not thread.submit(os.sched_setscheduler, 0, os.SCHED_FIFO, os.sched_param(3)).exception()
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="pinning shows only with two cores")
-def test_only_the_frames_path_is_pinned_and_real_time(start, bus, sockets, standin):
+def test_only_the_frames_path_is_pinned_and_real_time(start, camera, sockets, standin):
     def placing(pid):
         return os.sched_getaffinity(pid), os.sched_getparam(pid).sched_priority
 
@@ -269,9 +275,14 @@ def test_only_the_frames_path_is_pinned_and_real_time(start, bus, sockets, stand
     assert ("real-time priority is not permitted" in daemon.log) != permitted
     assert placing(daemon.pid) == (core, 3 * permitted)
     assert placings() == [(core, 2 * permitted), (core, permitted)]
-    with Camera(bus) as camera:
-        camera.await_daemon().send(1)
-        assert consumer.event().valid
+    camera.await_daemon().send(1)
+    assert consumer.event().valid
+
+    fallback = watch.status.models[1].pid
+    os.kill(watch.status.models[0].pid, signal.SIGKILL)
+    daemon.expect("now serving the fallback")
+    await_status(watch, lambda status: status.models[0].role == "fallback")
+    assert placing(fallback) == (core, 2 * permitted)
 
     # What the loop starts once it is pinned must not inherit that.
     os.kill(first := child_named(daemon.pid, "modeld.manager"), signal.SIGKILL)

@@ -6,6 +6,8 @@ import os
 def main() -> None:
     # Our arrays are small, so BLAS threads would only spin. This must be set before NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # onnxruntime's wheels would otherwise report to their maker. Every child process inherits this.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     from modeld.cli import app
 
     app.main()

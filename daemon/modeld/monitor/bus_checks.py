@@ -4,7 +4,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import zmq
@@ -13,11 +13,12 @@ from modeld.bus.driver_state import DRIVER_SERVICE
 from modeld.bus.inputs import apply_event
 from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
 from modeld.bus.sockets import Sockets, receive
-from modeld.bus.visionipc import socket_path
-from modeld.core.errors import ModeldError
+from modeld.bus.visionipc import fetch_buffers, list_streams, socket_path
+from modeld.core.errors import InputError, ModeldError, first_line
+from modeld.core.geometry import Stream
 from modeld.monitor.machine_checks import Caution, check_writable
 from modeld.monitor.watch import Status
-from modeld.service.cameras import Cameras
+from modeld.service.cameras import ROAD_STREAMS
 from modeld.service.status import STATUS_SERVICE
 from modeld.settings import Settings
 from modeld_msgs import MessageError
@@ -29,39 +30,53 @@ _IPV4 = Path("/proc/sys/net/ipv4")
 def ports(settings: Settings, status: Status | None) -> str:
     bus = settings.endpoints
     services = [*OUTPUT_SERVICES, TIMING_SERVICE, STATUS_SERVICE, *([DRIVER_SERVICE] if settings.driver_model else [])]
+    tcp = [int(endpoint.rpartition(":")[2]) for endpoint in map(bus.endpoint, services) if endpoint.startswith("tcp:")]
     if status is None:
         _try_metrics_port(settings.metrics_port)
         if bus.folder:
             check_writable(Path(bus.folder), "bus")
-        if not bus.folder or Path(bus.folder).exists():
+        if tcp or (bus.folder and Path(bus.folder).exists()):
             with Sockets(bus) as sockets:
                 for service in services:
                     sockets.publisher(service)
-    found = f"{bus.address} is {'free' if status is None else f'served by pid {status.pid}'}"
-    if not bus.folder and (exposed := _exposed(int(bus.endpoint(name).rpartition(":")[2]) for name in services)):
-        reserve = f"sysctl net.ipv4.ip_local_reserved_ports={','.join(map(str, exposed))}"
-        raise Caution(
-            f"{found}, but any outgoing connection could take a port by chance; reserve them, as with `{reserve}`"
-        )
+    found = "no daemon has them" if status is None else f"served by pid {status.pid}"
+    if exposed := ",".join(map(str, _exposed(tcp))):
+        remedy = f"reserve them, as with `sysctl net.ipv4.ip_local_reserved_ports={exposed}`"
+        raise Caution(f"{found}, but any outgoing connection could take one by chance; {remedy}")
     return found
 
 
 def camera(sockets: Sockets) -> str:
-    cameras = Cameras(sockets)
-    cameras.start(lambda _: None)
-    if not cameras.description:
-        remedy = "start camerad or `modeld feed` on the same bus, as a user whose socket this one may open"
-        raise ModeldError(f"no camera server offers a road camera at {socket_path(sockets.bus)}; {remedy}")
-    poller, streams = sockets.poller(), {cameras.sockets[s.stream]: s.stream.name.lower() for s in cameras.streams}
+    sizes, poller = _offered(socket_path(sockets.bus)), sockets.poller()
+    streams = {sockets.subscriber("frames", sockets.bus.stream_endpoint(s), latest_only=False): s for s in sizes}
     for subscriber in streams:
         poller.register(subscriber, zmq.POLLIN)
-    heard, deadline_s = Counter[str](), time.monotonic() + _LISTEN_S
+    heard, deadline_s = Counter[Stream](), time.monotonic() + _LISTEN_S
     while (left_s := deadline_s - time.monotonic()) > 0:
         heard.update(streams[source] for source, _ in poller.poll(int(1000 * left_s) + 1) if receive(source))
-    if silent := [name for name in streams.values() if not heard[name]]:
-        remedy = "check that the camera runs, and that its `bus` and `ports` are ours"
-        raise ModeldError(f"{cameras.description}, but no {' or '.join(silent)} frame came; {remedy}")
-    return f"{cameras.description}, at about {min(heard.values()) / _LISTEN_S:.0f} frames/s"
+    found = ", ".join(f"{stream.name.lower()} {size}" for stream, size in sizes.items())
+    if silent := [stream.name.lower() for stream in sizes if not heard[stream]]:
+        remedy = "check that the camera runs, and that its bus and ports are ours"
+        raise ModeldError(f"{found}, but no {' or '.join(silent)} frame came; {remedy}")
+    return f"{found}, at about {min(heard.values()) / _LISTEN_S:.0f} frames/s"
+
+
+def _offered(path: Path) -> dict[Stream, str]:
+    """The size of each road camera."""
+    sizes = {}
+    try:
+        for stream in sorted(map(Stream, list_streams(path) & set(ROAD_STREAMS))):
+            with closing(fetch_buffers(path, stream)) as buffers:
+                sizes[stream] = f"{buffers.layout.width}x{buffers.layout.height}"
+    except PermissionError as error:
+        raise ModeldError(f"this user may not open {path}; run modeld as the camera server's user") from error
+    except (FileNotFoundError, ConnectionError) as error:
+        raise ModeldError(f"there is no camera server at {path}; start camerad, or `modeld feed`") from error
+    except (OSError, InputError) as error:
+        raise ModeldError(f"camera server at {path}: {first_line(error)}; restart it") from error
+    if not sizes:
+        raise ModeldError(f"the server at {path} offers no road camera; see its own log")
+    return sizes
 
 
 def calibration(settings: Settings, sockets: Sockets) -> str:

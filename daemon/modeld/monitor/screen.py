@@ -32,7 +32,7 @@ def screen(status: Status, sent_ns: int, window: Window) -> RenderableType:
 
 def _swaps(status: Status) -> list[Table]:
     rows = []
-    for swap in status.swaps[:_SWAPS_SHOWN]:
+    for swap in [swap for swap in status.swaps[:_SWAPS_SHOWN] if swap.phase != "done"]:
         moving = 0 <= swap.progress <= 1 and swap.phase not in FINAL
         bar = [ProgressBar(1, swap.progress, _BAR_WIDTH)] if moving else []
         rows.append(row := Table.grid(padding=(0, 1)))
