@@ -44,5 +44,5 @@ class Signals:
             # SIGHUP also has its first meaning: a daemon should not outlive the terminal that it was run in.
             if number[0] == signal.SIGHUP and os.isatty(2) == self._had_terminal:
                 self._hung_up.set()
-            else:
+            elif number[0] in _HANDLED:
                 os.eventfd_write(self.stop, 1)
