@@ -29,7 +29,7 @@ _CHANNELS_LAST = (0, 2, 3, 1)
 
 class Graph:
     def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool) -> None:
-        """With `float32`, weights are still stored as float16, and widened as kernels read them."""
+        """With `float32`, all weights but convolutions' are still stored as float16, and widened when read."""
         model = loaded.model
         if float32:
             widen(model.graph)
@@ -68,6 +68,8 @@ class Graph:
         if node.op_type == "Split":
             attributes.setdefault("num_outputs", len(node.output))
         operator = partial(internals.onnx_operator(node.op_type, self._opset), **attributes)
+        if node.op_type == "Softmax" and self._opset < 13:
+            operator = partial(_old_softmax, attributes.get("axis", 1))
         arguments = [self._argument(node, position, values) for position in range(len(node.input))]
         if moved := _moved(node.op_type, arguments, attributes, operator):
             return [moved]
@@ -79,6 +81,8 @@ class Graph:
             return None
         if isinstance(value := values[name], np.ndarray) and internals.wants_python(node.op_type, position, value):
             return value.tolist()
+        if self._float32 and node.op_type == "Conv" and isinstance(value, np.ndarray):
+            value = widened(value)  # they are few, and each is read for every pixel
         return self._lazy(name, value, _weight_order(node, value.shape) if position == 1 else ())
 
     def _lazy(self, name: str, value: Value, order: tuple[int, ...] = ()) -> Sliceable:
@@ -98,6 +102,11 @@ class Graph:
         if self._stored[name] and len(value.shape) == 4:
             return Sliceable.of(value.whole().permute(_CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))
         return Sliceable.of(value.whole().contiguous())
+
+
+def _old_softmax(axis: int, x: Tensor) -> Tensor:
+    """Before opset 13 it spans that axis and all later ones. tinygrad's own takes the one axis."""
+    return x.flatten(axis).softmax(-1).reshape(x.shape)
 
 
 def _moved(
