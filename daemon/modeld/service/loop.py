@@ -26,6 +26,7 @@ from modeld.service.listener import Listener
 from modeld.service.logs import repeats
 from modeld.service.manager.protocol import Offer
 from modeld.service.notify import Notifier
+from modeld.service.recording import Recording
 from modeld.service.reloading import Reloader
 from modeld.service.runner import Runner, Task
 from modeld.service.scheduling import favour_loop
@@ -74,11 +75,15 @@ class _Loop:
         if settings.metrics_port:
             exporter = Child("the metrics' exporter", "modeld.monitor.exporter", lambda: settings, self._poller)
             self._children.append(stack.enter_context(closing(exporter)))
-        signals.on_reload(Reloader(settings, read_settings, self._listener.world).reload)
-        favour_loop(settings)
+        self._recording = None
+        if (journal := self._supervisor.journal) is not None:
+            self._recording = stack.enter_context(closing(Recording(settings, self._cameras, self._poller, journal)))
+            self._children.append(self._recording.child)
         self._optics = settings.optics
         self._described: object = None
         self._calibrator = Calibrator() if settings.calibrate else None
+        signals.on_reload(Reloader(settings, read_settings, self._listener.world).reload)
+        favour_loop(settings)
 
     def serve(self) -> None:
         cameras, listener, clock = self._cameras, self._listener, time.monotonic_ns
@@ -131,6 +136,8 @@ class _Loop:
         self._supervisor.tend(engaged=self._listener.engaged(now_ns))
         if self._board.update(now_ns):
             self._notifier.tell(self._board.summary, starting=self._board.state == "starting")
+        if self._recording:
+            self._recording.flush()
         gc.collect()
 
     def _attach(self, _: Sequence[StreamBuffers]) -> None:
