@@ -187,9 +187,7 @@ def test_memory_stays_flat_over_segments(standin, tmp_path, long):
 
     def peak_kb(source):
         # A process inherits its parent's peak, so the replay reports its own high-water mark.
-        # It takes every core for minutes, and would starve the other tests' compilers, which run at low priority.
-        script = "import os, modeld.cli\nos.nice(10)\n"
-        script += "try: modeld.cli.main()\nfinally: print(open('/proc/self/status').read())"
+        script = "import modeld.cli\ntry: modeld.cli.main()\nfinally: print(open('/proc/self/status').read())"
         command = [
             sys.executable,
             "-c",

@@ -27,6 +27,8 @@ class EngineOptions:
     max_error: float | None = None
     chunked: bool | None = None
     """For these two, None keeps what the previous build had."""
+    niceness: int = 0
+    """Added for compiling."""
 
 
 class Engine(Protocol):

@@ -11,7 +11,6 @@ from modeld.core.errors import ModeldError, first_line
 from modeld.engines.processes import become_child, ending
 
 Result = TypeVar("Result")
-_NICENESS = 10
 
 
 def in_fresh_process(job: str, function: Callable[[], Result], *descriptors: int) -> Result:
@@ -28,7 +27,6 @@ def in_fresh_process(job: str, function: Callable[[], Result], *descriptors: int
 
 def _main(job: str, parent: str) -> None:
     become_child(f"modeld.{job}", int(parent))
-    os.nice(_NICENESS)  # some other model may be serving
     with os.fdopen(os.dup(1), "wb") as answer:
         os.dup2(2, 1)  # libraries print
         try:

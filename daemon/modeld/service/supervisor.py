@@ -35,6 +35,7 @@ from modeld.service.worker_handle import Workers
 from modeld.settings import Settings
 from modeld.store.entry import Local, local_path
 
+_COMPILER_NICENESS = 10
 _MANAGER_STOP_S = 1.0  # to clear its flags in the params
 
 log = logging.getLogger(__name__)
@@ -136,6 +137,8 @@ class Supervisor:
     def _hire(self, offer: Offer, role: Role) -> Runner:
         settings = self._settings
         options = settings.fallback_options if role is Role.FALLBACK else settings.engine_options
+        if len(self.roster.seats) > 1:  # another model may be serving
+            options = replace(options, niceness=_COMPILER_NICENESS)
         job = channel.Load(offer.path, offer.sha256s, offer.behaviour, options, settings.sources)
         return Runner(self._workers.hire(job), self._cameras, settings, self.journal)
 

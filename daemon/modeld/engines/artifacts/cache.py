@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
@@ -22,6 +23,7 @@ from modeld.models.files import replacing
 
 RECEIPT = "receipt.json"
 _FOLDERS = "*-" + "[0-9a-f]" * 16
+_FORMAT_1_FOLDERS = "[0-9a-f]" * 24
 _MAX_RECEIPT_BYTES = 1 << 20
 _MISMATCHES_SHOWN = 3
 
@@ -119,6 +121,8 @@ class Shelf:
 
     def _sweep(self) -> None:
         """Removes what no receipt names: replaced artifacts, and what a build that was killed at its very end left."""
+        for folder in self._folder.parent.glob(_FORMAT_1_FOLDERS):
+            shutil.rmtree(folder, ignore_errors=True)
         for folder in (folder for folder in self._folder.parent.glob(_FOLDERS) if folder.is_dir()):
             named = []
             with suppress(LookupError, TypeError, ValueError):

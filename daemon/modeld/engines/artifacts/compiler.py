@@ -105,6 +105,7 @@ class Compiler:
         }
 
     def _compile(self, descriptor: int) -> _Compiled:
+        os.nice(self._options.niceness)
         prepare_tinygrad(self._options.home)
         from modeld.engines.cuda.build import build as build_cuda
         from modeld.engines.jit.portable import build as build_portable
@@ -124,6 +125,7 @@ class Compiler:
         return _Compiled(self._recipe(), kernels, *runs)
 
     def _reload(self, descriptor: int) -> Run:
+        os.nice(self._options.niceness)
         with Joined([Path(f"/proc/self/fd/{descriptor}")]) as file, closing(self.load(file)) as engine:
             return trial_run(engine, self._contract, self._options.cameras)
 
