@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from modeld.bus.params import default_root
 from modeld.core.behaviour import Behaviour, overridden, parse_overrides
-from modeld.core.errors import InputError, did_you_mean
+from modeld.core.errors import InputError, did_you_mean, printable
 from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, World
 from modeld.core.nv12 import Nv12, Size, parse_size
 from modeld.core.optics import Optics
@@ -37,7 +37,7 @@ def _table(value: Any) -> Any:
 
 def _known_services(ports: dict[str, int]) -> dict[str, int]:
     for name in ports.keys() - set(_PORT_NAMES):
-        raise ValueError(f"there is no service {name}; {did_you_mean(name, _PORT_NAMES)}")
+        raise ValueError(f"there is no service {printable(name)}; {did_you_mean(name, _PORT_NAMES)}")
     return ports
 
 
@@ -59,7 +59,7 @@ def _behaviour(value: Any) -> str:
     try:
         overridden(Behaviour(), parse_overrides(text))
     except InputError as error:
-        raise ValueError(error) from error
+        raise ValueError(printable(str(error))) from error
     return text
 
 
@@ -71,6 +71,7 @@ def _addresses(value: Any) -> Any:
 
 
 _Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses)]
+_BusAddress = Annotated[str, AfterValidator(lambda address: Bus(address).address)]
 _Folder = Annotated[Path, AfterValidator(lambda path: user_path(path).absolute())]
 _Angle = Annotated[float, Field(ge=-1.5, le=1.5)]
 _Port = Annotated[int, Field(ge=1, le=65535)]
@@ -105,22 +106,29 @@ class Settings(BaseModel):
     download_timeout: float = Field(Sources.download_timeout, gt=0, le=3600)
     check_interval: float = Field(3600, gt=0)
 
-    bus: Annotated[str, AfterValidator(lambda address: Bus(address).address)] = Bus.address
+    transport: Literal["zmq", "msgq"] = "zmq"
+    bus: _BusAddress = Bus.address
+    remote_camera: _BusAddress | None = None
     port_scheme: Literal["fnv", "std"] = "fnv"
     renamed_services: bool = False
     ports: Annotated[dict[str, _Port], BeforeValidator(_table), AfterValidator(_known_services)] = {}
 
     calibration: Annotated[tuple[_Angle, _Angle, _Angle] | None, BeforeValidator(_three_angles)] = None
     calibrate: bool = False
-    focal: float | None = Field(None, gt=0)
-    wide_focal: float | None = Field(None, gt=0)
+    focal: float | None = Field(None, gt=0, le=1e6)
+    wide_focal: float | None = Field(None, gt=0, le=1e6)
     longitudinal_delay: float = Field(DEFAULT_LONGITUDINAL_DELAY_S, ge=0, le=MAX_DELAY_S)
     lateral_delay: float | None = Field(None, ge=0, le=MAX_DELAY_S)
     camera_offset: float | None = Field(None, ge=-MAX_CAMERA_OFFSET_M, le=MAX_CAMERA_OFFSET_M)
 
     @property
     def endpoints(self) -> Bus:
-        return Bus(self.bus, self.port_scheme, self.renamed_services, self.ports)
+        return Bus(self.bus, self.port_scheme, self.renamed_services, self.ports, self.transport)
+
+    @property
+    def remote_endpoints(self) -> Bus | None:
+        address = self.remote_camera
+        return Bus(address, self.port_scheme, self.renamed_services, self.ports) if address else None
 
     @property
     def sources(self) -> Sources:

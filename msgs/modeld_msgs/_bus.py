@@ -36,7 +36,7 @@ def _std_hash(name: bytes) -> int:
 
 @dataclass(frozen=True)
 class Bus:
-    """The ZeroMQ endpoints of one bus. The defaults are openpilot's, on loopback."""
+    """The endpoints of one bus. The defaults are openpilot's, on loopback."""
 
     address: str = "tcp://127.0.0.1"
     """`tcp://HOST` for one port per service, or `ipc:///FOLDER` for one socket file per service."""
@@ -46,6 +46,8 @@ class Bus:
     """Whether to use the service names of late 2026."""
     ports: Mapping[str, int] = field(default_factory=dict)
     """Ports that replace the scheme's, by service."""
+    transport: Literal["zmq", "msgq"] = "zmq"
+    """On `msgq`, an endpoint is the name of a queue, and the address and the ports play no part."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"tcp://[\w.-]+|ipc:///.+", self.address):
@@ -54,7 +56,8 @@ class Bus:
     @property
     def folder(self) -> str | None:
         """The folder of an `ipc://` bus."""
-        return self.address.removeprefix("ipc://") if self.address.startswith("ipc://") else None
+        in_files = self.transport == "zmq" and self.address.startswith("ipc://")
+        return self.address.removeprefix("ipc://") if in_files else None
 
     def endpoint(self, service: str) -> str:
         """What the service's publisher binds, and its subscribers connect to."""
@@ -69,4 +72,6 @@ class Bus:
         return self._endpoint(name, self.ports.get(name, _FIRST_STREAM_PORT + stream))
 
     def _endpoint(self, name: str, port: int) -> str:
+        if self.transport == "msgq":
+            return name
         return f"{self.address.rstrip('/')}/{name}" if self.folder else f"{self.address}:{port}"

@@ -1,30 +1,39 @@
-"""ZeroMQ sockets, set up as openpilot sets them up."""
+"""A bus's sockets, on ZeroMQ or on msgq, set up as openpilot sets them up."""
 
 import errno
 import socket
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 import zmq
 
+from modeld.bus.queues import Queue, Queues
 from modeld.core.errors import InputError, ModeldError
 from modeld_msgs import Bus
 
-Socket = zmq.Socket[bytes]
+Socket = zmq.Socket[bytes] | Queue
 Poller = zmq.Poller
 
 MAX_SOCKET_PATH_BYTES = 107
 _MAX_RECONNECT_MS = 500
+_BACKLOG = 1000  # ZeroMQ's own
 
 
-def claim_path(path: Path, kind: socket.SocketKind, what: str) -> None:
-    """Clears the way for a Unix socket, unless a live process listens there."""
+def claim_path(path: Path, kind: socket.SocketKind, what: str, greeting: bytes = b"") -> None:
+    """Clears the way for a Unix socket, unless a live process listens there.
+
+    `greeting` is for a server that would take it badly if a client left without a word.
+    """
     if len(bytes(path)) > MAX_SOCKET_PATH_BYTES:
         raise InputError(f"{path} is over {MAX_SOCKET_PATH_BYTES} bytes, too long for a socket; use a shorter folder")
     with socket.socket(socket.AF_UNIX, kind) as probe:
         probe.setblocking(False)
         if probe.connect_ex(str(path)) in (0, errno.EAGAIN):
+            if greeting:
+                with suppress(OSError):
+                    probe.send(greeting)
             raise ModeldError(f"another process already serves {what} at {path}; stop it, or use another --bus")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,15 +56,20 @@ class Sockets:
 
     def __init__(self, bus: Bus) -> None:
         self.bus = bus
-        self._context: zmq.Context[Socket] = zmq.Context()
-        self._sockets: list[Socket] = []
+        self._queues = Queues() if bus.transport == "msgq" else None
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._sockets: list[zmq.Socket[bytes]] = []
         self._files: list[Path] = []
 
-    def publisher(self, service: str, endpoint: str | None = None) -> Socket:
+    def publisher(self, service: str, endpoint: str | None = None, *, backlog: int = _BACKLOG) -> Socket:
+        """ZeroMQ keeps `backlog` messages for a slow subscriber, and drops the rest."""
         endpoint = endpoint or self.bus.endpoint(service)
+        if self._queues:
+            return self._queues.publisher(endpoint)
         if path := Path(endpoint.removeprefix("ipc://")) if self.bus.folder else None:
             claim_path(path, socket.SOCK_STREAM, service)  # ZeroMQ would take the path from its owner
         publisher = self._open(zmq.PUB)
+        publisher.setsockopt(zmq.SNDHWM, backlog)
         try:
             publisher.bind(endpoint)
         except zmq.ZMQError as error:
@@ -68,24 +82,41 @@ class Sockets:
         self._files += [path] if path else []
         return publisher
 
-    def subscriber(self, service: str, endpoint: str | None = None, *, latest_only: bool = True) -> Socket:
-        endpoint, subscriber = endpoint or self.bus.endpoint(service), self._open(zmq.SUB)
+    def subscriber(
+        self,
+        service: str,
+        endpoint: str | None = None,
+        *,
+        latest_only: bool = True,
+        backlog: int = _BACKLOG,
+        also: Bus | None = None,
+    ) -> Socket:
+        """On ZeroMQ, it can `also` hear the service's publisher on another bus."""
+        endpoint = endpoint or self.bus.endpoint(service)
+        if self._queues:
+            return self._queues.subscriber(endpoint, latest_only=latest_only)
+        subscriber = self._open(zmq.SUB)
         subscriber.setsockopt(zmq.CONFLATE, latest_only)
+        subscriber.setsockopt(zmq.RCVHWM, backlog)
         subscriber.setsockopt(zmq.RECONNECT_IVL_MAX, _MAX_RECONNECT_MS)
+        # A subscriber never speaks, so it would not learn that another machine had lost power and come back.
+        subscriber.setsockopt(zmq.TCP_KEEPALIVE, True)
+        for option in (zmq.TCP_KEEPALIVE_IDLE, zmq.TCP_KEEPALIVE_INTVL, zmq.TCP_KEEPALIVE_CNT):
+            subscriber.setsockopt(option, 2)
         subscriber.subscribe(b"")
-        try:
-            subscriber.connect(endpoint)
-        except zmq.ZMQError as error:
-            raise InputError(
-                f"cannot subscribe to {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus"
-            ) from error
+        for source in {endpoint, also.endpoint(service) if also else endpoint}:
+            try:
+                subscriber.connect(source)
+            except zmq.ZMQError as error:
+                cause = zmq.strerror(error.errno or 0)
+                raise InputError(f"cannot subscribe to {service} at {source}: {cause}; check the address") from error
         return subscriber
 
     def poller(self) -> Poller:
         """For subscribers and plain descriptors."""
-        return Poller()
+        return self._queues.poller() if self._queues else Poller()
 
-    def _open(self, kind: int) -> Socket:
+    def _open(self, kind: int) -> zmq.Socket[bytes]:
         self._sockets.append(self._context.socket(kind))
         return self._sockets[-1]
 
@@ -96,5 +127,7 @@ class Sockets:
         for opened in self._sockets:
             opened.close(linger=100 if opened.type == zmq.PUB else 0)  # the last messages get a moment to leave
         self._context.term()
+        if self._queues:
+            self._queues.close()
         for path in self._files:
             path.unlink(missing_ok=True)

@@ -32,6 +32,7 @@ Device = Annotated[str | None, Option(metavar="NAME", help="auto (the default), 
 BusAddress = Annotated[
     str | None, Option("--bus", metavar="ADDRESS", help="tcp://127.0.0.1 (the default) or ipc:///FOLDER.")
 ]
+Transport = Annotated[str | None, Option(metavar="NAME", help="zmq (the default), or msgq, openpilot's shared memory.")]
 Calibrate = Annotated[bool | None, Option("--calibrate", help="Estimate pitch and yaw from the model's own odometry.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 

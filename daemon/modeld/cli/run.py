@@ -12,7 +12,11 @@ def run(
     engine: options.Engine = None,
     device: options.Device = None,
     warp_device: options.WarpDevice = None,
+    transport: options.Transport = None,
     bus: options.BusAddress = None,
+    remote_camera: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Take video or raw frames from another machine: tcp://HOST.")
+    ] = None,
     calibration: Annotated[
         str | None,
         Option(metavar="ROLL,PITCH,YAW", help="A fixed calibration in radians, in place of liveCalibration."),
@@ -38,7 +42,9 @@ def run(
         engine=engine,
         device=device,
         warp_device=warp_device,
+        transport=transport,
         bus=bus,
+        remote_camera=remote_camera,
         calibration=calibration,
         calibrate=calibrate,
         focal=focal,

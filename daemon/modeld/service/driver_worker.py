@@ -40,7 +40,8 @@ class _Monitor:
         self._settings, self._contract, self._engine, self._publisher = settings, contract, engine, publisher
         self._world, self._step_ns, self._road_frame_ns = settings.world, int(1e9 * warm_up(engine, contract.view)), 0
         self._cameras, self._images = Cameras(sockets, [Stream.DRIVER]), list[Image]()
-        self._calibration, self._timing = sockets.subscriber("liveCalibration"), sockets.subscriber(TIMING_SERVICE)
+        self._calibration = sockets.subscriber("liveCalibration", also=settings.remote_endpoints)
+        self._timing = sockets.subscriber(TIMING_SERVICE)
 
     def serve(self) -> None:
         self._cameras.start(self._attach)

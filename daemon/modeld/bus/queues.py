@@ -1,0 +1,167 @@
+"""msgq, openpilot's shared-memory bus, behind as much of ZeroMQ's interface as we use."""
+
+import ctypes
+import logging
+import math
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from modeld.bus.rings import Library, live_writer, rewind_if_outside
+from modeld.core.errors import ModeldError
+
+_LOOK_AGAIN_MS = 100
+"""A publisher that starts strikes off its readers without a word. They sign up again when they next look."""
+_RECORD_BYTES = 16  # a message's length and padding
+_SIGSET_WORDS, _SIGINFO_BYTES = 16, 128
+
+log = logging.getLogger(__name__)
+
+
+class Queues:
+    """One thread's queues.
+
+    A publisher wakes a reader with SIGUSR2. Here that signal is blocked and read from a descriptor, so that it
+    interrupts nothing, cannot slip in just before a wait, and can be waited for beside other descriptors.
+    """
+
+    def __init__(self) -> None:
+        self.library = Library.find()
+        self.thread = threading.get_ident()
+        self._queues: list[Queue] = []
+        self._blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        signals = (ctypes.c_uint64 * _SIGSET_WORDS)(1 << signal.SIGUSR2 - 1)
+        self.bell: int = ctypes.CDLL(None, use_errno=True).signalfd(-1, signals, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self.bell < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+    def publisher(self, name: str) -> "Queue":
+        self._queues.append(Queue(self, name, writes=True))
+        return self._queues[-1]
+
+    def subscriber(self, name: str, *, latest_only: bool) -> "Queue":
+        self._queues.append(Queue(self, name, latest_only=latest_only))
+        return self._queues[-1]
+
+    def poller(self) -> "QueuePoller":
+        return QueuePoller(self)
+
+    def close(self) -> None:
+        for queue in self._queues:
+            queue.close()
+        os.close(self.bell)
+        if signal.SIGUSR2 not in self._blocked_before:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
+
+
+class Queue:
+    """One end of a queue. Any peer can resize or delete the file, which is fatal to touch then, so each use looks."""
+
+    def __init__(self, owner: Queues, name: str, *, writes: bool = False, latest_only: bool = False) -> None:
+        self._owner, self._library, self._name = owner, owner.library, name
+        self._writes, self._latest_only = writes, latest_only
+        self._path = Path(self._library.stem + name)
+        self._socket: Any = None
+        self._file = -1
+        self._waiting: bytes | None = None
+        self._warned = False
+        self._open()
+
+    def send(self, data: bytes | bytearray) -> None:
+        # A ring that is smaller than its file harms nobody, and opening anew would strike off the readers.
+        if (file := os.fstat(self._file)).st_size < self._file_bytes or not file.st_nlink:
+            self._open()
+        limit = self._ring_bytes // 3 - _RECORD_BYTES
+        if not 0 < len(data) <= limit:  # the library would abort
+            if not self._warned:
+                log.warning("dropping a message of %d bytes: %s takes 1 to %d", len(data), self._path, limit)
+            self._warned = True
+            return
+        try:
+            self._socket.send(bytes(data))
+        except self._library.module.MultiplePublishersError as error:
+            raise ModeldError(f"another process has taken over {self._name} on msgq; run only one of us") from error
+
+    def recv(self, flags: int = zmq.NOBLOCK) -> bytes:
+        """Never waits: inside the library, no signal handler would run."""
+        data, self._waiting = self._waiting, None
+        if data is None or self._latest_only:
+            data = self._read() or data
+        if data is None:
+            raise zmq.Again
+        return data
+
+    def poll(self, timeout: int | None = None, flags: int = zmq.POLLIN) -> int:
+        (poller := self._owner.poller()).register(self, flags)
+        return flags if poller.poll(timeout) else 0
+
+    def ready(self) -> bool:
+        self._waiting = self._waiting or self._read()
+        return self._waiting is not None
+
+    def close(self) -> None:
+        self._socket = None  # which unmaps the ring
+        if self._file >= 0:
+            os.close(self._file)
+            self._file = -1
+
+    def _read(self) -> bytes | None:
+        if (file := os.fstat(self._file)).st_size != self._file_bytes or not file.st_nlink:
+            self._open()
+        data: bytes | None = self._socket.receive(True)
+        return data
+
+    def _open(self) -> None:
+        self.close()
+        library = self._library
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o664)
+            self._ring_bytes = library.ring_bytes(self._name, os.fstat(self._file).st_size)
+            self._file_bytes = self._ring_bytes + library.header_bytes
+            size = {"segment_size": self._ring_bytes} if library.resizable else {}
+            if not self._writes:
+                self._socket = library.module.sub_sock(self._name, conflate=self._latest_only, **size)
+            elif thread := live_writer(self._path, self._file):  # the library would let us win
+                raise ModeldError(
+                    f"process {thread} already publishes {self._name} on msgq; stop it, or set another OPENPILOT_PREFIX"
+                )
+            else:
+                rewind_if_outside(self._file, self._ring_bytes)
+                self._socket = library.module.pub_sock(self._name, **size)
+        except (OSError, library.module.IpcError) as error:
+            cause = getattr(error, "strerror", error)
+            raise ModeldError(f"cannot open {self._path}: {cause}; run as the user that openpilot runs as") from error
+        finally:
+            if self._socket is None:
+                self.close()
+
+
+class QueuePoller(zmq.Poller):
+    def __init__(self, owner: Queues) -> None:
+        super().__init__()
+        self._owner = owner
+
+    def poll(self, timeout: int | None = None) -> list[tuple[Any, int]]:
+        bell = self._owner.bell
+        if threading.get_ident() != self._owner.thread:
+            raise RuntimeError("msgq wakes only the thread that subscribed")
+        queues = [source for source, _ in self.sockets if isinstance(source, Queue)]
+        others = [(bell, zmq.POLLIN), *(entry for entry in self.sockets if not isinstance(entry[0], Queue))]
+        end_s = math.inf if timeout is None or timeout < 0 else time.monotonic() + timeout / 1e3
+        wait_ms = 0
+        while True:
+            events: dict[Any, int] = dict(zmq.zmq_poll(others, wait_ms))
+            if events.pop(bell, None):
+                with suppress(BlockingIOError):
+                    os.read(bell, _SIGINFO_BYTES)
+            events |= {queue: zmq.POLLIN for queue in queues if queue.ready()}
+            if events or (left_ms := (end_s - time.monotonic()) * 1e3) <= 0:
+                return list(events.items())
+            wait_ms = math.ceil(min(left_ms, _LOOK_AGAIN_MS))
