@@ -6,29 +6,40 @@ import secrets
 import socket
 import struct
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Self
 
 from modeld.bus.sockets import Sockets, claim_path
 from modeld.bus.visionipc import FRAME_ID, LIST_STREAMS, PACKET, RECORD, REQUEST, StreamBuffers, socket_path
+from modeld.core.arrays import Bytes
 from modeld.core.errors import ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Image, Nv12
 
 DEVICE_BUFFERS = 18
 _VALID = struct.pack("<?7x", True)
+_NO_SUCH_STREAM = REQUEST.pack(0xFFFFFFFE)
+_BEING_WRITTEN = 2**64 - 1
 
 
 class CameraServer:
     """Buffers are anonymous memory files, so nothing is left behind however the process ends."""
 
-    def __init__(self, sockets: Sockets, layouts: Mapping[Stream, Nv12], buffers: int = DEVICE_BUFFERS) -> None:
-        self._path = socket_path(sockets.bus)
-        claim_path(self._path, socket.SOCK_SEQPACKET, "camera frames")
+    def __init__(
+        self,
+        sockets: Sockets,
+        layouts: Mapping[Stream, Nv12],
+        buffers: int = DEVICE_BUFFERS,
+        *,
+        later: Iterable[Stream] = (),
+    ) -> None:
+        """`later` names the streams that only `restart` will bring."""
+        self._path, self._count = socket_path(sockets.bus), buffers
+        claim_path(self._path, socket.SOCK_SEQPACKET, "camera frames", _NO_SUCH_STREAM)
         self._publishers = {
             stream: sockets.publisher(f"the {stream.name.lower()} camera", sockets.bus.stream_endpoint(stream))
-            for stream in layouts
+            for stream in dict.fromkeys((*layouts, *later))
         }
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         try:
@@ -37,17 +48,35 @@ class CameraServer:
             self._listener.close()
             raise ModeldError(f"cannot serve frames at {self._path}: {error.strerror}; use another --bus") from error
 
-        server_id = secrets.randbits(64)
-        self._streams = {stream: _allocate(stream, server_id, layout, buffers) for stream, layout in layouts.items()}
-        self._pixels = {stream: shared.map() for stream, shared in self._streams.items()}
-        self._next = dict.fromkeys(layouts, 0)
+        self._streams: dict[Stream, StreamBuffers] = {}
+        self._pixels: dict[Stream, list[Bytes]] = {}
+        self._changing = threading.Lock()
+        self.restart(layouts)
         self._listener.listen()
         self._thread = threading.Thread(target=self._answer_clients, daemon=True)
         self._thread.start()
 
+    @property
+    def layouts(self) -> dict[Stream, Nv12]:
+        return {stream: shared.layout for stream, shared in self._streams.items()}
+
+    def restart(self, layouts: Mapping[Stream, Nv12]) -> None:
+        """With new buffers and a new id. The sockets stay, so no packet is lost to a reconnection."""
+        server_id = secrets.randbits(64)
+        with self._changing:
+            for shared in self._streams.values():
+                shared.close()
+            self._streams = {
+                stream: _allocate(stream, server_id, layout, self._count) for stream, layout in layouts.items()
+            }
+        self._pixels = {stream: shared.map() for stream, shared in self._streams.items()}
+        self._next = dict.fromkeys(layouts, 0)
+
     def next_image(self, stream: Stream) -> Image:
-        """The buffer to fill before calling `announce`."""
-        return Image(self._pixels[stream][self._next[stream]], self._streams[stream].layout)
+        """The buffer to fill before calling `announce`. From now on, it no longer claims to hold its old frame."""
+        shared, pixels = self._streams[stream], self._pixels[stream][self._next[stream]]
+        FRAME_ID.pack_into(pixels.data, shared.length, _BEING_WRITTEN)
+        return Image(pixels, shared.layout)
 
     def announce(self, stream: Stream, frame_id: int, sof_ns: int, eof_ns: int) -> None:
         shared, index = self._streams[stream], self._next[stream]
@@ -61,7 +90,9 @@ class CameraServer:
                 client, _ = self._listener.accept()
                 with client, contextlib.suppress(OSError, struct.error):
                     client.settimeout(1)
-                    self._answer(client, *REQUEST.unpack(client.recv(REQUEST.size)))
+                    (request,) = REQUEST.unpack(client.recv(REQUEST.size))
+                    with self._changing:
+                        self._answer(client, request)
 
     def _answer(self, client: socket.socket, request: int) -> None:
         if request in LIST_STREAMS:
@@ -85,8 +116,7 @@ class CameraServer:
         self._thread.join()
         self._listener.close()
         self._path.unlink(missing_ok=True)
-        for shared in self._streams.values():
-            shared.close()
+        self.restart({})
 
 
 def _allocate(stream: Stream, server_id: int, layout: Nv12, count: int) -> StreamBuffers:

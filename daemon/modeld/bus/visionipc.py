@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import select
 import socket
 import struct
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ import numpy as np
 from modeld.core.arrays import Bytes
 from modeld.core.errors import InputError
 from modeld.core.geometry import Stream
-from modeld.core.nv12 import Nv12
+from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
 from modeld_msgs import Bus
 
 PACKET = struct.Struct("<QQI4xQQ")
@@ -28,6 +29,10 @@ LIST_STREAMS = (0xFFFFFFFF, 4)  # from and before August 2026
 MAX_BUFFERS = 128
 
 _TIMEOUT_S = 1.0
+_MAX_BUFFER_BYTES = 2 * MAX_FRAME_BYTES
+_MAX_UNANSWERED = 8
+_unanswered: list[socket.socket] = []
+"""comma's server aborts if it answers a client that has gone. So as not to kill one that is only stalled, we stay."""
 
 
 class Packet(NamedTuple):
@@ -79,25 +84,44 @@ def list_streams(path: Path) -> set[int]:
 def fetch_buffers(path: Path, stream: Stream) -> StreamBuffers:
     data, descriptors = _ask(path, stream)
     try:
-        if not descriptors or len(data) < RECORD.size * len(descriptors):
-            raise InputError("it came without buffers")
-        length, _, width, height, stride, uv_offset, server_id, _ = RECORD.unpack_from(data)
-        layout = Nv12(width, height, stride, uv_offset)
-        # Reading past the end of a mapped file is fatal. DMA buffers report no size.
-        sizes = [size - FRAME_ID.size for fd in descriptors if (size := os.fstat(fd).st_size)]
-        if length < layout.used_bytes or min(sizes, default=length) < length:
-            raise InputError(f"its buffers are too short for {width}x{height} with stride {stride}")
+        return parse_buffers(stream, data, descriptors)
     except InputError as error:
         for descriptor in descriptors:
             os.close(descriptor)
         raise InputError(f"cannot use the camera's {stream.name.lower()} stream: {error}") from error
+
+
+def parse_buffers(stream: Stream, records: bytes, descriptors: Sequence[int]) -> StreamBuffers:
+    if not descriptors or len(records) < RECORD.size * len(descriptors):
+        raise InputError("it came without buffers")
+    length, _, width, height, stride, uv_offset, server_id, _ = RECORD.unpack_from(records)
+    layout = Nv12(width, height, stride, uv_offset)
+    if length > _MAX_BUFFER_BYTES:
+        raise InputError(f"its buffers claim {length} bytes, over the limit of {_MAX_BUFFER_BYTES >> 20} MiB")
+    # Reading past the end of a mapped file is fatal. DMA buffers report no size.
+    sizes = [size - FRAME_ID.size for fd in descriptors if (size := os.fstat(fd).st_size)]
+    if length < layout.used_bytes or min(sizes, default=length) < length:
+        raise InputError(f"its buffers are too short for {width}x{height} with stride {stride}")
     return StreamBuffers(stream, server_id, layout, length, descriptors)
 
 
 def _ask(path: Path, request: int) -> tuple[bytes, list[int]]:
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
-        server.settimeout(_TIMEOUT_S)
-        server.connect(str(path))
+    for earlier in _unanswered[:-_MAX_UNANSWERED] or [server for server in _unanswered if _has_spoken(server, 0)]:
+        _unanswered.remove(earlier)
+        earlier.close()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as server:
+        try:
+            server.connect(str(path))
+        except BlockingIOError as error:  # its backlog is full
+            raise TimeoutError("it does not answer") from error
         server.send(REQUEST.pack(request))
+        if not _has_spoken(server, _TIMEOUT_S):
+            _unanswered.append(server.dup())
+            raise TimeoutError("it does not answer")
         data, descriptors, _, _ = socket.recv_fds(server, 1 << 16, MAX_BUFFERS)
     return data, descriptors
+
+
+def _has_spoken(server: socket.socket, timeout_s: float) -> bool:
+    (poller := select.poll()).register(server, select.POLLIN)
+    return bool(poller.poll(1e3 * timeout_s))

@@ -72,3 +72,7 @@ def parse_size(text: str) -> Size:
 class Image(NamedTuple):
     pixels: Bytes
     layout: Nv12
+
+    def fill(self, luma: Bytes, chroma: Bytes) -> None:
+        for ours, theirs in zip(self.layout.planes(self.pixels), (luma, chroma), strict=True):
+            ours[:] = theirs

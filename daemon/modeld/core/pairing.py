@@ -8,7 +8,11 @@ from modeld.core.nv12 import Nv12
 
 HALF_FRAME_NS = 25_000_000
 MAX_SKEW_NS = 10_000_000
-_MAX_WAITING = 64
+_MAX_WAITING = 12
+_MAX_AHEAD_NS, _MAX_BEHIND_NS = 125_000_000, 75_000_000
+"""A wide frame that began much later is no partner, and a wide camera that is further behind is not back."""
+_PATIENCE_FRAMES, _PATIENCE_NS = 4, 120_000_000
+"""The wide camera is waited for until both have passed, so that a burst of frames does not use the patience up."""
 
 
 class Frame(NamedTuple):
@@ -39,27 +43,47 @@ class Pairer:
 
     def __init__(self, *, two_cameras: bool) -> None:
         self._two_cameras = two_cameras
-        # The oldest main frame is kept beside the newest, or a lagging wide camera would never find its partner.
+        # Older main frames are kept beside the newest, or a lagging wide camera would never find its partner.
         self._mains: list[Frame] = []
         self._extras: deque[Frame] = deque(maxlen=_MAX_WAITING)
-        self._not_before_ns = 0
+        self._not_before_ns, self._main_ns = 0, -1
+        self.alone = False
+        """Whether the wide camera has been given up on. Until it is back, the main one feeds both views."""
 
     def add(self, frame: Frame) -> None:
         if self._two_cameras and frame.stream is Stream.WIDE:
             self._extras.append(frame)
-        elif frame.sof_ns >= self._not_before_ns:
-            self._mains[1:] = [frame]
+            self.alone = self.alone and not -_MAX_BEHIND_NS < frame.sof_ns - self._main_ns < _MAX_AHEAD_NS
+            return
+        if frame.sof_ns <= self._main_ns:  # the clock stands still or went back, so only the ids tell what is old
+            self._mains, self._not_before_ns = [main for main in self._mains if main.sof_ns <= frame.sof_ns], 0
+            self._extras = deque((extra for extra in self._extras if extra.frame_id >= frame.frame_id), _MAX_WAITING)
+        self._main_ns = frame.sof_ns
+        if frame.sof_ns >= self._not_before_ns:
+            self._mains.append(frame)
+            if len(self._mains) > _MAX_WAITING:
+                del self._mains[1]  # the first tells how long the wait has been
 
     def take(self) -> Pair | None:
-        for main in reversed(self._mains):
-            extras = self._extras if self._two_cameras else (main,)
-            if extra := next((frame for frame in extras if frame.sof_ns > main.sof_ns - HALF_FRAME_NS), None):
-                self._not_before_ns = extra.sof_ns + HALF_FRAME_NS
-                self._mains = [frame for frame in self._mains if frame.sof_ns >= self._not_before_ns]
-                while self._extras and self._extras.popleft() is not extra:
-                    pass
-                return Pair(main, extra)
-        return None
+        if not (mains := self._mains):
+            return None
+        for main in reversed(mains):
+            for extra in self._extras:
+                if -HALF_FRAME_NS < extra.sof_ns - main.sof_ns < _MAX_AHEAD_NS:
+                    while self._extras.popleft() is not extra:
+                        pass
+                    self.alone = False
+                    return self._taken(main, extra)
+        if self._two_cameras and not self.alone:
+            if len(mains) < _PATIENCE_FRAMES or mains[-1].received_ns - mains[0].received_ns < _PATIENCE_NS:
+                return None
+            self.alone = True
+        return self._taken(mains[-1], mains[-1])
+
+    def _taken(self, main: Frame, extra: Frame) -> Pair:
+        self._not_before_ns = max(main.sof_ns + 1, extra.sof_ns + HALF_FRAME_NS)
+        self._mains = [frame for frame in self._mains if frame.sof_ns >= self._not_before_ns]
+        return Pair(main, extra)
 
 
 class DropMeter:

@@ -1,113 +1,150 @@
-"""The loop's connection to the camera server: from packets to pairs of frames."""
+"""From the camera server's packets to pairs of frames, whatever the cameras do."""
 
 import logging
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
 
 from modeld.bus.sockets import Socket, Sockets, receive
-from modeld.bus.visionipc import FRAME_ID, StreamBuffers, fetch_buffers, list_streams, parse_packet, socket_path
-from modeld.core.arrays import Bytes
-from modeld.core.errors import InputError, first_line
+from modeld.bus.visionipc import Packet, StreamBuffers, parse_packet, socket_path
+from modeld.core.cadence import Cadence, Slip
 from modeld.core.geometry import Stream
 from modeld.core.pairing import Frame, Pair, Pairer
-from modeld.service.logs import repeats
+from modeld.service.camera_link import Arrival, CameraLink
+from modeld.service.faults import Faults
 
 ROAD_STREAMS = (Stream.NARROW, Stream.WIDE)
 _REMEMBERED = 1200
+_PACKETS_AT_ONCE = 256
+_SILENCE_NS, _FIRST_SILENCE_NS, _WIDE_SILENCE_NS = 1_000_000_000, 5_000_000_000, 110_000_000
+_SHORTEST_DRIVE_NS = 1_000_000_000
+_LAGGING_PAIRS = 5
 
 log = logging.getLogger(__name__)
 
 
 class Cameras:
     def __init__(self, sockets: Sockets, streams: Sequence[Stream] = ROAD_STREAMS) -> None:
-        self._path = socket_path(sockets.bus)
         # Every packet is read: any may be a partner, and one that never came has another cause than one passed over.
         self.sockets: dict[Stream, Socket] = {
             stream: sockets.subscriber("frames", sockets.bus.stream_endpoint(stream), latest_only=False)
             for stream in streams
         }
-        self._streams: dict[Stream, tuple[StreamBuffers, list[Bytes]]] = {}
-        self._pairer = Pairer(two_cameras=False)
-        self._descriptors = ExitStack()
         self.heard: deque[int] = deque(maxlen=_REMEMBERED)
         """The ids of the latest main frames, paired or not."""
         self.description = ""
-        self.fault = ""
-        """What is wrong with the cameras now, if anything is known to be."""
+        self.faults = Faults(log)
+        self._link = CameraLink(socket_path(sockets.bus), streams, self.faults, self._changed, self._accept)
+        self._restart_after_ns = self._lagging = 0
+        self._forget_frames()
 
     @property
     def streams(self) -> list[StreamBuffers]:
         """Their descriptors stay open until the next change, for workers that start later."""
-        return [buffers for buffers, _ in self._streams.values()]
+        return [mapped.buffers for mapped in self._link.streams.values()]
+
+    @property
+    def fault(self) -> str:
+        """What is wrong with the cameras now, if anything is known to be."""
+        return self._link.fault or self.faults.current
 
     def start(self, attach: Callable[[Sequence[StreamBuffers]], None]) -> None:
-        """`attach` is told of each change of buffers, before any frame in them is returned."""
+        """`attach` is told of each new drive and its buffers, before any frame of it is returned."""
         self._attach = attach
         self.refresh()
-        if not self._streams:
+        if not self._link.streams:
             wanted = "the driver camera" if Stream.DRIVER in self.sockets else "a camera server"
-            log.info("waiting for %s at %s", wanted, self._path)
+            log.info("waiting for %s at %s", wanted, self._link.path)
 
     def refresh(self) -> None:
-        """Follows the camera server as it starts, restarts or goes away."""
-        with ExitStack() as stack:
-            try:
-                offered = sorted(map(Stream, list_streams(self._path) & set(self.sockets)))
-                streams = [stack.enter_context(closing(fetch_buffers(self._path, stream))) for stream in offered]
-                if [(s.stream, s.server_id) for s in streams] == [
-                    (s.stream, s.server_id) for s, _ in self._streams.values()
-                ]:
-                    return
-                mapped = {buffers.stream: (buffers, buffers.map()) for buffers in streams}
-            except (InputError, OSError, ValueError) as error:
-                if not isinstance(error, FileNotFoundError | ConnectionError):
-                    log.warning("camera server at %s: %s", self._path, first_line(error), extra=repeats("camera"))
-                if not self._streams:
-                    return
-                stack.close()
-                streams, mapped = [], {}
-            self._descriptors.close()
-            self._descriptors = stack.pop_all()
-        self._streams, self._pairer = mapped, Pairer(two_cameras=len(streams) == 2)
-        self._attach(streams)
-        sizes = [f"{s.stream.name.lower()} {s.layout.width}x{s.layout.height}" for s in streams]
-        self.description = ", ".join(sizes)
-        log.info("cameras: %s", self.description or f"gone; waiting for a camera server at {self._path}")
+        """Finds out why no frames come. Call it twice a second while none do."""
+        self._link.ask()
+        if not self._link.streams or self._link.fault:
+            return
+        if latest := self._cadences[self._main].latest:
+            if time.monotonic_ns() - latest.received_ns > _SILENCE_NS:
+                self._report(self._main, "silence", f"has stopped after frame {latest.frame_id}; waiting for it")
+        elif time.monotonic_ns() - self._began_ns > _FIRST_SILENCE_NS:
+            self._report(self._main, "mute", "is there, but announces no frame; check --transport and the ports")
 
     def read(self, stream: Stream, now_ns: int) -> None:
-        """Takes in the packets that are waiting."""
-        while (data := receive(self.sockets[stream])) is not None:
-            self._accept(stream, data, now_ns)
+        """Takes in the packets that are waiting, but never so many that a flood would keep it."""
+        for _ in range(_PACKETS_AT_ONCE):
+            if (data := receive(self.sockets[stream])) is None:
+                return
+            if (packet := parse_packet(data)) is None:
+                self.faults.report("packet", f"ignoring a frame packet of {len(data)} bytes; it should have 48")
+            elif self._link.knows(stream, packet):
+                self._accept(stream, packet, now_ns)
+            else:
+                self._link.hold(Arrival(stream, packet, now_ns))
+        self._report(stream, "flood", f"floods us with over {_PACKETS_AT_ONCE} packets at once; taking the newest")
 
     def take(self) -> Pair | None:
-        return self._pairer.take()
+        self._link.collect()
+        if pair := self._pairer.take():
+            self._lagging = 0 if pair.main is self._cadences[self._main].latest else self._lagging + 1
+            if self._pairer.alone or self._lagging >= _LAGGING_PAIRS:
+                self._blame_wide(pair)
+        return pair
 
     def overwritten(self, pair: Pair) -> bool:
-        """Whether the camera has reused either buffer."""
-        for frame in pair:
-            buffers, pixels = self._streams[frame.stream]
-            if FRAME_ID.unpack_from(pixels[frame.buffer].data, buffers.length)[0] != frame.frame_id:
-                return True
-        return False
+        """Whether the camera has reused either buffer, or may have begun to."""
+        streams, (main, extra) = self._link.streams, pair
+        return streams[main.stream].may_have_lost(main) or streams[extra.stream].may_have_lost(extra)
 
-    def _accept(self, stream: Stream, data: bytes, now_ns: int) -> None:
-        if (packet := parse_packet(data)) is None:
-            log.warning("ignoring a frame packet of %d bytes", len(data), extra=repeats("packet"))
-            return
-        if not self._knows(stream, packet.server_id):
-            self.refresh()
-            if not self._knows(stream, packet.server_id):
-                return
-        buffers, pixels = self._streams[stream]
+    def _accept(self, stream: Stream, packet: Packet, now_ns: int) -> None:
+        buffers, pixels = self._link.streams[stream]
         if packet.buffer >= len(pixels):
-            log.warning("ignoring a packet for buffer %d of %d", packet.buffer, len(pixels), extra=repeats("packet"))
+            self.faults.report("buffer", f"ignoring a packet for buffer {packet.buffer} of {len(pixels)}")
             return
-        if stream is min(self._streams):
-            self.heard.append(packet.frame_id)
-        self._pairer.add(
-            Frame(stream, buffers.layout, packet.frame_id, packet.sof_ns, packet.eof_ns, packet.buffer, now_ns)
-        )
+        frame = Frame(stream, buffers.layout, packet.frame_id, packet.sof_ns, packet.eof_ns, packet.buffer, now_ns)
+        if found := self._cadences[stream].check(frame):
+            slip, text = found
+            if stream is self._main:  # those of the wide one matter only if it then makes no partner
+                self._report(stream, slip.name, text)
+            if slip is Slip.DUPLICATE:
+                return
+            if slip is Slip.IDS_RESTART and stream is self._main:
+                self._restart_drive(now_ns)
+        if stream is self._main:
+            self.heard.append(frame.frame_id)
+            self._link.fault = ""
+        self._pairer.add(frame)
 
-    def _knows(self, stream: Stream, server_id: int) -> bool:
-        return stream in self._streams and self._streams[stream][0].server_id == server_id
+    def _restart_drive(self, now_ns: int) -> None:
+        self.heard.clear()
+        if now_ns >= self._restart_after_ns:  # attaching is slow, and ids may go back on every frame
+            self._restart_after_ns = now_ns + _SHORTEST_DRIVE_NS
+            self._attach(self.streams)
+
+    def _changed(self) -> None:
+        self._forget_frames()
+        self._attach(streams := self.streams)
+        self.description = ", ".join(f"{s.stream.name.lower()} {s.layout.width}x{s.layout.height}" for s in streams)
+        if streams:
+            log.info("cameras: %s", self.description)
+        else:
+            log.warning("cameras: gone; waiting for a camera server at %s", self._link.path)
+
+    def _forget_frames(self) -> None:
+        self._main = min(self._link.streams, default=Stream.NARROW)
+        self._pairer = Pairer(two_cameras=len(self._link.streams) == 2)
+        self._cadences: dict[Stream, Cadence] = defaultdict(Cadence)
+        self._began_ns = time.monotonic_ns()
+        self.heard.clear()
+
+    def _blame_wide(self, pair: Pair) -> None:
+        wide, main = self._cadences[Stream.WIDE].latest, pair.main
+        if not self._pairer.alone:
+            lag_ms = (pair.extra.received_ns - main.received_ns) / 1e6
+            self._report(Stream.WIDE, "lag", f"lags by {lag_ms:.0f} ms, and so does every output")
+        elif wide is None or main.received_ns - wide.received_ns > _WIDE_SILENCE_NS:
+            self._report(Stream.WIDE, "stopped", "has stopped; the narrow one feeds both views")
+        else:
+            lag_s = (main.sof_ns - wide.sof_ns) / 1e9
+            how = f"is {abs(lag_s):.3g} s {'behind' if lag_s > 0 else 'ahead'}"
+            self._report(Stream.WIDE, "apart", f"{how}; the narrow one feeds both views")
+
+    def _report(self, stream: Stream, subject: str, text: str) -> None:
+        self.faults.report(f"{stream} {subject}", f"the {stream.name.lower()} camera {text}")

@@ -1,0 +1,54 @@
+"""Asks a camera server for its buffers, on a thread: the server may take any time, and the loop has none."""
+
+import threading
+from collections.abc import Collection, Mapping
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+from modeld.bus.visionipc import FRAME_ID, StreamBuffers, fetch_buffers, list_streams
+from modeld.core.arrays import Bytes
+from modeld.core.geometry import Stream
+from modeld.core.pairing import Frame
+
+
+class Mapped(NamedTuple):
+    buffers: StreamBuffers
+    pixels: list[Bytes]
+
+    def may_have_lost(self, frame: Frame) -> bool:
+        """comma's server names a frame only once it is written, so a buffer whose turn has come is suspect too."""
+        pixels, length, frame_id = self.pixels, self.buffers.length, frame.frame_id
+        if FRAME_ID.unpack_from(pixels[frame.buffer].data, length)[0] != frame_id:
+            return True
+        before: int = FRAME_ID.unpack_from(pixels[frame.buffer - 1].data, length)[0]
+        return before == frame_id + len(pixels) - 1 > frame_id
+
+
+Offer = dict[Stream, Mapped]
+
+
+def ask_for_buffers(path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]) -> Future[Offer | None]:
+    """`known` has the server's id for each stream in use. The answer is None if they are still all there is."""
+    answer: Future[Offer | None] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(_fetch(path, wanted, known))
+        except Exception as error:  # it is raised again for whoever reads the answer
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    return answer
+
+
+def _fetch(path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]) -> Offer | None:
+    with ExitStack() as stack:
+        offered = sorted(map(Stream, list_streams(path) & set(wanted)))
+        streams = [stack.enter_context(closing(fetch_buffers(path, stream))) for stream in offered]
+        if {buffers.stream: buffers.server_id for buffers in streams} == known:
+            return None
+        offer = {buffers.stream: Mapped(buffers, buffers.map()) for buffers in streams}
+        stack.pop_all()
+        return offer
