@@ -1,23 +1,35 @@
 """From the input services' messages to the `World` that a step sees."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import capnp
 import numpy as np
 
 from modeld.core.geometry import VIEW_FROM_DEVICE, Pinhole, euler_angles
-from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, World
+from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, MAX_DELAY_S, World
 from modeld_msgs import MessageError, decode, decode_car_params, schema, service_of
 
 Fields = dict[str, Any]
 
+MAX_INPUT_BYTES = 1 << 20
+# Far beyond any car and any mounting, and far short of what would overflow a float16 network.
+_MAX_SPEED_MPS, _MAX_TORQUE, _MAX_ANGLE_RAD = 200, 1e6, 1
+_MAX_FOCAL_PX, _MAX_CAMERAS = 1e6, 8
 
-def _finite(value: float, name: str) -> float:
-    if not math.isfinite(value):
-        raise MessageError(f"its {name} is {value}")
+
+def _within(value: float, name: str, low: float, high: float) -> float:
+    if not low <= value <= high:
+        raise MessageError(f"its {name} is {value:g}, outside {low:g} to {high:g}")
     return value
+
+
+def _delay(message: Any, name: str) -> float:
+    return _within(getattr(message, name), name, 0, MAX_DELAY_S)
+
+
+def _angles(values: Iterable[float], name: str) -> tuple[float, ...]:
+    return tuple(_within(angle, name, -_MAX_ANGLE_RAD, _MAX_ANGLE_RAD) for angle in values)
 
 
 def _enum_name(value: Any, enum: Any) -> str:
@@ -27,11 +39,12 @@ def _enum_name(value: Any, enum: Any) -> str:
 
 def _calibration(message: Any) -> Fields:
     if not message.rpyCalib and len(message.extrinsicMatrix) == 12:  # before mid 2019
-        view_from_road = np.reshape([_finite(x, "extrinsicMatrix") for x in message.extrinsicMatrix], (3, 4))[:, :3]
-        return {"calibration": euler_angles(VIEW_FROM_DEVICE.T @ view_from_road * (1, -1, -1))}
+        values = [_within(value, "extrinsicMatrix", -10, 10) for value in message.extrinsicMatrix]
+        device_from_road = VIEW_FROM_DEVICE.T @ np.reshape(values, (3, 4))[:, :3] * (1, -1, -1)
+        return {"calibration": _angles(euler_angles(device_from_road), "extrinsicMatrix's angle")}
     if len(message.rpyCalib) != 3:
         raise MessageError(f"its rpyCalib has {len(message.rpyCalib)} values, not 3")
-    return {"calibration": tuple(_finite(angle, "rpyCalib") for angle in message.rpyCalib)}
+    return {"calibration": _angles(message.rpyCalib, "rpyCalib")}
 
 
 def _mounting(message: Any) -> Fields:
@@ -42,13 +55,13 @@ def _mounting(message: Any) -> Fields:
 
 def _car_state(message: Any) -> Fields:
     return {
-        "speed_mps": _finite(message.vEgo, "vEgo"),
+        "speed_mps": _within(message.vEgo, "vEgo", -_MAX_SPEED_MPS, _MAX_SPEED_MPS),
         "left_blinker": message.leftBlinker,
         "right_blinker": message.rightBlinker,
         "left_blindspot": message.leftBlindspot,
         "right_blindspot": message.rightBlindspot,
         "steering_pressed": message.steeringPressed,
-        "steering_torque": _finite(message.steeringTorque, "steeringTorque"),
+        "steering_torque": _within(message.steeringTorque, "steeringTorque", -_MAX_TORQUE, _MAX_TORQUE),
     }
 
 
@@ -64,17 +77,17 @@ def _device(message: Any) -> Fields:
 
 def _optics(message: Any) -> Fields:
     def pinhole(camera: Any) -> Pinhole:
-        if not all(0 < focal < math.inf for focal in (camera.focalX, camera.focalY)):
-            raise MessageError("its focal lengths are not positive numbers")
-        return Pinhole(camera.width, camera.height, camera.focalX, camera.focalY, camera.width / 2, camera.height / 2)
+        fx, fy = (_within(focal, "focal length", 1, _MAX_FOCAL_PX) for focal in (camera.focalX, camera.focalY))
+        return Pinhole(camera.width, camera.height, fx, fy, camera.width / 2, camera.height / 2)
 
+    _within(len(message.cameras), "number of cameras", 0, _MAX_CAMERAS)
     return {"declared_cameras": tuple((camera.stream, pinhole(camera)) for camera in message.cameras)}
 
 
 def _car_params(message: Any) -> Fields:
     return {
-        "longitudinal_delay_s": _finite(message.longitudinalActuatorDelay, "longitudinalActuatorDelay"),
-        "steering_delay_s": _finite(message.steerActuatorDelay, "steerActuatorDelay"),
+        "longitudinal_delay_s": _delay(message, "longitudinalActuatorDelay"),
+        "steering_delay_s": _delay(message, "steerActuatorDelay"),
     }
 
 
@@ -84,7 +97,7 @@ _READERS: dict[str, Callable[[Any], Fields]] = {
     "roadCameraState": _camera_state,
     "carState": _car_state,
     "carControl": lambda message: {"lateral_active": message.latActive},
-    "liveDelay": lambda message: {"lateral_delay_s": _finite(message.lateralDelay, "lateralDelay")},
+    "liveDelay": lambda message: {"lateral_delay_s": _delay(message, "lateralDelay")},
     "driverMonitoringState": lambda message: {"right_hand_drive": message.isRHD},
     "carParams": _car_params,
     "modeldOptics": _optics,
@@ -101,6 +114,8 @@ def input_service(event: Any) -> str | None:
 
 def apply_event(world: World, service: str, data: bytes) -> None:
     """Raises `MessageError`, and changes nothing, if the message is unsound."""
+    if len(data) > MAX_INPUT_BYTES:
+        raise MessageError(f"its {len(data)} bytes are over the limit of {MAX_INPUT_BYTES >> 20} MiB")
     event = decode(data)
     if input_service(event) != service:
         raise MessageError(f"it holds {service_of(event) or 'an unknown service'}")
