@@ -1,6 +1,6 @@
 import logging
 from contextlib import closing
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Exit, Option
 
@@ -25,6 +25,11 @@ def feed(
     pitch: options.Pitch = None,
     yaw: options.Yaw = None,
     speed: options.Speed = None,
+    send: Annotated[
+        Literal["hevc", "h264", "nv12"] | None,
+        Option(help="Send the frames in this form, for a daemon elsewhere with --remote-camera."),
+    ] = None,
+    transport: options.Transport = None,
     bus: options.BusAddress = None,
     config: options.Config = None,
 ) -> None:
@@ -38,14 +43,16 @@ def feed(
     from modeld.replay.sources import Drive, find_drives
     from modeld.replay.ticks import Footage
 
-    settings, notes = options.settings_from(config, bus=bus), Notes()
+    settings, notes = options.settings_from(config, transport=transport, bus=bus), Notes()
+    if send and settings.transport != "zmq":
+        raise InputError("--send is for another machine, which msgq cannot reach; add --transport zmq")
     footage = Footage(
         fov, focal, pitch, yaw, speed, parse_size(size) if size else None, options.parse_frames(frames), driver=driver
     )
     drives = find_drives(sources, notes)
     setproctitle("modeld.feed")
     with Sockets(settings.endpoints) as sockets, progress_bar() as bar:
-        feeder, task = Feeder(sockets, padded=size is not None), bar.add_task("", total=None)
+        feeder, task = Feeder(sockets, padded=size is not None, encoding=send), bar.add_task("", total=None)
 
         def play(drive: Drive) -> None:
             count = 0

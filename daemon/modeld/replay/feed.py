@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from modeld.bus.camera_server import CameraServer
 from modeld.bus.inputs import INPUT_SERVICES
 from modeld.bus.sockets import Sockets
+from modeld.bus.video import Encoding
+from modeld.bus.video_sender import VideoSender
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
 from modeld.replay.ticks import Logged, Shot, Tick
@@ -24,8 +26,9 @@ def _shots(tick: Tick) -> tuple[Shot, ...]:
 
 
 class Feeder:
-    def __init__(self, sockets: Sockets, *, padded: bool) -> None:
-        """`padded` lays frames out as a comma device does."""
+    def __init__(self, sockets: Sockets, *, padded: bool, encoding: Encoding | None = None) -> None:
+        """`padded` lays frames out as a comma device does. With `encoding`, they are sent and not shared."""
+        self._encoding = encoding
         self._bus, self._layout = sockets.bus, Nv12.padded if padded else Nv12.packed
         self._publishers = {service: sockets.publisher(service) for service in INPUT_SERVICES}
         self._latest: dict[str, tuple[int, bytes]] = {}
@@ -47,9 +50,7 @@ class Feeder:
                     wanted != layouts and (tick.segment != segment or wanted.keys() - layouts.keys())
                 ):
                     stack.close()
-                    camera = stack.enter_context(
-                        CameraServer(stack.enter_context(Sockets(self._bus)), layouts := wanted)
-                    )
+                    camera = self._camera(stack, layouts := wanted)
                     self._lead_in(tick)
                 segment = tick.segment
                 if tick.live and time.monotonic_ns() - (tick.pair.main.eof_ns + self._offset_ns) > _MAX_LIVE_LAG_NS:
@@ -59,6 +60,12 @@ class Feeder:
                 yield tick
             time.sleep(_LEAD_IN_S / 4)  # a daemon may still be about to read the last frame
 
+    def _camera(self, stack: ExitStack, layouts: dict[Stream, Nv12]) -> CameraServer | VideoSender:
+        sockets = stack.enter_context(Sockets(self._bus))
+        if self._encoding:
+            return VideoSender(sockets, layouts, self._encoding)
+        return stack.enter_context(CameraServer(sockets, layouts))
+
     def _lead_in(self, tick: Tick) -> None:
         self._offset_ns = time.monotonic_ns() - tick.pair.main.eof_ns + (0 if tick.live else int(_LEAD_IN_S * 1e9))
         self._latest |= {event.service: (0, event.data) for event in tick.events}
@@ -67,13 +74,9 @@ class Feeder:
                 self._publishers[service].send(data)
             time.sleep(_LEAD_IN_S / _LEAD_IN_ROUNDS)
 
-    def _play(self, tick: Tick, camera: CameraServer) -> None:
+    def _play(self, tick: Tick, camera: CameraServer | VideoSender) -> None:
         for frame, image in _shots(tick):
-            target = camera.next_image(frame.stream)
-            for ours, theirs in zip(
-                target.layout.planes(target.pixels), image.layout.planes(image.pixels), strict=True
-            ):
-                ours[:] = theirs
+            camera.next_image(frame.stream).fill(*image.layout.planes(image.pixels))
 
         eof_ns = tick.pair.main.eof_ns
         early_ns = eof_ns + self._offset_ns - time.monotonic_ns()

@@ -1,0 +1,83 @@
+"""`*EncodeData`: the messages that carry frames between machines, as video or as raw NV12."""
+
+from typing import Literal, NamedTuple
+
+import capnp
+
+from modeld.core.geometry import Stream
+from modeld.core.nv12 import MAX_FRAME_BYTES
+from modeld_msgs import MessageError, decode, encode, schema, service_of
+
+Encoding = Literal["hevc", "h264", "nv12"]
+
+VIDEO_SERVICES = {Stream.NARROW: "roadEncodeData", Stream.WIDE: "wideRoadEncodeData", Stream.DRIVER: "driverEncodeData"}
+MAX_MESSAGE_BYTES = MAX_FRAME_BYTES + (1 << 16)
+BACKLOG = 8
+"""Messages that may wait at either end. A raw one has megabytes."""
+
+_KEYFRAME = 8
+_TYPES: dict[Encoding, tuple[str, ...]] = {
+    "hevc": ("fullHEVC",),
+    "h264": ("livestreamH264", "qcameraH264"),
+    "nv12": ("bigBoxLossless",),
+}
+
+
+class Parcel(NamedTuple):
+    """One frame in transit."""
+
+    encoding: Encoding
+    serial: int
+    """Counts messages, so a gap is a loss on the way and not a frame that the camera dropped."""
+    frame_id: int
+    sof_ns: int
+    eof_ns: int
+    width: int
+    height: int
+    data: bytes
+    header: bytes = b""
+    """What a decoder needs before a keyframe."""
+    keyframe: bool = True
+
+
+def pack(stream: Stream, parcel: Parcel) -> bytes:
+    index = {
+        "type": _TYPES[parcel.encoding][0],
+        "encodeId": parcel.serial,
+        "frameId": parcel.frame_id,
+        "timestampSof": parcel.sof_ns,
+        "timestampEof": parcel.eof_ns,
+        "flags": _KEYFRAME * parcel.keyframe,
+        "len": len(parcel.data),
+    }
+    fields = {"data": parcel.data, "header": parcel.header, "width": parcel.width, "height": parcel.height}
+    return encode(VIDEO_SERVICES[stream], {"idx": index, **fields})
+
+
+def unpack(stream: Stream, message: bytes) -> Parcel:
+    """Raises `MessageError` if it is unsound."""
+    if len(message) > MAX_MESSAGE_BYTES:
+        raise MessageError(f"its {len(message)} bytes are over the limit of {MAX_FRAME_BYTES >> 20} MiB")
+    if (service := service_of(event := decode(message))) != VIDEO_SERVICES[stream]:
+        raise MessageError(f"it holds {service or 'an unknown service'}")
+    try:
+        video = getattr(event, VIDEO_SERVICES[stream])
+        index, data, header = video.idx, bytes(video.data), bytes(video.header)
+    except capnp.KjException as error:
+        raise MessageError("it is damaged") from error
+    encoding, size = _encoding(index.type.raw), (video.width, video.height)
+    if encoding == "nv12" and 2 * len(data) != 3 * video.width * video.height:
+        raise MessageError(f"its {len(data)} bytes are not a {video.width}x{video.height} NV12 frame")
+    if not data:
+        raise MessageError("it is empty")
+    stamp = index.frameId, index.timestampSof or index.timestampEof, index.timestampEof
+    keyframe = encoding == "nv12" or bool(index.flags & _KEYFRAME)
+    return Parcel(encoding, index.encodeId, *stamp, *size, data, header, keyframe)
+
+
+def _encoding(number: int) -> Encoding:
+    numbers = schema("camera").EncodeIndex.Type.schema.enumerants
+    for encoding, names in _TYPES.items():
+        if any(numbers[name] == number for name in names):
+            return encoding
+    raise MessageError(f"its idx.type is {number}, which is not HEVC, H.264 or raw NV12")
