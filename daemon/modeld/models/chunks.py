@@ -84,7 +84,7 @@ class Joined(ExitStack):
         return b"".join(
             os.pread(descriptor, min(stop, end) - max(start, first), max(start - first, 0))
             for descriptor, first, end in self._spans()
-            if first < stop and start < end
+            if max(start, first) < min(stop, end)
         )
 
     def blocks(self, offset: int = 0, size: int | None = None) -> Iterator[bytes]:

@@ -31,7 +31,7 @@ def read_toml(file: Path) -> dict[str, Any]:
         raise InputError(f"cannot read the configuration {file}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:  # tomllib lets those of endless numbers and lists through
         raise InputError(f"{file} is not valid TOML: {error}") from error
 
 

@@ -17,7 +17,13 @@ _MAX_SMOOTHING_S = 5
 _FIRST_PLAN_GENERATION = 11
 """From this one on, sunnypilot steers by the plan even where a model has a curvature head."""
 
-_Text = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(lambda text: text[:_MAX_TEXT])]
+
+def _sendable(text: str) -> str:
+    """JSON can spell half of a character, and UTF-8 cannot."""
+    return text[:_MAX_TEXT].encode(errors="replace").decode()
+
+
+_Text = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(_sendable)]
 _Count = Annotated[int, Field(ge=0, lt=2**32)]
 
 
