@@ -2,8 +2,9 @@
 
 from collections import deque
 from enum import Enum, auto
+from statistics import fmean
 
-from modeld.core.behaviour import STEP_NS
+from modeld.core.behaviour import STEP_NS, STEP_S
 from modeld.core.pairing import Frame
 
 _IDS = 2**32
@@ -11,7 +12,7 @@ _LONG_GAP = 10
 """Shorter gaps are dropped frames, which are counted elsewhere."""
 _MAX_DUPLICATES = 2
 """A camera that goes on filling buffers under one id and one time simply does not stamp its frames."""
-_RATED_FRAMES = 20
+_RATED_FRAMES, _LATEST_FRAMES = 20, 6
 _RATE_TOLERANCE = 0.15
 
 
@@ -63,5 +64,5 @@ class Cadence:
         ratio = (_RATED_FRAMES - 1) * STEP_NS / (sum(periods_ns) - max(periods_ns))  # one pause is not a rate
         if abs(ratio - 1) <= _RATE_TOLERANCE:
             return None
-        rate, wanted = f"{ratio * 1e9 / STEP_NS:.0f} Hz", f"{1e9 / STEP_NS:.0f} Hz"
-        return Slip.RATE, f"runs at {rate}, so the model misjudges every speed; set it to {wanted}"
+        rate_hz = 1e9 / fmean(list(periods_ns)[-_LATEST_FRAMES:])  # the others may be from before it changed
+        return Slip.RATE, f"runs at {rate_hz:.0f} Hz, so the model misjudges every speed; set it to {1 / STEP_S:.0f} Hz"

@@ -1,12 +1,13 @@
 """Keeps the `World` current, and keeps that work out of a frame's latency.
 
 Services that the network needs are read as they arrive, between frames. The others arrive at up to 100 Hz, so they
-are read once per frame, while the worker is busy.
+are read once per frame, while the worker is busy. So is one that floods.
 """
 
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 
 import zmq
@@ -24,6 +25,10 @@ _PER_FRAME = ("carState", "carControl", "roadCameraState")
 _OCCASIONAL = ("carParams", "modeldOptics")
 _PARAMS_INTERVAL_S = 1.0
 _STALE_AFTER_MESSAGES, _SOONEST_STALE_S = 10, 1.0
+_FLOOD_MESSAGES, _FLOOD_NS = 25, 50_000_000
+_AUDIT_EVERY_NS = 10_000_000_000
+"""Only the latest message is kept, so a flood shows only in a service that is read as it arrives. This often, all are,
+until the next frame."""
 
 log = logging.getLogger(__name__)
 
@@ -34,12 +39,17 @@ class Listener:
         self._poller = poller
         self._heard_ns: dict[str, int] = {}
         ignored = ("liveCalibration",) if settings.calibration or settings.calibrate else ()
-        self._services = {sockets.subscriber(name): name for name in INPUT_SERVICES if name not in ignored}
+        self._services = {
+            sockets.subscriber(name, also=settings.remote_endpoints): name
+            for name in INPUT_SERVICES
+            if name not in ignored
+        }
+        self._arrivals_ns = {subscriber: deque[int](maxlen=_FLOOD_MESSAGES) for subscriber in self._services}
         self._per_frame = [subscriber for subscriber, name in self._services.items() if name in _PER_FRAME]
+        self._sampled: list[Socket] = []
+        self._auditing, self._audit_ns = False, time.monotonic_ns() + _AUDIT_EVERY_NS
         # The first camera state names the sensor, which the first warp needs.
-        for subscriber, name in self._services.items():
-            if name not in _PER_FRAME or name == "roadCameraState":
-                poller.register(subscriber, zmq.POLLIN)
+        self._sample_only([each for each in self._per_frame if self._services[each] != "roadCameraState"])
 
         self._params, self._closed = Params(settings.params_root), threading.Event()
         self._car_params: bytes | None = None
@@ -55,12 +65,25 @@ class Listener:
 
     def arrived(self, subscriber: Socket) -> None:
         self._read(subscriber)
-        if subscriber in self._per_frame:
-            self._poller.unregister(subscriber)
+        (times_ns := self._arrivals_ns[subscriber]).append(time.monotonic_ns())
+        if flooding := len(times_ns) == _FLOOD_MESSAGES and times_ns[-1] - times_ns[0] < _FLOOD_NS:
+            service, rate_hz = self._services[subscriber], _FLOOD_MESSAGES * 1e9 / _FLOOD_NS
+            log.warning(
+                "%s floods us at over %.0f Hz; taking one a frame", service, rate_hz, extra=repeats(f"{service} flood")
+            )
+        if flooding or (subscriber in self._per_frame and not self._auditing):
+            self._sample_only([*self._sampled, subscriber])
 
     def sample(self) -> None:
-        for subscriber in self._per_frame:
+        for subscriber in self._sampled:
             self._read(subscriber)
+        if self._auditing:
+            self._auditing = False
+            heard = (each for each in self._per_frame if self._services[each] in self._heard_ns)
+            self._sample_only([*self._sampled, *heard])
+        elif (now_ns := time.monotonic_ns()) > self._audit_ns:
+            self._auditing, self._audit_ns = True, now_ns + _AUDIT_EVERY_NS
+            self._sample_only([])
 
     def engaged(self, now_ns: int) -> bool:
         """A car that has gone quiet may be doing anything."""
@@ -73,6 +96,12 @@ class Listener:
 
     def close(self) -> None:
         self._closed.set()
+
+    def _sample_only(self, subscribers: list[Socket]) -> None:
+        """The others wake the loop."""
+        self._sampled = list(dict.fromkeys(subscribers))
+        for subscriber in self._services:
+            self._poller.register(subscriber, 0 if subscriber in subscribers else zmq.POLLIN)
 
     def _freshness(self, service: str, now_ns: int) -> tuple[str, float]:
         if service not in self._heard_ns:

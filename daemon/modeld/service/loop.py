@@ -34,6 +34,7 @@ from modeld.settings import Settings
 
 _CAMERA_CHECK_NS = 500_000_000
 """How long frames may be absent before the camera server is asked whether it is there."""
+_RELAY_STOP_S = 1.0  # to remove its socket files
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +80,10 @@ class _Loop:
         if settings.driver_model:
             driver = Child("driver monitoring", "modeld.service.driver_worker", lambda: settings, self._poller)
             self._children.append(stack.enter_context(closing(driver)))
+        if settings.remote_camera:
+            relay = Child("the remote camera's relay", "modeld.service.relay", lambda: settings, self._poller)
+            self._children.append(relay)
+            stack.callback(relay.close, _RELAY_STOP_S)
         self._optics = settings.optics
         self._described: object = None
         self._calibrator = Calibrator() if settings.calibrate else None
@@ -181,7 +186,7 @@ class _Loop:
         tenure = self._board.published(runner, member.seat.model.name, frame.frame_id, sent_ns, valid=result.valid)
         self._publishers[TIMING_SERVICE].send(runner.messages.timing(result, clock(), marks_ns, account, tenure))
         if overwritten:
-            log.warning("frame %d was overwritten while it was read", frame.frame_id, extra=repeats("overwritten"))
+            self._cameras.faults.report("overwritten", f"frame {frame.frame_id} was overwritten while it was read")
         elif member.seat.valid:
             self._calibrate(result)
         self._remark(result.pair)
@@ -195,9 +200,7 @@ class _Loop:
         world = self._listener.world
         if pair.skewed:
             skew_ms = abs(pair.main.sof_ns - pair.extra.sof_ns) / 1e6
-            log.warning(
-                "the cameras are %.0f ms out of step at frame %d", skew_ms, pair.main.frame_id, extra=repeats("skew")
-            )
+            self._cameras.faults.report("skew", f"the cameras are {skew_ms:.0f} ms out of step")
         if world.calibration is None and not self._calibrator:
             log.warning(
                 "outputs are marked invalid until a liveCalibration arrives; if none will, pass --calibration 0,0,0",

@@ -33,10 +33,12 @@ class _Relay:
         for subscriber in self._subscribers.values():
             self._poller.register(subscriber, zmq.POLLIN)
 
-    def serve(self) -> None:
+    def serve(self, loop: int) -> None:
+        """Until the loop hangs up."""
+        self._poller.register(loop, zmq.POLLIN)
         log.info("listening for frames from %s", self._address)
-        while True:
-            if not self._poller.poll(_SILENCE_MS):
+        while loop not in (ready := dict(self._poller.poll(_SILENCE_MS))):
+            if not ready:
                 remedy = "check that it sends them, and the `port_scheme` and `renamed_services` settings"
                 log.warning("no frames come from %s; %s", self._address, remedy, extra=repeats("silence"))
             for stream in self._subscribers:
@@ -84,7 +86,7 @@ def main() -> None:
             Sockets(settings.endpoints) as local,
             CameraServer(local, {}, later=streams) as server,
         ):
-            _Relay(remote, server, streams).serve()
+            _Relay(remote, server, streams).serve(loop.fileno())
 
 
 if __name__ == "__main__":
