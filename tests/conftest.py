@@ -11,6 +11,7 @@ from modeld.engines.cuda.driver import device_count
 from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.models.standin import save_standin
 from modeld_msgs import Bus
+from tests.support.comma import private_prefix
 from tests.support.processes import Processes
 
 _HOME = tempfile.TemporaryDirectory(prefix="modeld-home-")
@@ -83,6 +84,12 @@ def layout(tmp_path_factory):
 def bus():
     with tempfile.TemporaryDirectory(prefix="bus-") as folder:  # pytest's own folders are too long for a socket's path
         yield Bus(f"ipc://{folder}")
+
+
+@pytest.fixture
+def queues(monkeypatch):
+    with private_prefix(monkeypatch) as folder:
+        yield folder
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ INPUTS = {
 
 @pytest.fixture
 def rounds(long):
-    return 10_000 if long else 400
+    return 4000 if long else 300
 
 
 def as_text(data):

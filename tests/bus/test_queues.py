@@ -17,7 +17,7 @@ from modeld.core.errors import InputError, ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
 from modeld_msgs import Bus
-from tests.support.comma import Peer, private_prefix
+from tests.support.comma import Peer
 from tests.support.stage import TIMEOUT_MS
 
 MSGQ = Bus(transport="msgq")
@@ -25,29 +25,23 @@ HEADER, OLD_HEADER = 624, 384
 
 
 @pytest.fixture
-def folder(monkeypatch):
-    with private_prefix(monkeypatch) as folder:
-        yield folder
-
-
-@pytest.fixture
-def peer(folder):
+def peer(queues):
     with Peer() as peer:
         yield peer
 
 
 @pytest.fixture
-def sockets(folder):
+def sockets(queues):
     with Sockets(MSGQ) as sockets:
         yield sockets
 
 
-def test_rings_get_openpilots_sizes_and_names(folder):
+def test_rings_get_openpilots_sizes_and_names(queues):
     with Sockets(Bus(transport="msgq", renamed=True)) as sockets:
         for service in ("modelV2", "cameraOdometry", "liveCalibration"):
             sockets.publisher(service)
         sockets.subscriber("frames", sockets.bus.stream_endpoint(2))
-    assert {path.name: path.stat().st_size - HEADER for path in folder.iterdir()} == {
+    assert {path.name: path.stat().st_size - HEADER for path in queues.iterdir()} == {
         "modelV2": 10 << 20,
         "cameraOdometry": 256_000,
         "extrinsicsCalibration": 256_000,
@@ -55,11 +49,11 @@ def test_rings_get_openpilots_sizes_and_names(folder):
     }
 
 
-def test_a_missing_folder_is_made(folder):
-    folder.rmdir()
+def test_a_missing_folder_is_made(queues):
+    queues.rmdir()
     with Sockets(MSGQ) as sockets:
         sockets.publisher("carState")
-    assert (folder / "carState").exists()
+    assert (queues / "carState").exists()
 
 
 def test_a_peers_larger_ring_is_not_truncated(peer, sockets):
@@ -82,10 +76,10 @@ def test_a_peer_may_shrink_the_ring_that_we_write(peer, sockets):
 
 
 @pytest.mark.parametrize("change", ["grown", "deleted"])
-def test_a_subscriber_follows_its_file(peer, sockets, folder, change):
+def test_a_subscriber_follows_its_file(peer, sockets, queues, change):
     subscriber = sockets.subscriber("carState")
     if change == "deleted":
-        (folder / "carState").unlink()
+        (queues / "carState").unlink()
     peer.do("publisher = msgq.pub_sock('carState', 2 << 20)")
     assert receive(subscriber) is None
     for n in range(30):
@@ -94,16 +88,16 @@ def test_a_subscriber_follows_its_file(peer, sockets, folder, change):
 
 
 @pytest.mark.parametrize("end", ["publisher", "subscriber"])
-def test_the_older_layout_is_left_untouched(sockets, folder, end):
-    (folder / "carState").write_bytes(content := os.urandom(OLD_HEADER + 256_000))
+def test_the_older_layout_is_left_untouched(sockets, queues, end):
+    (queues / "carState").write_bytes(content := os.urandom(OLD_HEADER + 256_000))
     with pytest.raises(InputError, match="laid out for 15 readers, and our msgq for 25"):
         getattr(sockets, end)("carState")
-    assert (folder / "carState").read_bytes() == content
+    assert (queues / "carState").read_bytes() == content
 
 
-def test_a_peer_of_the_older_layout_that_comes_later_is_noticed(sockets, folder):
+def test_a_peer_of_the_older_layout_that_comes_later_is_noticed(sockets, queues):
     publisher = sockets.publisher("carState")
-    os.truncate(folder / "carState", OLD_HEADER + 256_000)
+    os.truncate(queues / "carState", OLD_HEADER + 256_000)
     with pytest.raises(InputError, match="laid out for 15 readers"):
         publisher.send(b"data")
 
@@ -162,7 +156,7 @@ def test_without_the_library_the_extra_is_named(monkeypatch):
         Sockets(MSGQ)
 
 
-def test_a_release_whose_rings_have_one_size(folder, peer, monkeypatch):
+def test_a_release_whose_rings_have_one_size(queues, peer, monkeypatch):
     """The wheel stands in for it, behind its signatures."""
     older = types.SimpleNamespace(
         pub_sock=lambda endpoint: msgq.pub_sock(endpoint),

@@ -1,10 +1,12 @@
 """docs/faults.md, row by row. One daemon lives through them all."""
 
 import contextlib
+import random
 import socket
 import tempfile
 import threading
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,6 +48,11 @@ class Rig(Watcher):
     def logged(self, text, send=None):
         self.until(lambda: any(text in line for line in self.daemon.warnings), send or self.sound)
 
+    def descriptors(self):
+        """The fewest of several counts, because a handshake holds more for a moment."""
+        folder = Path(f"/proc/{self.daemon.pid}/fd")
+        return min(self.until(lambda: self.models, self.sound) and len(list(folder.iterdir())) for _ in range(3))
+
     def recovers(self):
         model = self.until_it_is_well(self.sound)
         assert model.frameId == model.frameIdExtra == model.timestampEof // STEP_NS
@@ -63,9 +70,9 @@ def lasting(standin):
             rig.logged("until a liveCalibration arrives")
             rig.car.send("liveCalibration", {"rpyCalib": [0, 0, 0]})
             rig.recovers()
-            descriptors = len(list(Path(f"/proc/{daemon.pid}/fd").iterdir()))
+            descriptors = rig.descriptors()
             yield rig
-            assert len(list(Path(f"/proc/{daemon.pid}/fd").iterdir())) < descriptors + 18  # not one stream's worth
+            assert rig.descriptors() < descriptors + 18  # not one stream's worth
             rig.camera.close()
         assert not daemon.stop().errors
 
@@ -174,12 +181,30 @@ def test_a_server_that_accepts_and_never_answers_holds_nothing_up(rig):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as mute:
         mute.bind(str(path))
         mute.listen()
-        rig.packet(0, 0, 0, 0, server_id=1)
-        mute.settimeout(60)
-        with mute.accept()[0]:
-            rig.logged("it does not answer")
-        aside.rename(path)
-    assert len(rig.models) > 2  # within the second for which it was waited for
+        send = partial(FAULTS["not from a server at"], rig)
+        rig.until(lambda: len(rig.models) >= 20, send)
+        mute.setblocking(False)
+        with contextlib.ExitStack() as requests, pytest.raises(BlockingIOError):
+            for _ in range(15):  # had it waited for the answers, there would be a request for each frame
+                requests.enter_context(mute.accept()[0])
+        rig.logged("it does not answer", send)
+    aside.rename(path)
+
+
+def test_a_server_whose_packets_never_come(rig):
+    rig.plug_in()
+    rig.until_it_says("is there, but announces no frame", lambda n: None)
+
+
+def test_no_ids_or_times_are_too_wild(rig):
+    chance = random.Random(0)
+
+    def send(n):
+        frame_id = chance.choice((0, n, 2**31, 2**32 - 1, chance.getrandbits(32)))
+        time_ns = chance.choice((0, 2**63, 2**64 - 1, chance.getrandbits(64)))
+        rig.frame(frame_id, time_ns, chance.choice(([NARROW], [WIDE], [NARROW, WIDE], [WIDE, NARROW])))
+
+    rig.until(lambda: len(rig.models) >= 30, send)
 
 
 def test_a_flood_of_packets_holds_nothing_up(rig):

@@ -13,7 +13,7 @@ from modeld.core.inputs import World
 from modeld.core.nv12 import Nv12
 from modeld_msgs import Bus, decode, encode
 from tests.service.test_daemon import expected_plans
-from tests.support.comma import Peer, private_prefix
+from tests.support.comma import Peer
 from tests.support.frames import scene_image
 from tests.support.processes import TIMEOUT_S, child_named
 from tests.support.recordings import write_segment
@@ -22,16 +22,10 @@ from tests.support.stage import TIMEOUT_MS
 LAYOUT = Nv12.padded(482, 302)
 
 
-@pytest.fixture
-def folder(monkeypatch):
-    with private_prefix(monkeypatch) as folder:
-        yield folder
-
-
 class Camerad(Peer):
-    def __init__(self, folder, streams=(Stream.NARROW, Stream.WIDE)):
+    def __init__(self, queues, streams=(Stream.NARROW, Stream.WIDE)):
         super().__init__()
-        self.layouts, self._file = dict.fromkeys(streams, LAYOUT), folder / "frame"
+        self.layouts, self._file = dict.fromkeys(streams, LAYOUT), queues / "frame"
         self.do("server = VisionIpcServer('camerad')")
         sizes = LAYOUT.width, LAYOUT.height, LAYOUT.used_bytes, LAYOUT.stride, LAYOUT.uv_offset
         for stream in streams:
@@ -48,9 +42,9 @@ class Camerad(Peer):
             self.do(f"server.send({stream}, open('{self._file}', 'rb').read(), {frame_id}, {time_ns}, {time_ns})")
 
 
-def await_readers(*queues):
+def await_readers(*files):
     end_s = time.monotonic() + TIMEOUT_S
-    while not all(any(queue.read_bytes()[:8]) for queue in queues):  # msgq has no way to be told of one
+    while not all(any(file.read_bytes()[:8]) for file in files):  # msgq has no way to be told of one
         assert time.monotonic() < end_s
         time.sleep(0.02)
 
@@ -61,7 +55,7 @@ def listen(peer, service, ring_bytes):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_in_stock_modelds_place(modeld, folder, standin, device):
+def test_in_stock_modelds_place(modeld, queues, standin, device):
     with Peer() as stack:
         stack.do("calibration = msgq.pub_sock('extrinsicsCalibration', 256_000)")
         flags = "--model", standin(), "--device", device, "--transport", "msgq"
@@ -70,9 +64,9 @@ def test_in_stock_modelds_place(modeld, folder, standin, device):
         model = listen(stack, "modelV2", 10 << 20)
 
         for _ in ("the first camerad", "and the next"):
-            with Camerad(folder) as camera:
+            with Camerad(queues) as camera:
                 daemon.expect("cameras: narrow 482x302, wide 482x302")
-                await_readers(folder / "visionipc_camerad_0", folder / "visionipc_camerad_2")
+                await_readers(queues / "visionipc_camerad_0", queues / "visionipc_camerad_2")
                 events = [camera.send(frame_id) or model() for frame_id in range(1, 7)]
                 worker = child_named(daemon.pid, "modeld.worker")
                 assert Path(f"/proc/{worker}/maps").read_text().count("visionbuf") == 36  # its very memory
@@ -88,7 +82,7 @@ def test_in_stock_modelds_place(modeld, folder, standin, device):
     assert "copied" not in daemon.log
 
 
-def test_feed_and_driver_monitoring(modeld, folder, standin, layout, tmp_path):
+def test_feed_and_driver_monitoring(modeld, queues, standin, layout, tmp_path):
     segment = write_segment(tmp_path / "route--0", range(20), videos=["fcamera.hevc", "dcamera.hevc"])
     flags = "--model", standin(), "--driver-model", layout("driver"), "--device", "cpu"
     daemon = modeld.start("run", *flags, MODELD_TRANSPORT="msgq", MODELD_MANAGER=False).expect("monitoring the driver")

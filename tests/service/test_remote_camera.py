@@ -58,6 +58,7 @@ def test_frames_from_ones_own_code_reach_the_network(start, sockets, remote, tmp
             for event in watcher.models
         }
 
+    watcher.until(lambda: f"no frames come from {remote.address}" in daemon.log, lambda n: None)
     with FramePublisher(remote) as camera:
 
         def send(n):

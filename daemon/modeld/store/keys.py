@@ -109,8 +109,10 @@ def _model(data: bytes, catalog: Catalog) -> Model:
 
 def _early_bundle(data: bytes) -> Any:
     """sunnypilot's first builds stored Cap'n Proto."""
+    kind = schema("manager").ModelManagerSP.ModelBundle
     try:
-        with schema("manager").ModelManagerSP.ModelBundle.from_bytes(data) as bundle:
+        # A few bytes can claim millions of empty items. A sound message is read about once.
+        with kind.from_bytes(data, traversal_limit_in_words=len(data)) as bundle:
             return bundle.to_dict()
     except (capnp.KjException, ValueError, RuntimeError) as error:
         raise InputError("it is neither JSON nor a Cap'n Proto bundle") from error
