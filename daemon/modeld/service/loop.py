@@ -27,6 +27,7 @@ from modeld.service.child import Child
 from modeld.service.listener import Listener
 from modeld.service.logs import repeats
 from modeld.service.manager.protocol import Offer
+from modeld.service.recording import Recording
 from modeld.service.runner import Runner, Task
 from modeld.service.status import STATUS_SERVICE, Board
 from modeld.service.supervisor import Supervisor
@@ -84,6 +85,10 @@ class _Loop:
             relay = Child("the remote camera's relay", "modeld.service.relay", lambda: settings, self._poller)
             self._children.append(relay)
             stack.callback(relay.close, _RELAY_STOP_S)
+        self._recording = None
+        if (journal := self._supervisor.journal) is not None:
+            self._recording = stack.enter_context(closing(Recording(settings, self._cameras, self._poller, journal)))
+            self._children.append(self._recording.child)
         self._optics = settings.optics
         self._described: object = None
         self._calibrator = Calibrator() if settings.calibrate else None
@@ -138,6 +143,8 @@ class _Loop:
         now_ns = time.monotonic_ns()
         self._supervisor.tend(engaged=self._listener.engaged(now_ns))
         self._board.update(now_ns)
+        if self._recording:
+            self._recording.flush()
         gc.collect()
 
     def _attach(self, _: Sequence[StreamBuffers]) -> None:

@@ -1,6 +1,5 @@
 """Joins the manager, which says what should run, to the crew, which runs it."""
 
-import glob
 import logging
 import time
 from dataclasses import replace
@@ -11,10 +10,11 @@ from modeld.core.crew import Crew, Fault
 from modeld.core.errors import InputError
 from modeld.core.roster import Role, Roster, Seat, Verdict
 from modeld.engines.devices import check_device
-from modeld.models.locate import model_files
+from modeld.models.locate import is_stored, model_files
 from modeld.service import channel
 from modeld.service.cameras import Cameras
 from modeld.service.child import Child
+from modeld.service.journal import Entry
 from modeld.service.logs import repeats
 from modeld.service.manager.protocol import (
     LoadFailed,
@@ -30,7 +30,7 @@ from modeld.service.manager.protocol import (
 )
 from modeld.service.runner import Runner
 from modeld.service.swaps import FINAL, Swap, Swaps
-from modeld.service.worker_handle import Worker, Workers
+from modeld.service.worker_handle import Workers
 from modeld.settings import Settings
 from modeld.store.entry import Local, local_path
 
@@ -52,7 +52,7 @@ def _check(settings: Settings) -> None:
     if settings.fallback:
         check_device(settings.fallback_options)
         for file in model_files([path]) if (path := local_path(settings.fallback)) else ():
-            if not any(file.parent.glob(glob.escape(file.name) + "*")):  # whole, or in chunks
+            if not is_stored(file):
                 raise InputError(f"the fallback {file} does not exist; check --fallback")
     elif settings.fallback_device or settings.fallback_engine:
         raise InputError("the fallback has a device or an engine but no model; pass --fallback")
@@ -66,6 +66,7 @@ class Supervisor:
         self.roster = Roster(settings.rules, fallback, self._concluded)
         self.crew = Crew(self.roster, self._hire, time.monotonic, self._failed)
         self.swaps = Swaps()
+        self.journal: list[Entry] | None = [] if settings.fault_seconds else None
         self._starting = starting_request(settings.model) if settings.model else None
         self._serving: Runner | None = None
         self._announced: set[Runner] = set()
@@ -112,6 +113,8 @@ class Supervisor:
                 self._announce(member.runner, roster.seats[seat])
         if roster.serving and (runner := self.crew.members[roster.serving].runner) is not self._serving:
             self._changed_to(roster.serving, runner)
+        if self._settings.spare_worker and all(seat.warm for seat in roster.seats) and roster.serving:
+            self._workers.keep_spare()
         for incoming in (roster.primary, roster.candidate):
             if incoming and not incoming.served:
                 self._note(self._on_its_way(incoming, engaged=engaged))
@@ -133,7 +136,7 @@ class Supervisor:
         settings = self._settings
         options = settings.fallback_options if role is Role.FALLBACK else settings.engine_options
         job = channel.Load(offer.path, offer.sha256s, offer.behaviour, options, settings.sources)
-        return Runner(Worker(job, self._workers), self._cameras, settings)
+        return Runner(self._workers.hire(job), self._cameras, settings, self.journal)
 
     def _seated(self, request: str) -> bool:
         """A manager that has been restarted offers again what was pending."""
