@@ -84,12 +84,12 @@ class CameraLink:
         self._release()
 
     def _adopt(self, offer: Offer) -> None:
-        replaced, self.streams = self.streams, offer
-        if offer and replaced:
+        replaced, self.streams = [mapped.buffers for mapped in self.streams.values()], offer
+        if 0 < len(offer) <= len(replaced):  # one that has gained a stream, as the relay does, is still starting
             self._faults.report("restart", "the camera server has restarted; starting a new drive")
         self._changed()
-        for mapped in replaced.values():
-            mapped.buffers.close()
+        for buffers in replaced:
+            buffers.close()
 
     def _release(self) -> None:
         held, self._held = self._held, deque(maxlen=_HELD_PACKETS)
