@@ -247,6 +247,18 @@ def test_an_unsound_input_is_named_and_changes_nothing(rig, service, message, ca
     assert all(event.valid for event in rig.until(lambda: len(rig.models) >= 3, rig.sound))
 
 
+def test_a_message_in_several_parts(rig):
+    """A long second part is still on its way when the first is read, which would make ZeroMQ abort."""
+    rig.car.send("modeldOptics", {})
+    publisher = rig.car._publishers["modeldOptics"]
+
+    def send(n):
+        publisher.send_multipart([b"topic", encode("modeldOptics", {}) + bytes(1_000_000)])
+        rig.sound(n)
+
+    rig.logged("ignoring a modeldOptics message: it has several parts", send)
+
+
 @pytest.mark.parametrize("service", ["driverMonitoringState", "roadCameraState"])
 def test_an_input_floods(rig, service):
     stop, message = threading.Event(), encode(service, {})

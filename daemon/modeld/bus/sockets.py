@@ -51,6 +51,14 @@ def receive(subscriber: Socket) -> bytes | None:
         return None
 
 
+def unfinished(subscriber: Socket) -> bool:
+    """Whether what was just received is only a message's first part.
+
+    If so, a subscriber that keeps only the latest must be discarded: ZeroMQ aborts if the next part is not there yet.
+    """
+    return isinstance(subscriber, zmq.Socket) and bool(subscriber.getsockopt(zmq.RCVMORE))
+
+
 class Sockets:
     """Makes a process's sockets, and closes them together."""
 
@@ -111,6 +119,10 @@ class Sockets:
                 cause = zmq.strerror(error.errno or 0)
                 raise InputError(f"cannot subscribe to {service} at {source}: {cause}; check the address") from error
         return subscriber
+
+    def discard(self, subscriber: Socket) -> None:
+        subscriber.close()
+        self._sockets = [opened for opened in self._sockets if opened is not subscriber]
 
     def poller(self) -> Poller:
         """For subscribers and plain descriptors."""

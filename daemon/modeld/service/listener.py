@@ -14,7 +14,7 @@ import zmq
 
 from modeld.bus.inputs import INPUT_SERVICES, apply_car_params, apply_event
 from modeld.bus.params import Params
-from modeld.bus.sockets import Socket, Sockets, receive
+from modeld.bus.sockets import Socket, Sockets, receive, unfinished
 from modeld.bus.tuning import TUNING_KEYS, apply_tuning
 from modeld.core.errors import InputError, first_line
 from modeld.service.logs import repeats
@@ -36,20 +36,14 @@ log = logging.getLogger(__name__)
 class Listener:
     def __init__(self, sockets: Sockets, poller: zmq.Poller, settings: Settings) -> None:
         self.world = settings.world
-        self._poller = poller
+        self._sockets, self._poller, self._remote = sockets, poller, settings.remote_endpoints
         self._heard_ns: dict[str, int] = {}
         ignored = ("liveCalibration",) if settings.calibration or settings.calibrate else ()
-        self._services = {
-            sockets.subscriber(name, also=settings.remote_endpoints): name
-            for name in INPUT_SERVICES
-            if name not in ignored
-        }
-        self._arrivals_ns = {subscriber: deque[int](maxlen=_FLOOD_MESSAGES) for subscriber in self._services}
-        self._per_frame = [subscriber for subscriber, name in self._services.items() if name in _PER_FRAME]
-        self._sampled: list[Socket] = []
+        self._subscribers = {name: self._subscribe(name) for name in INPUT_SERVICES if name not in ignored}
+        self._arrivals_ns = {name: deque[int](maxlen=_FLOOD_MESSAGES) for name in self._subscribers}
         self._auditing, self._audit_ns = False, time.monotonic_ns() + _AUDIT_EVERY_NS
         # The first camera state names the sensor, which the first warp needs.
-        self._sample_only([each for each in self._per_frame if self._services[each] != "roadCameraState"])
+        self._sample_only(set(_PER_FRAME) - {"roadCameraState"})
 
         self._params, self._closed = Params(settings.params_root), threading.Event()
         self._car_params: bytes | None = None
@@ -64,26 +58,25 @@ class Listener:
         threading.Thread(target=self._watch_params, daemon=True).start()  # the loop never waits on a disk
 
     def arrived(self, subscriber: Socket) -> None:
-        self._read(subscriber)
-        (times_ns := self._arrivals_ns[subscriber]).append(time.monotonic_ns())
+        self._read(service := self._services[subscriber])
+        (times_ns := self._arrivals_ns[service]).append(time.monotonic_ns())
         if flooding := len(times_ns) == _FLOOD_MESSAGES and times_ns[-1] - times_ns[0] < _FLOOD_NS:
-            service, rate_hz = self._services[subscriber], _FLOOD_MESSAGES * 1e9 / _FLOOD_NS
+            rate_hz = _FLOOD_MESSAGES * 1e9 / _FLOOD_NS
             log.warning(
                 "%s floods us at over %.0f Hz; taking one a frame", service, rate_hz, extra=repeats(f"{service} flood")
             )
-        if flooding or (subscriber in self._per_frame and not self._auditing):
-            self._sample_only([*self._sampled, subscriber])
+        if flooding or (service in _PER_FRAME and not self._auditing):
+            self._sample_only(self._sampled | {service})
 
     def sample(self) -> None:
-        for subscriber in self._sampled:
-            self._read(subscriber)
+        for service in self._sampled:
+            self._read(service)
         if self._auditing:
             self._auditing = False
-            heard = (each for each in self._per_frame if self._services[each] in self._heard_ns)
-            self._sample_only([*self._sampled, *heard])
+            self._sample_only(self._sampled | (self._heard_ns.keys() & _PER_FRAME))
         elif (now_ns := time.monotonic_ns()) > self._audit_ns:
             self._auditing, self._audit_ns = True, now_ns + _AUDIT_EVERY_NS
-            self._sample_only([])
+            self._sample_only(set())
 
     def engaged(self, now_ns: int) -> bool:
         """A car that has gone quiet may be doing anything."""
@@ -97,11 +90,15 @@ class Listener:
     def close(self) -> None:
         self._closed.set()
 
-    def _sample_only(self, subscribers: list[Socket]) -> None:
+    def _subscribe(self, service: str) -> Socket:
+        return self._sockets.subscriber(service, also=self._remote)
+
+    def _sample_only(self, services: set[str]) -> None:
         """The others wake the loop."""
-        self._sampled = list(dict.fromkeys(subscribers))
-        for subscriber in self._services:
-            self._poller.register(subscriber, 0 if subscriber in subscribers else zmq.POLLIN)
+        self._sampled: set[str] = services
+        self._services = {subscriber: name for name, subscriber in self._subscribers.items()}
+        for subscriber, name in self._services.items():
+            self._poller.register(subscriber, 0 if name in services else zmq.POLLIN)
 
     def _freshness(self, service: str, now_ns: int) -> tuple[str, float]:
         if service not in self._heard_ns:
@@ -110,14 +107,23 @@ class Listener:
         stale = age_s > max(_STALE_AFTER_MESSAGES / SERVICES[service].rate_hz, _SOONEST_STALE_S)
         return "stale" if stale else "fresh", age_s
 
-    def _read(self, subscriber: Socket) -> None:
-        if (data := receive(subscriber)) is not None:
-            service = self._services[subscriber]
-            try:
-                apply_event(self.world, service, data)
-                self._heard_ns[service] = time.monotonic_ns()
-            except MessageError as error:
-                log.warning("ignoring a %s message: %s", service, error, extra=repeats(service))
+    def _read(self, service: str) -> None:
+        if (data := receive(subscriber := self._subscribers[service])) is None:
+            return
+        try:
+            if unfinished(subscriber):
+                self._resubscribe(service)
+                raise MessageError("it has several parts; send one, with no topic")
+            apply_event(self.world, service, data)
+            self._heard_ns[service] = time.monotonic_ns()
+        except MessageError as error:
+            log.warning("ignoring a %s message: %s", service, error, extra=repeats(service))
+
+    def _resubscribe(self, service: str) -> None:
+        self._poller.register(self._subscribers[service], 0)
+        self._sockets.discard(self._subscribers[service])
+        self._subscribers[service] = self._subscribe(service)
+        self._sample_only(self._sampled)
 
     def _watch_params(self) -> None:
         while not self._closed.wait(_PARAMS_INTERVAL_S):
