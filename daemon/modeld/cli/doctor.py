@@ -11,13 +11,17 @@ def doctor(
     engine: options.Engine = None,
     device: options.Device = None,
     bus: options.BusAddress = None,
+    transport: options.Transport = None,
     as_json: options.Json = False,
     config: options.Config = None,
 ) -> None:
     """Check the GPU, compiler, params, store, disk, ports, camera and calibration. Run it as the daemon's user."""
     from modeld.monitor.doctor import examine
 
-    settings, findings = options.settings_from(config, model=model, engine=engine, device=device, bus=bus), []
+    settings, findings = (
+        options.settings_from(config, model=model, engine=engine, device=device, bus=bus, transport=transport),
+        [],
+    )
     logging.getLogger("modeld").setLevel(logging.WARNING)  # the daemon's own narration would break up the report
     for finding in examine(settings):
         findings.append(finding)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from modeld.cli.fetching import fetch_model, watched_task
-from modeld.cli.options import BusAddress, Config, Device, Engine, Json, settings_from
+from modeld.cli.options import BusAddress, Config, Device, Engine, Json, Transport, settings_from
 from modeld.core.errors import InputError, ModeldError, printable
 from modeld.settings import Settings
 
@@ -85,13 +85,14 @@ def use(
     model: Annotated[str, Argument(metavar="M", help="A catalog id, `default`, `sample`, an ONNX file or a folder.")],
     wait: _Wait = False,
     bus: BusAddress = None,
+    transport: Transport = None,
     as_json: Json = False,
     config: Config = None,
 ) -> None:
     """Choose the driving model. A running daemon fetches it and swaps to it; the choice survives a restart."""
     from modeld.store.catalogs import Catalogs
 
-    settings = settings_from(config, bus=bus)
+    settings = settings_from(config, bus=bus, transport=transport)
     catalogs = Catalogs(settings.home, settings.sources)
     with watched_task() as task:
         found = catalogs.find(model, task)
@@ -99,12 +100,18 @@ def use(
 
 
 @app.command()
-def rollback(wait: _Wait = False, bus: BusAddress = None, as_json: Json = False, config: Config = None) -> None:
+def rollback(
+    wait: _Wait = False,
+    bus: BusAddress = None,
+    transport: Transport = None,
+    as_json: Json = False,
+    config: Config = None,
+) -> None:
     """Choose the model before the current one."""
     from modeld.service.manager.choosing import current_choice
     from modeld.store.catalogs import read_catalog
 
-    settings = settings_from(config, bus=bus)
+    settings = settings_from(config, bus=bus, transport=transport)
     catalog = read_catalog(settings.catalog)
     if not (previous := current_choice(settings, catalog).previous):
         raise ModeldError("there is no earlier model to return to; choose one with `modeld models use`")

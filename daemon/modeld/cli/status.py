@@ -11,6 +11,7 @@ def status(
     as_json: options.Json = False,
     timeout: Annotated[float, Option(metavar="SECONDS", help="How long to wait for the daemon to speak.")] = 3.0,
     bus: options.BusAddress = None,
+    transport: options.Transport = None,
     config: options.Config = None,
 ) -> None:
     """Print what the daemon is doing. The exit code is 0 only if it is healthy."""
@@ -20,7 +21,7 @@ def status(
 
     if not 0 < timeout <= 86400:
         raise InputError(f"--timeout cannot be {timeout:g}; give it seconds, from above 0 to 86400")
-    with Sockets(options.settings_from(config, bus=bus).endpoints) as sockets:
+    with Sockets(options.settings_from(config, bus=bus, transport=transport).endpoints) as sockets:
         watch = Watch(sockets, timings=False)
         if (found := watch.await_status(timeout)) is None:
             if as_json:

@@ -7,7 +7,7 @@ from modeld.core.errors import InputError, printable
 _REDRAW_S = 0.5
 
 
-def top(bus: options.BusAddress = None, config: options.Config = None) -> None:
+def top(bus: options.BusAddress = None, transport: options.Transport = None, config: options.Config = None) -> None:
     """Watch the daemon: its rate, latency by stage, late and dropped frames by cause, and swaps. Ctrl-C ends it."""
     from rich.console import Console
     from rich.live import Live
@@ -18,7 +18,7 @@ def top(bus: options.BusAddress = None, config: options.Config = None) -> None:
     from modeld.monitor.watch import SILENT_AFTER_S, Watch, no_daemon
     from modeld.monitor.window import Window
 
-    settings, console = options.settings_from(config, bus=bus), Console()
+    settings, console = options.settings_from(config, bus=bus, transport=transport), Console()
     if not console.is_terminal or console.is_dumb_terminal:
         raise InputError("top needs a terminal; in a script, use `modeld status --json`")
     with (

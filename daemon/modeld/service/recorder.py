@@ -14,8 +14,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 
-from modeld.bus.visionipc import FRAME_ID, StreamBuffers
-from modeld.core.arrays import Bytes
+from modeld.bus.handshake import Mapped
 from modeld.core.behaviour import STEP_S
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
@@ -48,7 +47,7 @@ class _Tape:
 class _Recorder:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._folder = settings, settings.home / "faults"
-        self._streams: dict[int, tuple[StreamBuffers, list[Bytes]]] = {}
+        self._streams: dict[int, Mapped] = {}
         self._tapes: dict[int, _Tape] = {}
         self._saved_s: dict[tuple[str, str], float] = {}
         self._writer = ThreadPoolExecutor(1)
@@ -57,7 +56,7 @@ class _Recorder:
         match message:
             case channel.Map(buffers):
                 with closing(replace(buffers, descriptors=descriptors)) as ours:
-                    self._streams[ours.stream] = ours, ours.map()
+                    self._streams[ours.stream] = Mapped(ours, ours.map())
             case Stepped():
                 self._keep(message)
             case Ended(worker, fault):
@@ -88,14 +87,13 @@ class _Recorder:
         log.warning("the fault recorder came too late for a frame, and starts its history again", extra=repeats("late"))
 
     def _image(self, frame: Frame) -> Image:
-        return Image(self._streams[frame.stream][1][frame.buffer], frame.layout)
+        return Image(self._streams[frame.stream].pixels[frame.buffer], frame.layout)
 
     def _holds(self, frame: Frame) -> bool:
-        if frame.stream not in self._streams:
+        mapped = self._streams.get(frame.stream)
+        if not mapped or frame.layout != mapped.buffers.layout or frame.buffer >= len(mapped.pixels):
             return False
-        buffers, pixels = self._streams[frame.stream]
-        known = frame.layout == buffers.layout and frame.buffer < len(pixels)
-        return known and FRAME_ID.unpack_from(pixels[frame.buffer].data, buffers.length)[0] == frame.frame_id
+        return not mapped.may_have_lost(frame)
 
     def _save(self, tape: _Tape, fault: str) -> None:
         now_s, kind = time.monotonic(), (tape.model.sha256, fault)
