@@ -37,6 +37,11 @@ def pytest_configure():
     logging.getLogger("modeld").setLevel(logging.INFO)
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Messages hold the time, and parallel runs need the same ids."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_unconfigure():
     _HOME.cleanup()
 
