@@ -84,7 +84,8 @@ def calibration(settings: Settings, sockets: Sockets) -> str:
         return "estimated by the daemon itself"
     world = settings.world
     if world.calibration is None:
-        (poller := sockets.poller()).register(subscriber := sockets.subscriber("liveCalibration"), zmq.POLLIN)
+        subscriber = sockets.subscriber("liveCalibration", also=settings.remote_endpoints)
+        (poller := sockets.poller()).register(subscriber, zmq.POLLIN)
         remedy = "start calibrationd, check `renamed_services`, or set `calibration` or `calibrate`"
         if not (poller.poll(int(1000 * _LISTEN_S)) and (data := receive(subscriber))):
             raise ModeldError(f"no liveCalibration came, so outputs would be marked invalid; {remedy}")
