@@ -4,6 +4,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -21,7 +22,8 @@ LAYOUT = Nv12.padded(1928, 1208)
 MEASURES = (*STAGES, "latency", "camera_to_consumer")
 
 _STREAMS = (Stream.NARROW, Stream.WIDE)
-_HISTORY_STEPS = 100
+_HISTORY_STEPS = 105
+_CPUCLOCK_SCHED = 2  # as clock_getcpuclockid, which Python lacks, makes a process's clock
 _PROBE_MS, _ANSWER_MS = 500, 30_000
 _SCENE_SHIFT = 4099  # bytes for each frame: a prime, so that the picture moves both ways
 
@@ -31,6 +33,8 @@ class Run:
     samples_s: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in MEASURES})
     late: int = 0
     """Frames that took over 50 ms. The camera waits for those, so that no frame is timed behind another."""
+    cpu_share: float = 0.0
+    """Of one core, by all of the daemon's processes."""
     last_output: list[float] = field(default_factory=list)
 
 
@@ -55,6 +59,7 @@ class Driver:
             self._answer(self._timing)
 
         run, due_ns = Run(), time.monotonic_ns()
+        began_ns, used_ns = due_ns, _cpu_ns(self._daemon.pid)
         for picture in range(_HISTORY_STEPS, _HISTORY_STEPS + frames):
             self._prepare(picture)
             due_ns = max(due_ns + STEP_NS, time.monotonic_ns())
@@ -66,6 +71,7 @@ class Driver:
                 run.samples_s[name].append(getattr(timing, name))
             run.samples_s["camera_to_consumer"].append((arrived_ns - announced_ns) / 1e9)
             run.late += arrived_ns - announced_ns > STEP_NS
+        run.cpu_share = (_cpu_ns(self._daemon.pid) - used_ns) / (time.monotonic_ns() - began_ns)
         output = decode(model).modelV2
         run.last_output = [*output.position.x, *output.velocity.x, *output.laneLines[1].y, *output.leadsV3[0].x]
         return run
@@ -105,6 +111,12 @@ class Driver:
             error = ModeldError("the daemon under test stopped; its reason is above")
             error.exit_code = 2 if code == 2 else 1
             raise error
+
+
+def _cpu_ns(pid: int) -> int:
+    """The processor time of a process and its descendants."""
+    children = (child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split())
+    return time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED) + sum(_cpu_ns(int(child)) for child in children)
 
 
 def _car_messages(frame_id: int, picture: int) -> dict[str, dict[str, float | str | Sequence[float]]]:

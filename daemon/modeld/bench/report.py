@@ -68,4 +68,7 @@ def _summary(run: Run) -> dict[str, Any]:
         values = 1000 * np.percentile(samples_s, (50, 99, 100))
         return dict(zip(("p50_ms", "p99_ms", "max_ms"), values.round(4).tolist(), strict=True))
 
-    return {name: percentiles(samples) for name, samples in run.samples_s.items()} | {"late_frames": run.late}
+    return {name: percentiles(samples) for name, samples in run.samples_s.items()} | {
+        "late_frames": run.late,
+        "cpu_percent": round(100 * run.cpu_share, 2),
+    }

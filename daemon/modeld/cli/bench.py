@@ -44,6 +44,7 @@ def _table(report: dict[str, Any]) -> str:
             for name in MEASURES
         ),
         row("frames over 50 ms", [str(loop["late_frames"]) for loop in loops.values()]),
+        row("% of one core", [f"{loop['cpu_percent']:.1f}" for loop in loops.values()]),
     ]
     if "speedup" in report:
         difference = f"their outputs differ by {report['output_difference']:.2%}"

@@ -36,6 +36,9 @@ class WarpedApart:
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """The engine never sees the camera's memory."""
 
+    def limber(self) -> None:
+        self._engine.limber()
+
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         return self._engine.step(*self._warped(narrow, wide, inputs))
 

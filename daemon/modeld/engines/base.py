@@ -42,6 +42,9 @@ class Engine(Protocol):
         It only lets the engine prepare them: `step` takes frames from anywhere.
         """
 
+    def limber(self) -> None:
+        """A step is about to be asked for. Whatever this does, it changes no result."""
+
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         """The flat output, which the next step may overwrite."""
 

@@ -71,6 +71,9 @@ class OrtEngine:
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """There is nothing to prepare: the warp reads any memory."""
 
+    def limber(self) -> None:
+        """A step is too long for that to matter."""
+
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         now = self._signals(narrow, wide, inputs)
         outputs = [self._run(network, session, now) for network, session in self._sessions]

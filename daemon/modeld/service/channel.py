@@ -1,6 +1,6 @@
 """What the loop and a worker say to each other.
 
-Steps use shared memory and two eventfds, and serialise nothing. All else goes over a socket pair, pickled: both ends
+Steps use shared memory and eventfds, and serialise nothing. All else goes over a socket pair, pickled: both ends
 are the same program.
 """
 

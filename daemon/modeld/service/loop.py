@@ -100,12 +100,13 @@ class _Loop:
         gc.freeze()
         gc.disable()  # it runs between frames instead
 
-        check_at_ns, due_ns = clock() + _CAMERA_CHECK_NS, 0.0
+        check_at_ns, due_ns, roused = clock() + _CAMERA_CHECK_NS, 0.0, False
         while True:
             events = self._poller.poll(math.ceil(max(0, due_ns - clock()) / 1e6))
             now_ns, news = clock(), []
             for source, _ in events:
                 if source in streams:
+                    roused = roused or self._rouse()
                     cameras.read(streams[source], now_ns)
                     self._ledger.readings += streams[source] is Stream.NARROW
                 elif isinstance(source, int):
@@ -117,7 +118,7 @@ class _Loop:
 
             if pair := cameras.take():
                 self._step(pair)
-                now_ns, check_at_ns = clock(), now_ns + _CAMERA_CHECK_NS
+                now_ns, check_at_ns, roused = clock(), now_ns + _CAMERA_CHECK_NS, False
             elif now_ns >= check_at_ns:
                 check_at_ns = now_ns + _CAMERA_CHECK_NS
                 cameras.refresh()
@@ -130,6 +131,11 @@ class _Loop:
             self._tend(news)
             due_ns = min(check_at_ns, self._board.due_ns, self._crew.due_s * 1e9)
             self._ledger.held_up(Cause.PUBLISH, clock() - now_ns)
+
+    def _rouse(self) -> bool:
+        if seat := self._crew.roster.serving:
+            self._crew.members[seat].runner.worker.rouse()
+        return bool(seat)
 
     def _tend(self, readable: Sequence[int]) -> None:
         """All that is done between frames."""

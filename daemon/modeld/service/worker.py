@@ -30,6 +30,7 @@ from modeld.store.fetch import fetched
 from modeld.store.task import Task
 
 _HEARTBEAT_S, _LONGEST_COMPILE_S = 0.5, 3600
+_ROUSED_NS = 1_000_000
 
 
 class _Server:
@@ -38,17 +39,26 @@ class _Server:
         self._images: dict[int, list[Image]] = {}
         self._announced: dict[int, list[Image]] = {}
 
-    def serve(self, requested: int, finished: int) -> None:
+    def serve(self, requested: int, finished: int, roused: int) -> None:
         poller = select.poll()
-        for descriptor in (requested, self._loop):
+        for descriptor in (requested, self._loop, roused):
             poller.register(descriptor, select.POLLIN)
         while True:
-            if poller.poll()[0][0] == requested:
+            if (source := poller.poll()[0][0]) == roused:
+                os.eventfd_read(roused)
+                self._stand_ready(poller)
+            elif source == requested:
                 self._step()
                 os.eventfd_read(requested)
                 os.eventfd_write(finished, 1)
             elif not self._obey(finished):
                 return
+
+    def _stand_ready(self, poller: "select.poll") -> None:
+        self._engine.limber()
+        until_ns = time.monotonic_ns() + _ROUSED_NS
+        while not poller.poll(0) and time.monotonic_ns() < until_ns:
+            pass
 
     def _step(self) -> None:
         started_ns, mailbox = time.monotonic_ns(), self._mailbox
@@ -123,7 +133,7 @@ class _Loader:
         self._enter("loading")
 
 
-def _work(loop: socket.socket, loader: _Loader, requested: int, finished: int) -> None:
+def _work(loop: socket.socket, loader: _Loader, descriptors: list[int]) -> None:
     job, _ = channel.receive(loop)
     if not isinstance(job, channel.Load):
         return
@@ -134,15 +144,14 @@ def _work(loop: socket.socket, loader: _Loader, requested: int, finished: int) -
     gc.collect()
     gc.freeze()  # a collection would otherwise walk all that loading left, in the middle of some frame
     channel.send(loop, ready, [memory])
-    server.serve(requested, finished)
+    server.serve(*descriptors)
 
 
 def main() -> None:
-    requested, finished = map(int, sys.argv[3:])
     with as_child("modeld.spare") as loop, suppress(BrokenPipeError), ExitStack() as stack:
         loader = _Loader(loop, stack)
         try:
-            _work(loop, loader, requested, finished)
+            _work(loop, loader, [int(descriptor) for descriptor in sys.argv[3:]])
         except (ModeldError, OSError) as error:
             channel.send(loop, channel.Failed(error, loader.model_at_fault))
             channel.receive(loop)  # the loop ends this process once it has read why

@@ -70,9 +70,11 @@ class Worker:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._requested, self._finished = os.eventfd(0), os.eventfd(0)
+        self._requested, self._finished, self._roused = (os.eventfd(0) for _ in range(3))
         with theirs:
-            self._process = spawn("modeld.service.worker", (theirs.fileno(), self._requested, self._finished))
+            self._process = spawn(
+                "modeld.service.worker", (theirs.fileno(), self._requested, self._finished, self._roused)
+            )
         self.pid = self._process.pid
         self._control.setblocking(False)
         self._poller = select.poll()
@@ -95,6 +97,11 @@ class Worker:
         for buffers in streams:
             self._send(channel.Map(buffers), buffers.descriptors)
         self._send(channel.Attach())
+
+    def rouse(self) -> None:
+        """A step is about to be asked for. The worker wakes while the frames are paired, and not after."""
+        if self._spin_ns:
+            os.eventfd_write(self._roused, 1)
 
     def start_step(self, pair: Pair, *, skip: bool) -> None:
         main, extra = pair
@@ -121,6 +128,7 @@ class Worker:
         self._control.close()
         os.close(self._requested)
         os.close(self._finished)
+        os.close(self._roused)
 
     def _send(self, message: channel.Message, descriptors: Sequence[int] = ()) -> None:
         with suppress(OSError):  # its death or its deadline will say more

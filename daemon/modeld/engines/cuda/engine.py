@@ -52,6 +52,11 @@ class CudaEngine:
         except CudaError as error:
             log.warning("the GPU cannot read the camera's memory, so frames will be copied (%s)", error)
 
+    def limber(self) -> None:
+        """It runs nothing, but takes the driver through most of a launch, whose code and data have gone cold."""
+        self._gpu.activate()
+        self._graphs["step"].upload(self._gpu.stream)
+
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         self._launch("step", narrow, wide, inputs)
         return self._output

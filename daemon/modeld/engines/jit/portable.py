@@ -33,6 +33,9 @@ class PortableEngine:
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """There is nothing to prepare: frames are copied."""
 
+    def limber(self) -> None:
+        """A step is too long for that to matter."""
+
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         self._call("step", narrow, wide, inputs)
         return self._output.numpy()
