@@ -1,10 +1,12 @@
 """The rules of swap and failover, one at a time."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 
 from modeld.core.causes import Cause
+from modeld.core.crew import Step
 from tests.support.simulation import Model, Simulation
 
 
@@ -22,7 +24,7 @@ def test_a_candidate_takes_over_on_the_frame_after_its_history_is_full():
     first = next(frame for frame in world.run(60).published if frame.runner.model.name == "new")
     assert first.runner.frames.index(first.frame_id) == 30
     assert first.runner.inherited is world.runners[0]
-    assert world.verdicts[2:] == [("new", "serving"), ("new", "done")]
+    assert world.verdicts[3:] == [("new", "serving"), ("new", "proved"), ("new", "done")]
     assert (lost(world), len(world.alive)) == (0, 1)
 
 
@@ -128,3 +130,86 @@ def test_a_slow_device_gets_a_longer_deadline():
     world.runners[0].pending = 0.02, world.runners[0].pending[1]._replace(step_s=0.3)
     assert world.idle(1).run(30).published
     assert world.faults == []
+
+
+def shadowing(model, frames=5):
+    world = serving(Model("old"))
+    world.roster.offer(model)
+    while not world.run(1).roster.candidate.frames >= frames:
+        pass
+    return world, world.roster.candidate
+
+
+@pytest.mark.parametrize(("step", "frames"), [(Step.GOOD, 6), (Step.SKIPPED, 5), (Step.OVERWRITTEN, 0)])
+def test_only_sound_steps_fill_a_history(step, frames):
+    world, _ = shadowing(new := Model("new", history=30))
+    world.runner(new).next_step = step
+    assert world.run(1).roster.candidate.frames == frames
+
+
+def test_a_step_from_before_a_camera_restart_is_not_counted():
+    world, seat = shadowing(Model("new", history=30))
+    assert (world.crew.swapping, world.crew.busy_with) == (True, Cause.SWAP)
+    world.restart_camera()
+    world.engaged = True
+    assert (world.idle(0.2).crew.swapping, seat.frames) == (False, 0)
+
+
+def test_lapses_far_apart_are_forgiven():
+    world = serving(Model("primary"), spare := Model("spare", load_s=0.3))
+    for _ in range(5):
+        spare.step_s = 0.09
+        assert not world.run(11).roster.fallback.full
+        spare.step_s = 0.002
+        assert world.run(20).roster.fallback.full
+    assert world.faults == []
+
+
+def test_a_model_that_lags_does_not_take_over_until_it_has_caught_up():
+    world = serving(primary := Model("primary"), Model("spare", load_s=0.3))
+    world.engaged = True
+    world.runner(primary).crash()
+    world.roster.offer(new := Model("new"))
+    world.run(40)
+    primary.step_s = new.step_s = 0.06
+    world.run(3).engaged = False
+    assert world.run(5).names() == ["primary", "spare"]
+
+
+def test_a_vacancy_goes_to_whichever_has_its_history():
+    world = serving(old := Model("old", history=40), Model("spare", load_s=0.3)).run(30)
+    world.roster.offer(new := Model("new"))
+    world.roster.rules = replace(world.roster.rules, probation_frames=500)
+    world.run(20).runner(old).crash()
+    world.run(35).runner(new).crash()
+    assert world.run(2).names() == ["old", "new", "spare"]
+    assert all(frame.valid for frame in world.published)
+
+
+def test_failures_ten_minutes_apart_count_as_first_ones():
+    world = serving(Model("primary", lasts=12_100), Model("spare", load_s=0.3)).run(24_500)
+    assert world.names() == ["primary", "spare"] * 2 + ["primary"]
+
+
+def test_it_does_not_go_back_to_a_model_that_cannot_be_loaded():
+    world = serving(old := Model("old"), probation_frames=500)
+    world.roster.offer(new := Model("new"))
+    old.sound = False
+    world.run(20).runner(old).crash()
+    world.run(60).runner(new).crash()
+    assert world.run(30).published[-1].frame_id == world.frame_id
+    assert world.names() == ["old", "new"]
+
+
+def test_a_first_model_that_keeps_failing_is_reported_once_and_still_restarted():
+    world = Simulation(model := Model("first", lasts=3)).run(400)
+    assert [verdict for _, verdict in world.verdicts] == ["serving", "done", "failing", "proved"]
+    model.lasts = float("inf")
+    assert world.run(400).published[-1].valid
+
+
+def test_a_worker_that_cannot_be_started_harms_nothing_else():
+    world = serving(Model("old"))
+    world.exhausted = True
+    world.roster.offer(Model("new"))
+    assert (world.run(20).names(), lost(world), world.verdicts[-1]) == (["old"], 0, ("new", "refused"))

@@ -1,10 +1,12 @@
 """Swap and failover under random faults. Each frame's own invariants are checked by the simulation."""
 
 import random
+from typing import get_args
 
 import pytest
 
 from modeld.core.causes import Cause
+from modeld.core.roster import Verdict
 from tests.support.simulation import Model, Simulation
 
 
@@ -15,7 +17,7 @@ def random_model(dice, name):
 
 def disturb(dice, world, models):
     victim = dice.choice(world.alive or [None])
-    match dice.choice(["crash", "hang", "poison", "rot", "offer", "offer", "withdraw", "engage", "camera"]):
+    match dice.choice(["crash", "hang", "poison", "rot", "offer", "offer", "withdraw", "engage", "camera", "limit"]):
         case "crash" if victim:
             victim.crash()
         case "hang" if victim:
@@ -31,6 +33,8 @@ def disturb(dice, world, models):
             world.roster.withdraw()
         case "engage":
             world.engaged = not world.engaged
+        case "limit":
+            world.exhausted = not world.exhausted
         case "camera":
             world.restart_camera()
             return 1
@@ -41,6 +45,9 @@ def drive(seed):
     dice = random.Random(seed)
     models = [Model("first"), *[random_model(dice, "spare")] * dice.randint(0, 1)]
     world = Simulation(*models, probation_frames=dice.choice([0, 5, 20]), swap_while_engaged=dice.random() < 0.2)
+    if dice.random() < 0.05:  # overtaken while it loads
+        world.roster.offer(quick := Model("quick", load_s=0.01))
+        models.append(quick)
     world.idle(0.5).run(1)
     restarts = sum(world.run(dice.randint(0, 7)) and disturb(dice, world, models) for _ in range(12))
 
@@ -49,7 +56,7 @@ def drive(seed):
         assert ledger.published + ledger.dropped.total() == world.frame_id - first + 1
         assert set(ledger.dropped) <= {Cause.WORKER}
 
-    world.engaged = False
+    world.engaged = world.exhausted = False
     for model in models:
         model.sound, model.step_s = True, 0.002
     for _ in range(40):
@@ -60,6 +67,10 @@ def drive(seed):
         world.idle(2)
     else:
         pytest.fail("the chosen model never came back")
+    world.roster.withdraw()
+    world.run(21)  # the longest probation
+    for name in {name for name, verdict in world.verdicts if verdict == "serving"}:
+        assert sum(world.verdicts.count((name, end)) for end in ("done", "reverted", "refused")) == 1
     world.crew.close()
     assert all(runner.closed for runner in world.runners)
     return world
@@ -75,5 +86,5 @@ def test_the_invariants_hold_under_random_faults(long):
             raise
         verdicts |= {verdict for _, verdict in world.verdicts}
         reasons |= {fault.reason.partition(" for ")[0] for _, _, fault in world.faults}
-    assert verdicts == {"serving", "done", "refused", "reverted"}
-    assert len(reasons) >= 6, reasons
+    assert verdicts == set(get_args(Verdict))
+    assert len(reasons) >= 7, reasons

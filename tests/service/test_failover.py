@@ -1,6 +1,7 @@
 """Workers that die, hang or give NaN."""
 
 import os
+import resource
 import signal
 from itertools import groupby
 
@@ -73,6 +74,16 @@ def test_a_worker_that_hangs_in_loading_is_replaced(drive, brief):
     os.kill(first := d.wait(lambda: d.model("primary").pid).model("primary").pid, signal.SIGSTOP)
     d.frames(1, answered=False).wait(lambda: "its worker hung" in d.status.lastError).warm().frames(1)
     assert d.model("primary").pid != first
+
+
+def test_neither_an_odd_signal_nor_a_want_of_descriptors_ends_the_daemon(drive, brief):
+    d = drive("--model", brief("primary"), "--fallback", brief("spare", 1), manager=False).warm().frames(3)
+    limits = resource.prlimit(d.daemon.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(d.daemon.pid, resource.RLIMIT_NOFILE, (40, limits[1]))
+    os.kill(d.model("primary").pid, signal.SIGRTMIN + 1)
+    d.until(lambda: "could not be started: Too many open files" in d.status.lastError)
+    resource.prlimit(d.daemon.pid, resource.RLIMIT_NOFILE, limits)
+    assert d.until(lambda: d.served_by() == "primary.onnx").lost() == []
 
 
 def test_with_a_fallback_a_missing_device_does_not_end_the_daemon(drive, brief):

@@ -34,7 +34,7 @@ def test_a_replay_gives_what_the_dead_worker_gave(drive, modeld, hub, brief, tmp
     d.warm().says = {"carControl": {"latActive": True}, "carState": {"vEgo": 25}}
     d.frames(30).says["carState"] |= {"leftBlinker": True, "steeringPressed": True, "steeringTorque": 1}
     os.kill(d.frames(20).model("primary").pid, number)
-    d.frames(number == signal.SIGSTOP, answered=False).daemon.expect("before the fault")
+    d.frames(25 * (number == signal.SIGSTOP), answered=False).daemon.expect("before the fault")
     file, older = sorted(faults.iterdir())
     assert "29990102" in older.name
 

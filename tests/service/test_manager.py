@@ -105,6 +105,15 @@ def test_a_restart_comes_up_on_the_last_model_that_served_well(hub):
         loop.expect(Progress, "503", request=request)
 
 
+def test_a_restarted_manager_does_not_replace_a_named_model_because_of_a_refusal(hub):
+    start, request = Start(hub.settings(), LOCAL), use(hub, "other")
+    update_choice(hub.home, lambda choice: choice.failed(request))
+    with FakeLoop(start) as loop:
+        Params(hub.settings().params_root).put(keys.DOWNLOAD_INDEX, b"rubbish")
+        loop.expect(Refusal, "rubbish")
+        assert not any(isinstance(message, Progress) for message in loop.heard)
+
+
 def test_a_stored_choice_that_fails_at_the_start_gives_way(hub, tmp_path):
     served_before(hub, "usual")
     use(hub, tmp_path / "deleted.onnx")

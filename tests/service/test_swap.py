@@ -17,6 +17,7 @@ from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract
 from modeld.models.standin import save_standin
 from modeld.store import keys
+from modeld.store.choice import read_choice
 from tests.support.drive import descriptors, resident_mb
 from tests.support.echo import failing_after
 from tests.support.fake_loop import eventually, tiny_model
@@ -176,6 +177,19 @@ def test_a_killed_manager_is_replaced_and_the_swap_goes_on(drive, brief):
     d.until(lambda: d.phase(request) == "done")
     assert d.swap_to(brief("third", seed=2)).phase == "done"
     assert (d.lost(), [tenure.name for tenure in d.status.tenures]) == ([], ["third.onnx", "new.onnx", "old.onnx"])
+
+
+def test_a_model_that_was_swapped_in_while_parked_and_then_fails_gives_way(drive, hub, brief, tmp_path):
+    hub.add_model("usual", {FILE: tiny_model(0)})
+    d = drive().warm().frames(12)
+    eventually(lambda: any(selection.served for selection in read_choice(hub.home).history))
+    d.close()
+    request = d.use(failing_after(tmp_path / "nan.onnx", 0))
+    d.wait(lambda: d.phase(request) == "probation").daemon.stop()
+
+    d = drive()
+    assert d.until(lambda: d.outputs, answered=False).frames().served_by() == "usual"
+    assert request in read_choice(hub.home).rejected
 
 
 def test_a_starting_id_that_no_catalog_has_is_one_clear_error(modeld, hub):

@@ -53,9 +53,10 @@ class FakeLoop(contextlib.AbstractContextManager):
             assert not isinstance(message, Offer), message
 
     def serve(self, **fields):
-        """Takes the next offer, and says that it took over."""
+        """Takes the next offer, and says that it took over and served well."""
         self.serving = self.expect(Offer, **fields)
-        self.send(Outcome(self.serving, "serving", "", self.serving))
+        for kind in ("serving", "proved"):
+            self.send(Outcome(self.serving, kind, "", self.serving))
         return self.serving
 
     def __exit__(self, kind, *_):

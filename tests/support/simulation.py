@@ -1,5 +1,6 @@
 """The real roster, crew and ledger, around a fake clock and fake workers."""
 
+import errno
 import math
 from collections import deque
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class FakeRunner:
     def __init__(self, world, model):
         self.world, self.model, self.frames, self.steps = world, model, [], 0
         self.verified, self.closed, self.poisoned, self.hung, self.inherited = model.sound, False, False, False, None
+        self.next_step = Step.GOOD
         unfit = Fault("its hash is wrong", ValueError(), for_good=True)
         self.pending = world.now_s + model.load_s, Loaded(model.history, 0.002) if model.sound else unfit
 
@@ -63,7 +65,8 @@ class FakeRunner:
         return news
 
     def conclude(self):
-        return Step.NOT_FINITE if self.poisoned else Step.GOOD
+        step, self.next_step = self.next_step, Step.GOOD
+        return Step.NOT_FINITE if self.poisoned else step
 
     def inherit(self, other):
         self.inherited = other
@@ -83,7 +86,7 @@ class Simulation:
     """It does what the loop does, and checks the invariants at each frame."""
 
     def __init__(self, primary, fallback=None, **rules):
-        self.now_s, self.engaged, self.frame_id = 0.0, False, 0
+        self.now_s, self.engaged, self.exhausted, self.frame_id = 0.0, False, False, 0
         self.runners, self.verdicts, self.published, self.faults = [], [], [], []
         self.roster = Roster(Rules(**{"probation_frames": 10, "load_deadline_s": 1} | rules), fallback, self._told)
         self.crew = Crew(self.roster, self._hire, lambda: self.now_s, lambda *report: self.faults.append(report))
@@ -123,6 +126,8 @@ class Simulation:
         return self
 
     def _hire(self, model, _):
+        if self.exhausted:
+            raise OSError(errno.EMFILE, "Too many open files")
         self.runners.append(FakeRunner(self, model))
         return self.runners[-1]
 
@@ -136,6 +141,7 @@ class Simulation:
             if before and before.warm and before is not self.roster.serving:
                 assert not self.engaged or self.roster.rules.swap_while_engaged, "it swapped while engaged"
                 assert self.roster.serving.valid, "a sound model gave way to one with less history"
+                assert not self.crew.members[self.roster.serving].backlog, "one that lagged took over"
             if (due_s := min([self.crew.due_s + 1e-6, *(runner.due_s for runner in self.alive)])) > until_s:
                 self.now_s = max(self.now_s, until_s)
                 return

@@ -33,9 +33,10 @@ def follow(settings: Settings, request: str) -> Swap:
                     return swap
                 seen_s = time.monotonic()
                 bar.update(row, description=swap.phase, completed=100 * max(swap.progress, 0))
-                if (swap.phase, swap.detail) not in said:
-                    said.add((swap.phase, swap.detail))
-                    log.info("%s: %s", swap.phase, swap.detail)
+                stuck = swap.phase == "shadowing" and state == "waitingForCamera"
+                if (line := f"{swap.phase}: {'waiting for the camera' if stuck else swap.detail}") not in said:
+                    said.add(line)
+                    log.info("%s", line)
             elif time.monotonic() - seen_s > _UNNOTICED_S:
                 raise ModeldError(
                     "the daemon has not taken up the request; unless a newer one replaced it, check that the daemon "

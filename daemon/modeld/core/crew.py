@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
+from modeld.core.causes import Cause
 from modeld.core.roster import Model, Role, Roster, Seat
 
 _MAX_BACKLOG = 4
@@ -108,6 +109,13 @@ class Crew(Generic[Model, AnyRunner]):
         self.failures = 0
 
     @property
+    def busy_with(self) -> Cause:
+        """What the work between frames is mostly for."""
+        if self.roster.candidate or self.roster.previous:
+            return Cause.SWAP
+        return Cause.PUBLISH if all(seat.warm for seat in self.roster.seats) else Cause.WORKER
+
+    @property
     def swapping(self) -> bool:
         """Whether a swap is taking the machine's time just now."""
         seats = self.roster.candidate, self.roster.previous
@@ -158,8 +166,7 @@ class Crew(Generic[Model, AnyRunner]):
             self.members.pop(seat).runner.close()
         for seat, role in seats.items():
             if seat not in self.members and self._clock() >= self.roster.restart_at_s(seat):
-                self.members[seat] = Member(seat, self._hire(seat.model, role))
-                self._expect(self.members[seat], _Doing.LOADING, self.roster.rules.load_deadline_s)
+                self._seat(seat, role)
 
     @property
     def due_s(self) -> float:
@@ -170,6 +177,14 @@ class Crew(Generic[Model, AnyRunner]):
     def close(self) -> None:
         while self.members:
             self.members.popitem()[1].runner.close()
+
+    def _seat(self, seat: Seat[Model], role: Role) -> None:
+        try:
+            self.members[seat] = Member(seat, self._hire(seat.model, role))
+        except OSError as error:
+            self._blame(seat, Fault(f"its worker could not be started: {error.strerror}", error))
+        else:
+            self._expect(self.members[seat], _Doing.LOADING, self.roster.rules.load_deadline_s)
 
     def _await(self, member: Member[Model, AnyRunner]) -> bool:
         """Until it has nothing left to do. False if it failed instead."""
@@ -245,6 +260,9 @@ class Crew(Generic[Model, AnyRunner]):
         seat = member.seat
         self.members.pop(seat).runner.close(fault.reason)
         member.doing, seat.behind = None, False
+        self._blame(seat, fault)
+
+    def _blame(self, seat: Seat[Model], fault: Fault) -> None:
         if role := self.roster.seats.get(seat):
             self.failures += fault.error is None
             self._report(seat, role, fault)

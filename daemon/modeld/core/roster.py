@@ -6,11 +6,17 @@ from enum import StrEnum
 from typing import Generic, Literal, TypeVar
 
 Model = TypeVar("Model")
-Verdict = Literal["serving", "done", "refused", "reverted"]
-"""It served for the first time; it passed probation; it failed before it served; it failed in probation."""
+Verdict = Literal["serving", "proved", "failing", "done", "refused", "reverted", "superseded"]
+"""
+- serving: it has its first turn.
+- proved: it has served a probation's worth of frames.
+- failing: it keeps failing before that, and is still being restarted.
+- The others end a request. Reverted is a failure on probation, and refused an earlier one.
+"""
 
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S, _LONGEST_COVERED_PAUSE_S = 15.0, 120.0
+_FAILING_AFTER = 3
 _FORGIVEN_AFTER_STEPS = 12_000  # ten minutes
 
 
@@ -43,6 +49,7 @@ class Seat(Generic[Model]):
     behind: bool = False
     """Its worker has yet to finish what it was given."""
     served: bool = False
+    frames_served: int = 0
 
     steps: int = 0
     """Of its present worker."""
@@ -50,7 +57,7 @@ class Seat(Generic[Model]):
     failures: int = 0
     """Recent ones."""
     stumbles: int = 0
-    """Failures in a row that came before its history was full."""
+    """Failures since its history was last full."""
     owed: int = 0
     """The steps that it must survive before it may displace the fallback."""
 
@@ -66,8 +73,15 @@ class Seat(Generic[Model]):
     def valid(self) -> bool:
         return self.full or self.from_the_start
 
+    @property
+    def dependable(self) -> bool:
+        """It has served, and if it is down, a restart may yet bring it back."""
+        return self.served and (self.warm or self.stumbles <= 1)
+
     def stepped(self) -> None:
         self.frames, self.steps = self.frames + 1, self.steps + 1
+        if self.full:
+            self.stumbles = 0
         if self.steps == _FORGIVEN_AFTER_STEPS:
             self.failures = self.owed = 0
 
@@ -75,8 +89,7 @@ class Seat(Generic[Model]):
         self.frames, self.from_the_start = 0, False
 
     def fell(self, now_s: float) -> None:
-        self.failed_at_s, self.failures = now_s, self.failures + 1
-        self.stumbles = 1 if self.full else self.stumbles + 1
+        self.failed_at_s, self.failures, self.stumbles = now_s, self.failures + 1, self.stumbles + 1
         if self.failures > 1:  # so a fault that recurs strikes in the shadow, and service does not flap
             self.owed = min(max(self.owed, 2 * self.steps), _FORGIVEN_AFTER_STEPS)
         self.needed, self.steps = None, 0
@@ -94,8 +107,6 @@ class Roster(Generic[Model]):
         self.serving: Seat[Model] | None = None
         """The primary or the fallback."""
         self.has_served = False
-        self.probation_frames = 0
-        """How many the primary has served since it took over."""
         self._driving = False
 
     @property
@@ -123,7 +134,10 @@ class Roster(Generic[Model]):
         self._driving = True
 
     def frame_served(self) -> None:
-        self.probation_frames += self.serving is self.primary
+        if seat := self.serving:
+            seat.frames_served += 1
+            if seat is self.primary and seat.frames_served == self._frames_to_prove:
+                self._tell(seat.model, "proved", "")
 
     def loaded(self, seat: Seat[Model], needed: int) -> None:
         seat.needed, seat.from_the_start = needed, not self._driving or not self.has_served
@@ -137,13 +151,18 @@ class Roster(Generic[Model]):
         if seat is self.candidate:
             self.candidate = None
             self._tell(seat.model, "refused", reason)
-        elif seat is self.primary and self.previous:
+        elif seat is self.primary and self.previous and self.previous.dependable:
             self.primary, self.previous = self.previous, None
             self._tell(seat.model, "reverted", reason)
         elif seat is self.primary and for_good and not seat.served:
             self.primary, self.candidate = self.candidate, None
             self._tell(seat.model, "refused", reason)
+        elif seat is self.primary and self.failing(seat) and seat.failures == _FAILING_AFTER:
+            self._tell(seat.model, "failing", reason)
         self._fill_vacancy()
+
+    def failing(self, seat: Seat[Model]) -> bool:
+        return seat.failures >= _FAILING_AFTER and seat.frames_served < self._frames_to_prove
 
     def restart_at_s(self, seat: Seat[Model]) -> float:
         """With nothing serving, haste matters more than the cost of a futile start."""
@@ -164,13 +183,22 @@ class Roster(Generic[Model]):
         if primary and candidate and candidate.warm and not candidate.behind:
             # A first failure is mended by a restart, which brings no other model into an engaged drive.
             if calm and self.proven(candidate) if self.serving else calm or primary.stumbles > 1:
-                self._end_probation()
-                self.primary, self.candidate, self.previous, self.probation_frames = candidate, None, primary, 0
-                self._serve(candidate)
+                self._promote(candidate, primary)
         elif primary and primary is not self.serving and calm and self.proven(primary) and not primary.behind:
             self._serve(primary)
-        if self.probation_frames >= self.rules.probation_frames:
+        if self.primary and self.primary.frames_served >= self.rules.probation_frames:
             self._end_probation()
+
+    @property
+    def _frames_to_prove(self) -> int:
+        return max(self.rules.probation_frames, 1)
+
+    def _promote(self, candidate: Seat[Model], primary: Seat[Model]) -> None:
+        self._end_probation()
+        self.primary, self.candidate, self.previous = candidate, None, primary if primary.dependable else None
+        if not primary.served:
+            self._tell(primary.model, "superseded", "a newer request was ready first")
+        self._serve(candidate)
 
     def _fill_vacancy(self) -> None:
         if not self.serving and (warm := [seat for seat in (self.primary, self.fallback) if seat and seat.warm]):

@@ -30,7 +30,8 @@ def become_child(title: str, parent: int) -> None:
 
 
 def ending(code: int) -> str:
-    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    return f"was killed by {name}" if code < 0 else f"exited with code {code}"
 
 
 def dying_code(pid: int) -> int:

@@ -90,7 +90,11 @@ class Child:
             log.error("%s %s; starting it again in %.0f s", self._name, ending(code), self._pause_s)
             self._restart_s, self._pause_s = now_s + self._pause_s, min(2 * self._pause_s, _LONGEST_PAUSE_S)
         elif now_s >= self._restart_s:
-            self._start()
+            try:
+                self._start()
+            except OSError as error:
+                log.error("cannot start %s: %s; trying again in %.0f s", self._name, error.strerror, self._pause_s)
+                self._restart_s = now_s + self._pause_s
 
     def close(self, grace_s: float = 0) -> None:
         self._control.close()
@@ -100,9 +104,10 @@ class Child:
         self._process.wait()
 
     def _start(self) -> None:
-        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs:
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with ours, theirs:
             self._process = spawn(self._module, [theirs.fileno()])
+            self._control = socket.socket(fileno=ours.detach())
         self._started_s = time.monotonic()
         self._restart_s = None
         self._control.setblocking(False)

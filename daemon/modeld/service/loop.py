@@ -122,15 +122,18 @@ class _Loop:
             elif now_ns >= check_at_ns:
                 check_at_ns = now_ns + _CAMERA_CHECK_NS
                 cameras.refresh()
+                self._ledger.held_up(Cause.CAMERA, clock() - now_ns)
+                now_ns = clock()
             elif not news and now_ns < due_ns:
                 if self._crew.lead:
                     self._crew.lead.pipeline.aim(listener.world)
                 continue
             if not pair:
                 listener.sample()
+            purpose = self._crew.busy_with
             self._tend(news)
             due_ns = min(check_at_ns, self._board.due_ns, self._crew.due_s * 1e9)
-            self._ledger.held_up(Cause.PUBLISH, clock() - now_ns)
+            self._ledger.held_up(purpose, clock() - now_ns)
 
     def _rouse(self) -> bool:
         if seat := self._crew.roster.serving:

@@ -83,8 +83,8 @@ class _Recorder:
                 tape.moments.append(moment)
                 tape.next_number = step.number + 1
                 return
-        tape.moments.clear()
-        log.warning("the fault recorder came too late for a frame, and starts its history again", extra=repeats("late"))
+        # The tape stays until another step comes: this one may be the last, told of only once it had hung.
+        log.warning("the fault recorder came too late for a frame", extra=repeats("late"))
 
     def _image(self, frame: Frame) -> Image:
         return Image(self._streams[frame.stream].pixels[frame.buffer], frame.layout)

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,6 +37,7 @@ from modeld.settings import Settings
 from modeld.store.entry import Local, local_path
 
 _COMPILER_NICENESS = 10
+_UNTOLD = 64
 _MANAGER_STOP_S = 1.0  # to clear its flags in the params
 
 log = logging.getLogger(__name__)
@@ -73,6 +75,7 @@ class Supervisor:
         self._serving: Runner | None = None
         self._announced: set[Runner] = set()
         self._big = False
+        self._untold: deque[ToManager] = deque(maxlen=_UNTOLD)
         if settings.model and self._starting and (local_path(settings.model) or not settings.manager):
             self.roster.offer(_named(settings.model, self._starting, settings.behaviour))
         self.manager: Child | None = None
@@ -121,8 +124,9 @@ class Supervisor:
             if incoming and not incoming.served:
                 self._note(self._on_its_way(incoming, engaged=engaged))
         if roster.primary and roster.previous:
-            offer, share = roster.primary.model, roster.probation_frames / roster.rules.probation_frames
+            offer, share = roster.primary.model, roster.primary.frames_served / roster.rules.probation_frames
             self._note(Swap(offer.request, offer.name, "probation", f"{roster.previous.model.name} stays warm", share))
+        self._tell()
 
     def close(self) -> None:
         self.crew.close()
@@ -156,6 +160,8 @@ class Supervisor:
 
     def _on_its_way(self, seat: Seat[Offer], *, engaged: bool) -> Swap:
         request, name, member = seat.model.request, seat.model.name, self.crew.members.get(seat)
+        if self.roster.failing(seat) and not seat.warm:
+            return Swap(request, name, "refused", "its worker keeps failing, and is still being restarted")
         if not member or not seat.warm:
             return Swap(request, name, "loading", member.phase if member else "its worker is to be restarted")
         if not self.roster.proven(seat) or not engaged or self.roster.rules.swap_while_engaged:
@@ -187,7 +193,7 @@ class Supervisor:
             if member.seat.warm:
                 favour_worker(member.runner.worker.pid, self._settings, serving=member.runner is runner)
         self._serving, self._big = runner, runner.worker.ready.contract.big
-        self._tell(Serving(self._big))
+        self._untold.append(Serving(self._big))
 
     def _failed(self, seat: Seat[Offer], role: Role, fault: Fault) -> None:
         roster, offer = self.roster, seat.model
@@ -197,18 +203,19 @@ class Supervisor:
             raise fault.error
         log.error("the %s model, %s, failed: %s", role, offer.name, fault.reason)
         if fault.for_good and seat.served and role is not Role.FALLBACK:
-            self._tell(LoadFailed(offer, fault.reason))
+            self._untold.append(LoadFailed(offer, fault.reason))
         if seat is roster.serving and self._big:
             self._big = False
-            self._tell(Serving(big=False))
+            self._untold.append(Serving(big=False))
 
     def _concluded(self, offer: Offer, verdict: Verdict, reason: str) -> None:
-        if verdict != "serving":
+        if verdict in FINAL:
             self.swaps.note(Swap(offer.request, offer.name, verdict, reason))
-        if verdict != "done":
+        if verdict != "done" and verdict != "superseded":
             primary = self.roster.primary
-            self._tell(Outcome(offer, verdict, reason, primary.model if primary and primary.served else None))
+            self._untold.append(Outcome(offer, verdict, reason, primary.model if primary and primary.served else None))
 
-    def _tell(self, message: ToManager) -> None:
-        if self.manager:
-            self.manager.send(message)
+    def _tell(self) -> None:
+        """What a manager that is down cannot hear is kept for the next."""
+        while self._untold and self.manager and self.manager.send(self._untold[0]):
+            self._untold.popleft()

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.crew import Fault, Finished, Loaded, Loading, News
@@ -20,7 +20,13 @@ from modeld.store.task import explain
 _SPIN_IF_STEP_UNDER_S = 0.002
 """Waking from sleep costs about 0.1 ms. Spinning saves that, but beside a slow engine it would only steal its core."""
 _SPIN_LIMIT_NS = 3_000_000
+_SPARE_PAUSE_S = 10.0
 _FINISHED = Finished()
+
+
+def _event(stack: ExitStack) -> int:
+    stack.callback(os.close, descriptor := os.eventfd(0))
+    return descriptor
 
 
 class Workers:
@@ -31,9 +37,10 @@ class Workers:
         self.interrupt, self.news = interrupt, select.epoll()
         self._dying: list[subprocess.Popen[bytes]] = []
         self._spare: Worker | None = None
+        self._spare_after_s = 0.0
 
     def hire(self, job: channel.Load) -> "Worker":
-        spare, self._spare = self._spare, None
+        spare, self._spare, self._spare_after_s = self._spare, None, 0.0
         if spare and spare.ended:
             spare.close()
             spare = None
@@ -43,7 +50,13 @@ class Workers:
 
     def keep_spare(self) -> None:
         """Importing the libraries takes half of a worker's start, so the next one does that beforehand."""
-        self._spare = self._spare or Worker(self)
+        if (self._spare and not self._spare.ended) or time.monotonic() < self._spare_after_s:
+            return
+        if self._spare:
+            self._spare.close()
+        self._spare, self._spare_after_s = None, time.monotonic() + _SPARE_PAUSE_S
+        with suppress(OSError):  # all goes on without one
+            self._spare = Worker(self)
 
     def bury(self, process: subprocess.Popen[bytes]) -> None:
         """Without waiting: one that has a GPU takes many frames to die."""
@@ -69,12 +82,12 @@ class Worker:
 
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._requested, self._finished, self._roused = (os.eventfd(0) for _ in range(3))
-        with theirs:
-            self._process = spawn(
-                "modeld.service.worker", (theirs.fileno(), self._requested, self._finished, self._roused)
-            )
+        with ExitStack() as stack:
+            self._control, theirs = map(stack.enter_context, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            self._requested, self._finished, self._roused = events = [_event(stack) for _ in range(3)]
+            with theirs:
+                self._process = spawn("modeld.service.worker", (theirs.fileno(), *events))
+            self._descriptors = stack.pop_all()
         self.pid = self._process.pid
         self._control.setblocking(False)
         self._poller = select.poll()
@@ -119,16 +132,16 @@ class Worker:
             return _FINISHED
         if source == self._workers.interrupt:
             raise InterruptedError
-        return self._heard()
+        try:
+            return self._heard()
+        except OSError as error:
+            return Fault(f"its worker cannot be heard: {error.strerror}")
 
     def close(self) -> None:
         self._workers.bury(self._process)
         for descriptor in self._watched:
             self._workers.news.unregister(descriptor)
-        self._control.close()
-        os.close(self._requested)
-        os.close(self._finished)
-        os.close(self._roused)
+        self._descriptors.close()
 
     def _send(self, message: channel.Message, descriptors: Sequence[int] = ()) -> None:
         with suppress(OSError):  # its death or its deadline will say more

@@ -52,12 +52,13 @@ class Manager:
         candidates = self._choice.candidates(selected) or [default]
         if not any(candidate.served or candidate.request == default.request for candidate in candidates):
             candidates.append(default)
-        fresh = selected and start.since_ns <= values[keys.ACTIVE_BUNDLE].written_ns <= time.time_ns()
+        fresh = selected and selected.request not in self._choice.rejected
+        fresh = fresh and start.since_ns <= values[keys.ACTIVE_BUNDLE].written_ns <= time.time_ns()
 
         if start.serving:
             self._big = start.serving.big
             if selector.resume(start.serving).chosen or fresh:
-                selector.later = candidates[0]
+                selector.later = next(iter(self._choice.candidates(selected)), None)
         elif desk.settings.model:
             self._find_starting(desk.settings.model, later=candidates[0] if fresh else None)
         else:

@@ -60,8 +60,8 @@ class Start:
 @dataclass(frozen=True)
 class Outcome:
     offer: Offer
-    kind: Literal["serving", "refused", "reverted"]
-    """It took over; it failed in load or shadow; it failed in probation."""
+    kind: Literal["serving", "proved", "failing", "refused", "reverted"]
+    """As the roster's verdicts."""
     reason: str
     serving: Offer | None
 

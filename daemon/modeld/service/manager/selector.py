@@ -85,16 +85,18 @@ class Selector:
 
     def concluded(self, outcome: Outcome) -> None:
         request, selection = outcome.offer.request, self._selection(outcome.offer)
+        if outcome.kind == "failing" and (selection.served or not selection.chosen):
+            return  # it has worked before, or was named: the fault may be the device's, and pass
         if self._pending and self._pending.selection.request == request:
             self._end("downloaded" if outcome.kind == "serving" else "failed")
-        if outcome.kind == "serving":
+        if outcome.kind in ("serving", "proved"):
             self._desk.remember(lambda choice: choice if choice.find(request) else choice.asked(selection))
-            self._adopt(selection)
+            self._adopt(selection, proved=outcome.kind == "proved")
             return
         self._reject(request, reverted=outcome.kind == "reverted")
-        if outcome.kind == "reverted" or not outcome.serving:
+        if outcome.kind != "refused" or not outcome.serving:
             self._served = [old for old in self._served if old.request != request]
-        if outcome.serving:
+        if outcome.serving and outcome.kind != "failing":
             self._adopt(self._selection(outcome.serving))
         if isinstance(selection.model, Entry):
             self._upkeep.suspect(selection.model)
@@ -162,11 +164,14 @@ class Selector:
                 pending.prepared(False)
         return pending
 
-    def _adopt(self, selection: Selection) -> None:
+    def _adopt(self, selection: Selection, *, proved: bool = False) -> None:
+        """A choice counts as having served only once it is proved: one that is swapped in while parked may not work."""
         self._served = [selection, *(old for old in self._served if old.request != selection.request)][:2]
-        self._announcer.active, self.backups = selection.model, []
+        self._announcer.active = selection.model
         self._desk.online |= isinstance(selection.model, Entry)
-        self._desk.remember(lambda choice: choice.served(selection.request))
+        if proved or not selection.chosen:
+            self.backups = []
+            self._desk.remember(lambda choice: choice.served(selection.request))
 
     def _remember(self, selection: Selection) -> None:
         self._desk.remember(lambda choice: choice.asked(selection))
