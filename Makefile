@@ -21,7 +21,8 @@ test: setup
 	$(PYTEST)
 
 test-long: setup
-	$(PYTEST) --long
+	$(PYTEST) --long -m 'not paced'
+	$(BIN)/pytest --long -m paced
 
 lint: setup
 	$(BIN)/ruff check .

@@ -21,6 +21,7 @@ from modeld.core.pipeline import Pipeline
 from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract
 from modeld_msgs import SERVICES, Bus, schema
+from tests.support.fake_loop import eventually
 from tests.support.processes import child_named, children, cpu_seconds, title
 from tests.support.stage import BOTH, SMALL, Camera, Car, Consumer, Handshaking
 
@@ -97,9 +98,8 @@ def test_it_starts_before_the_camera_and_follows_its_restarts(start, bus, standi
             expected = expected_plans(standin(), camera, range(1, 7), World(calibration=(0, 0, 0)))
             np.testing.assert_allclose(plans, list(expected), atol=1e-5)
         daemon.expect("cameras: gone")
-        assert "memfd:visionipc" not in "".join(
-            Path(f"/proc/{pid}/maps").read_text() for pid in (daemon.pid, *children(daemon.pid))
-        )
+        maps = [Path(f"/proc/{pid}/maps") for pid in (daemon.pid, *children(daemon.pid))]
+        eventually(lambda maps=maps: not any("memfd:visionipc" in file.read_text() for file in maps))
 
 
 def test_the_cars_inputs_reach_the_messages(start, bus, sockets):

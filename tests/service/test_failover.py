@@ -21,6 +21,7 @@ def slowed(long):
     return 1 if long else 8
 
 
+@pytest.mark.paced
 @SIGNALS
 def test_the_fallback_costs_at_most_two_frames_and_the_primary_returns(drive, brief, number, slowed):
     d = drive("--model", brief("primary"), "--fallback", brief("spare", 1), step_deadline=0.1 * slowed).warm()

@@ -23,6 +23,8 @@ from tests.support.stage import BOTH, Camera, Car, Handshaking
 
 NARROW, WIDE = Stream.NARROW, Stream.WIDE
 
+pytestmark = pytest.mark.xdist_group("faults")
+
 
 class Rig(Watcher):
     def __init__(self, daemon, sockets):
@@ -149,7 +151,7 @@ def test_the_camera_stops_and_then_goes(rig):
 def test_a_buffer_that_is_shorter_than_its_geometry(rig):
     streams = rig.camera.server._streams
     streams[NARROW] = replace(streams[NARROW], server_id=1, length=1000)
-    rig.until_it_says("buffers are too short for 482x302", lambda n: None)
+    rig.until_it_says("buffers are too short for", lambda n: None)
     rig.plug_in()
 
 

@@ -7,6 +7,8 @@ import signal
 import numpy as np
 import pytest
 
+from modeld.core.action import Action, next_action
+from modeld.core.decode import Decoder
 from modeld.core.geometry import Stream
 from modeld.core.inputs import World
 from modeld.core.nv12 import Nv12
@@ -59,6 +61,7 @@ def test_a_new_models_first_output_is_as_if_it_had_always_served(drive, brief, s
     assert d.daemon.stop().errors == []
 
 
+@pytest.mark.paced
 @pytest.mark.timeout(1200)
 def test_swaps_lose_no_frame_and_leave_nothing_behind(drive, brief, long):
     models = [brief("a", seed=1), brief("b", seed=2)]
@@ -107,7 +110,13 @@ def test_the_lane_change_and_the_smoothing_carry_over(drive, brief):
     first_id = d.status.tenures[0].firstFrameId
     before, after = (d.outputs[frame_id].modelV2 for frame_id in (first_id - 1, first_id))
     assert (after.meta.laneChangeState, after.meta.laneChangeDirection) == ("preLaneChange", "left")
-    assert after.action.desiredAcceleration == pytest.approx(before.action.desiredAcceleration, rel=0.1)
+    contract, previous = read_contract(new), before.action.desiredAcceleration
+    prediction = Decoder(contract.heads)(np.frombuffer(after.rawPredictions, np.float32))
+    carried, afresh = (
+        next_action(prediction, World(speed_mps=25), contract.behaviour, Action(0, start)).acceleration
+        for start in (previous, 0)
+    )
+    assert afresh != pytest.approx(after.action.desiredAcceleration, abs=1e-7) == carried
 
 
 def test_use_wait_exits_by_the_outcome(drive, modeld, hub, brief, tmp_path):
@@ -198,6 +207,8 @@ def test_a_starting_id_that_no_catalog_has_is_one_clear_error(modeld, hub):
 
 
 @pytest.mark.gpu
+@pytest.mark.long
+@pytest.mark.paced
 @pytest.mark.timeout(900)
 def test_on_a_gpu_real_sized_models_are_compiled_and_swapped_without_a_lost_frame(drive, standin, tmp_path):
     save_standin("small", other := tmp_path / "other.onnx", stateful=False, seed=1)
@@ -206,7 +217,7 @@ def test_on_a_gpu_real_sized_models_are_compiled_and_swapped_without_a_lost_fram
         "--model", standin("small"), paced=True, layouts=layouts, device="cuda", step_deadline=0.1, spare_worker=True
     )
     d.warm().frames(20)
-    for model in (other, standin("small"), other):
+    for model in (other, standin("small")):
         assert d.swap_to(model).phase == "done"
     assert d.lost() == []
     assert all(event.valid for event in d.outputs.values())

@@ -29,13 +29,14 @@ def tiny_body(b: Builder, inputs: BodyInputs) -> str:
     x, size = terms[0], inputs.graph.outputs.size
     for term in terms[1:]:
         x = b.op("Add", x, term)
-    x = _squashed(b, x)
-    y = b.linear(b.contiguous(x) if inputs.graph.big else x, _WIDTH, size)
+    x = b.contiguous(_squashed(b, x)) if inputs.graph.big else _squashed(b, x)
     if inputs.images and "features_buffer" in inputs.others and inputs.graph.outputs.slices:
         # As in the real networks, features come from the images alone, so that the history has an end.
-        hidden = np.isin(np.arange(size), inputs.graph.outputs.head("hidden_state"))
-        seen = b.linear(_squashed(b, terms[0]), _WIDTH, size)
-        y = b.op("Add", b.op("Mul", y, b.constant(~hidden)), b.op("Mul", seen, b.constant(hidden)))
+        hidden = inputs.graph.outputs.head("hidden_state")
+        parts = (x, hidden.start), (_squashed(b, terms[0]), len(hidden)), (x, size - hidden.stop)
+        y = b.op("Concat", *(b.linear(source, _WIDTH, length) for source, length in parts if length), axis=1)
+    else:
+        y = b.linear(x, _WIDTH, size)
     if "calib" in inputs.others:  # its heads are single values, whose relative error has no bound near zero
         y = b.op("Add", y, b.constant(np.resize([2.5, 2.5, -2.5], size)))
     return y
