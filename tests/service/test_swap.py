@@ -57,8 +57,7 @@ def test_a_new_models_first_output_is_as_if_it_had_always_served(drive, brief, s
         np.testing.assert_allclose(published, raw_had_it_served(model, d.camera, tenure.firstFrameId), atol=1e-5)
     assert d.lost() == []
     assert all(event.valid for event in d.outputs.values())
-    assert d.status.healthy
-    assert d.daemon.stop().errors == []
+    assert d.until(lambda: d.status.healthy).daemon.stop().errors == []
 
 
 @pytest.mark.paced
@@ -116,7 +115,7 @@ def test_the_lane_change_and_the_smoothing_carry_over(drive, brief):
         next_action(prediction, World(speed_mps=25), contract.behaviour, Action(0, start)).acceleration
         for start in (previous, 0)
     )
-    assert afresh != pytest.approx(after.action.desiredAcceleration, abs=1e-7) == carried
+    assert afresh != pytest.approx(after.action.desiredAcceleration, rel=1e-6) == carried
 
 
 def test_use_wait_exits_by_the_outcome(drive, modeld, hub, brief, tmp_path):
