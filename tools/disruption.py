@@ -19,20 +19,23 @@ from tests.support.drive import Drive
 from tests.support.processes import Processes
 from tests.support.stage import Handshaking
 
-QUIET_FRAMES = 200
+SETTLING_FRAMES, QUIET_FRAMES = 120, 300
 
 
 @contextmanager
-def daemon(folder, options, *flags):
+def daemon(folder, options, *flags, **variables):
     bus = Bus(f"ipc://{folder}")
-    variables = {"MODELD_HOME": options.home or folder, "PARAMS_ROOT": folder, "MODELD_DEVICE": options.device}
-    layouts = dict.fromkeys((Stream.NARROW, Stream.WIDE), Nv12.padded(*parse_size(options.size)))
+    variables |= {"MODELD_HOME": options.home or folder, "PARAMS_ROOT": folder, "MODELD_DEVICE": options.device}
+    streams = Stream.NARROW, Stream.WIDE, *[Stream.DRIVER] * ("--driver-model" in flags)
+    layouts = dict.fromkeys(streams, Nv12.padded(*parse_size(options.size)))
     with (
         Processes({"MODELD_BUS": bus.address}) as modeld,
         Handshaking(bus) as sockets,
         Drive(modeld, sockets, variables, "--model", options.a, *flags, paced=True, layouts=layouts) as drive,
     ):
-        yield drive.warm().frames(QUIET_FRAMES)
+        if "--driver-model" in flags:
+            drive.daemon.expect("monitoring the driver")
+        yield drive.warm().frames(SETTLING_FRAMES)
         drive.daemon.stop()
 
 
@@ -61,6 +64,7 @@ def main():
     parser.add_argument("b")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--fallback-device")
+    parser.add_argument("--driver-model", help="Also measures the road model beside this.")
     parser.add_argument("--home", help="Keeps the builds. By default both models are compiled afresh.")
     parser.add_argument("--swaps", type=int, default=3)
     parser.add_argument("--size", default="1928x1208")
@@ -83,6 +87,12 @@ def main():
             for number in (signal.SIGKILL, signal.SIGSTOP):
                 with measured(drive, name := f"{number.name}, with a fallback"):
                     outages[name] = strike(drive, number)
+        with daemon(folder, options, MODELD_FAULT_SECONDS="3") as drive, measured(drive, "with the fault recorder"):
+            drive.frames(QUIET_FRAMES)
+        if options.driver_model:
+            with daemon(folder, options, "--driver-model", options.driver_model) as drive:
+                with measured(drive, "with driver monitoring"):
+                    drive.frames(QUIET_FRAMES)
     for name, seconds in outages.items():
         print(f"{name}: output again after {seconds:.2f} s")
 

@@ -20,7 +20,7 @@ from tests.support.frames import scene_image
 from tests.support.stage import BOTH, Camera, Car, Consumer
 
 PATIENCE_S = 200
-_picture = functools.lru_cache(22)(scene_image)
+_picture = functools.lru_cache(33)(scene_image)
 
 
 class _Looping(Camera):

@@ -73,6 +73,7 @@ class Camera(contextlib.ExitStack):
         for stream in streams or self.layouts:
             pixels = self.image(stream, frame_id).pixels
             self.server.next_image(stream).pixels[: pixels.size] = pixels
+        for stream in streams or self.layouts:
             self.server.announce(stream, frame_id, frame_id * STEP_NS, frame_id * STEP_NS + 18_000_000)
 
 
