@@ -90,9 +90,9 @@ def main():
         with daemon(folder, options, MODELD_FAULT_SECONDS="3") as drive, measured(drive, "with the fault recorder"):
             drive.frames(QUIET_FRAMES)
         if options.driver_model:
-            with daemon(folder, options, "--driver-model", options.driver_model) as drive:
-                with measured(drive, "with driver monitoring"):
-                    drive.frames(QUIET_FRAMES)
+            flags = "--driver-model", options.driver_model
+            with daemon(folder, options, *flags) as drive, measured(drive, "with driver monitoring"):
+                drive.frames(QUIET_FRAMES)
     for name, seconds in outages.items():
         print(f"{name}: output again after {seconds:.2f} s")
 

@@ -8,6 +8,7 @@ from itertools import groupby
 import pytest
 
 from modeld.core.behaviour import STEP_S
+from modeld.store import keys
 from tests.support.echo import failing_after
 from tests.support.fake_loop import eventually
 from tests.support.processes import child_named, children, title
@@ -85,6 +86,19 @@ def test_neither_an_odd_signal_nor_a_want_of_descriptors_ends_the_daemon(drive, 
     d.until(lambda: "could not be started: Too many open files" in d.status.lastError)
     resource.prlimit(d.daemon.pid, resource.RLIMIT_NOFILE, limits)
     assert d.until(lambda: d.served_by() == "primary.onnx").lost() == []
+
+
+def test_the_big_flags_follow_a_big_primary_and_its_small_fallback(drive, brief):
+    d = drive("--model", brief("big_primary"), "--fallback", brief("spare", 1)).warm()
+    d.says = {"carControl": {"latActive": True}}
+
+    def flags():
+        return d.params.get(keys.BIG_ACTIVE), d.params.get(keys.BIG_LOADING) == b"1"
+
+    os.kill(d.frames(3).until(lambda: flags() == (b"1", False)).model("primary").pid, signal.SIGKILL)
+    assert not d.until(lambda: flags() == (b"0", True)).outputs[d.frame_id].modelV2.big
+    d.says = {"carControl": {}}
+    assert d.until(lambda: flags() == (b"1", False)).frames().outputs[d.frame_id].modelV2.big
 
 
 def test_with_a_fallback_a_missing_device_does_not_end_the_daemon(drive, brief):

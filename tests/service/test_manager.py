@@ -210,6 +210,7 @@ def test_a_restarted_manager_takes_up_what_was_selected_meanwhile(hub, tmp_path,
     request = use(hub, big)
     with FakeLoop(start) as loop:
         offer = loop.expect(Offer, request=request, path=big, big=True)
+        loop.send(Serving(big=False, big_coming=True))
         eventually(lambda: params.get(keys.BIG_LOADING) == b"1")
         loop.send(Outcome(offer, "serving", "", offer))
         loop.send(Serving(big=True))

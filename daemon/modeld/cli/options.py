@@ -57,10 +57,13 @@ def model_path(settings: Settings) -> Path:
     return fetch_model(settings.model, settings)
 
 
-def contract_of(names: Sequence[str], settings: Settings) -> Contract:
+def contract_of(names: Sequence[str], settings: Settings, flag: str | None) -> Contract:
+    """As in `run`, the settings' behaviour is the driving model's. The `--behaviour` flag counts for any."""
     from modeld.models.reader import read_contract
 
-    return read_contract(*(fetch_model(name, settings) for name in names), behaviour=settings.behaviour)
+    paths = [fetch_model(name, settings) for name in names]
+    contract = read_contract(*paths, behaviour=settings.behaviour)
+    return read_contract(*paths) if contract.view.luma_only and settings.behaviour and not flag else contract
 
 
 def parse_frames(text: str | None) -> range:

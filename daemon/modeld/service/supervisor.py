@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import deque
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from modeld.core.crew import Crew, Fault
 from modeld.core.errors import InputError
 from modeld.core.roster import Role, Roster, Seat, Verdict
 from modeld.engines.devices import check_device
+from modeld.models.contract import BIG_PREFIX
 from modeld.models.locate import is_stored, model_files
 from modeld.service import channel
 from modeld.service.cameras import Cameras
@@ -45,8 +47,12 @@ log = logging.getLogger(__name__)
 
 def _named(name: str, request: str, behaviour: str = "") -> Offer:
     """A model that a setting names. If it is a catalog's, its worker fetches it."""
-    path = local_path(name)
-    return Offer(request, Local(path=path.absolute()).name if path else name, path or Path(name), behaviour=behaviour)
+    if not (path := local_path(name)):
+        return Offer(request, name, Path(name), behaviour=behaviour)
+    big = False
+    with suppress(InputError, OSError):  # its worker will say so
+        big = model_files([path])[0].name.startswith(BIG_PREFIX)
+    return Offer(request, Local(path=path.absolute()).name, path, (), big, behaviour)
 
 
 def _check(settings: Settings) -> None:
@@ -74,7 +80,7 @@ class Supervisor:
         self._starting = starting_request(settings.model) if settings.model else None
         self._serving: Runner | None = None
         self._announced: set[Runner] = set()
-        self._big = False
+        self._bigs: Serving | None = None
         self._untold: deque[ToManager] = deque(maxlen=_UNTOLD)
         if settings.model and self._starting and (local_path(settings.model) or not settings.manager):
             self.roster.offer(_named(settings.model, self._starting, settings.behaviour))
@@ -135,8 +141,8 @@ class Supervisor:
         self._workers.close()
 
     def _start(self, start: Start) -> Start:
-        primary = self.roster.primary
-        return replace(start, serving=replace(primary.model, big=self._big) if primary else None)
+        primary, self._bigs = self.roster.primary, None
+        return replace(start, serving=primary.model if primary else None)
 
     def _hire(self, offer: Offer, role: Role) -> Runner:
         settings = self._settings
@@ -192,8 +198,7 @@ class Supervisor:
         for member in self.crew.members.values():
             if member.seat.warm:
                 favour_worker(member.runner.worker.pid, self._settings, serving=member.runner is runner)
-        self._serving, self._big = runner, runner.worker.ready.contract.big
-        self._untold.append(Serving(self._big))
+        self._serving = runner
 
     def _failed(self, seat: Seat[Offer], role: Role, fault: Fault) -> None:
         roster, offer = self.roster, seat.model
@@ -204,9 +209,6 @@ class Supervisor:
         log.error("the %s model, %s, failed: %s", role, offer.name, fault.reason)
         if fault.for_good and seat.served and role is not Role.FALLBACK:
             self._untold.append(LoadFailed(offer, fault.reason))
-        if seat is roster.serving and self._big:
-            self._big = False
-            self._untold.append(Serving(big=False))
 
     def _concluded(self, offer: Offer, verdict: Verdict, reason: str) -> None:
         if verdict in FINAL:
@@ -217,5 +219,11 @@ class Supervisor:
 
     def _tell(self) -> None:
         """What a manager that is down cannot hear is kept for the next."""
+        roster, members = self.roster, self.crew.members
+        big = bool(roster.serving and members[roster.serving].runner.worker.ready.contract.big)
+        coming = (seat for seat in (roster.primary, roster.candidate) if seat in members and seat is not roster.serving)
+        if (bigs := Serving(big, any(seat and seat.model.big for seat in coming))) != self._bigs:
+            self._bigs = bigs
+            self._untold.append(bigs)
         while self._untold and self.manager and self.manager.send(self._untold[0]):
             self._untold.popleft()

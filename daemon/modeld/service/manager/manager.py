@@ -40,7 +40,7 @@ class Manager:
         self._deferred: list[str] = []
         """Download requests from before the start, which wait for the starting model."""
         self._flags: dict[str, bool] = {}
-        self._big = False
+        self._serving = Serving(big=False)
         self._list_at_s = 0.0
 
     def start(self, start: Start, values: Mapping[str, Value]) -> None:
@@ -56,7 +56,6 @@ class Manager:
         fresh = fresh and start.since_ns <= values[keys.ACTIVE_BUNDLE].written_ns <= time.time_ns()
 
         if start.serving:
-            self._big = start.serving.big
             if selector.resume(start.serving).chosen or fresh:
                 selector.later = next(iter(self._choice.candidates(selected)), None)
         elif desk.settings.model:
@@ -73,8 +72,8 @@ class Manager:
                 self._selector.concluded(message)
             case LoadFailed():
                 self._selector.load_failed(message)
-            case Serving(big):
-                self._big = big
+            case Serving():
+                self._serving = message
 
     def changed(self, values: Mapping[str, Value]) -> None:
         self._values |= values
@@ -94,7 +93,7 @@ class Manager:
         self._selector.proceed()
         if self._deferred and self._selector.idle and keys.ACTIVE_BUNDLE not in self._lookups:
             self._download_changed(self._deferred[0])
-        for key, value in ((keys.BIG_ACTIVE, self._big), (keys.BIG_LOADING, self._selector.loading_big)):
+        for key, value in ((keys.BIG_ACTIVE, self._serving.big), (keys.BIG_LOADING, self._serving.big_coming)):
             if self._flags.get(key) != value:
                 self._flags[key] = value
                 self._desk.flag(key, value)

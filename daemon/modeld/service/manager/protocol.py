@@ -68,9 +68,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Serving:
-    """The model whose output is published has changed."""
+    """Whether a big model's output is published, and whether one is loading or shadowing."""
 
     big: bool
+    big_coming: bool = False
 
 
 @dataclass(frozen=True)

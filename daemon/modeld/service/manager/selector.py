@@ -24,7 +24,6 @@ class _Pending:
     selection: Selection
     prepared: Callable[[bool], None] | None
     task: Task = field(init=False)
-    offer: Offer | None = None
 
 
 class Selector:
@@ -43,10 +42,6 @@ class Selector:
     @property
     def idle(self) -> bool:
         return self._pending is None
-
-    @property
-    def loading_big(self) -> bool:
-        return bool(self._pending and self._pending.offer and self._pending.offer.big)
 
     @property
     def in_use(self) -> list[Entry]:
@@ -141,7 +136,7 @@ class Selector:
                 self._end("failed")
 
     def _offer(self, pending: _Pending, offer: Offer) -> None:
-        prepared, pending.prepared, pending.offer = pending.prepared, None, offer
+        prepared, pending.prepared = pending.prepared, None
         if prepared:
             prepared(True)
             self._remember(pending.selection)
