@@ -94,6 +94,13 @@ def test_the_fallback_steps_in_and_the_primary_returns(fault, cost):
     assert all(frame.valid for frame in world.published)
 
 
+@pytest.mark.parametrize(("load_s", "names"), [(3, ["primary"]), (9, ["spare", "primary"])])
+def test_a_quick_fallback_starts_the_drive_only_if_the_primary_takes_long(load_s, names):
+    world = Simulation(Model("primary", load_s=load_s), Model("spare"), load_deadline_s=60).run(300)
+    assert world.names() == names
+    assert all(frame.valid for frame in world.published)
+
+
 def test_a_fault_that_recurs_does_not_make_service_flap():
     world = serving(primary := Model("primary", lasts=200), Model("spare", load_s=0.3)).run(20_000)
     assert world.names() == ["primary", "spare", "primary", "spare"]

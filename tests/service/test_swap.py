@@ -136,6 +136,10 @@ def test_use_wait_exits_by_the_outcome(drive, modeld, hub, brief, tmp_path):
     assert all(event.valid for event in d.outputs.values())
     assert all(np.isfinite(np.frombuffer(e.modelV2.rawPredictions, np.float32)).all() for e in d.outputs.values())
 
+    d.close()
+    parked = modeld("models", "rollback", "--wait", **hub.environment)
+    assert parked.output == "old.onnx is serving; its probation runs once frames come\n"
+
     d.daemon.stop()
     assert "no daemon answers" in modeld.refuses("models", "rollback", "--wait", code=1, **hub.environment)
 

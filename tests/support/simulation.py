@@ -164,7 +164,7 @@ class Simulation:
 
     def _could_serve(self):
         seats = self.roster.primary, self.roster.fallback
-        return [self.crew.members[seat].runner for seat in seats if seat and seat.warm]
+        return [self.crew.members[seat].runner for seat in seats if seat and seat.warm and self.roster.has_served]
 
     def _check(self, runner, valid):
         assert runner.verified

@@ -13,7 +13,7 @@ from modeld.service.swaps import FINAL, Swap
 from modeld.settings import Settings
 from modeld_msgs import MessageError, decode, service_of
 
-_SILENCE_S = 5
+_SILENCE_S, _PARKED_S = 5, 2
 _UNNOTICED_S = 30
 """Long enough for a manager that has only just started."""
 
@@ -25,15 +25,18 @@ def follow(settings: Settings, request: str) -> Swap:
     with Sockets(settings.endpoints) as sockets, progress_bar() as bar:
         subscriber, poller, row = sockets.subscriber(STATUS_SERVICE), sockets.poller(), bar.add_task("", total=100)
         poller.register(subscriber, zmq.POLLIN)
-        seen_s, said = time.monotonic(), set()
+        seen_s = driven_s = time.monotonic()
+        said = set()
         while poller.poll(1000 * _SILENCE_S):
             state, swaps = _read(receive(subscriber) or b"")
+            driven_s = driven_s if state == "waitingForCamera" else time.monotonic()
+            parked = time.monotonic() - driven_s > _PARKED_S
             if swap := swaps.get(request):
-                if swap.phase in FINAL or (swap.phase == "probation" and state == "waitingForCamera"):
+                if swap.phase in FINAL or (swap.phase == "probation" and parked):
                     return swap
                 seen_s = time.monotonic()
                 bar.update(row, description=swap.phase, completed=100 * max(swap.progress, 0))
-                stuck = swap.phase == "shadowing" and state == "waitingForCamera"
+                stuck = swap.phase == "shadowing" and parked
                 if (line := f"{swap.phase}: {'waiting for the camera' if stuck else swap.detail}") not in said:
                     said.add(line)
                     log.info("%s", line)

@@ -14,6 +14,7 @@ from modeld.core.roster import Model, Role, Roster, Seat
 
 _MAX_BACKLOG = 4
 _MAX_LAPSES = 3
+_HEAD_START_S = 5.0  # enough to load a primary from the cache, but not to fetch or compile it
 _SLOW_DEVICE_MARGIN = 5
 _ATTACH_S = 3.0  # registering a camera's memory with a GPU takes far longer than a step
 
@@ -107,6 +108,7 @@ class Crew(Generic[Model, AnyRunner]):
         self.lead: AnyRunner | None = None
         """The last to have served a frame of this drive."""
         self.failures = 0
+        self._patient_until_s = clock() + _HEAD_START_S
 
     @property
     def busy_with(self) -> Cause:
@@ -160,6 +162,8 @@ class Crew(Generic[Model, AnyRunner]):
         """Between frames: on news from any worker, and at `due_s`."""
         for member in list(self.members.values()):
             self._hear(member, 0)
+        if self._clock() >= self._patient_until_s:
+            self.roster.lose_patience()
         self.roster.settle(engaged=engaged)
         seats = self.roster.seats
         for seat in self.members.keys() - seats.keys():

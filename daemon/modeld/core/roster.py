@@ -108,6 +108,7 @@ class Roster(Generic[Model]):
         """The primary or the fallback."""
         self.has_served = False
         self._driving = False
+        self._patient = True
 
     @property
     def seats(self) -> dict[Seat[Model], Role]:
@@ -123,6 +124,11 @@ class Roster(Generic[Model]):
 
     def withdraw(self) -> None:
         self.candidate = None
+
+    def lose_patience(self) -> None:
+        """Until then, a fallback that happens to load sooner leaves the first turn to the primary."""
+        self._patient = False
+        self._fill_vacancy()
 
     def new_drive(self) -> None:
         """The camera has come, gone or restarted, and every history is emptied."""
@@ -159,7 +165,7 @@ class Roster(Generic[Model]):
             self._tell(seat.model, "refused", reason)
         elif seat is self.primary and self.failing(seat) and seat.failures == _FAILING_AFTER:
             self._tell(seat.model, "failing", reason)
-        self._fill_vacancy()
+        self.lose_patience()
 
     def failing(self, seat: Seat[Model]) -> bool:
         return seat.failures >= _FAILING_AFTER and seat.frames_served < self._frames_to_prove
@@ -201,7 +207,8 @@ class Roster(Generic[Model]):
         self._serve(candidate)
 
     def _fill_vacancy(self) -> None:
-        if not self.serving and (warm := [seat for seat in (self.primary, self.fallback) if seat and seat.warm]):
+        seats = self.primary, None if self._patient else self.fallback
+        if not self.serving and (warm := [seat for seat in seats if seat and seat.warm]):
             self._serve(max(warm, key=lambda seat: seat.valid))
 
     def _serve(self, seat: Seat[Model]) -> None:
