@@ -23,9 +23,15 @@ def test_the_annotated_file_holds_every_setting_at_its_default():
 
 
 def test_flags_count_over_variables_and_variables_over_the_file(tmp_path):
-    (path := tmp_path / "modeld.toml").write_text('device = "file"\nmodel = "file"\nfocal = 3')
-    settings = load_settings({"device": "flag", "model": None}, {"MODELD_DEVICE": "env", "MODELD_MODEL": "env"}, path)
-    assert (settings.device, settings.model, settings.focal) == ("flag", "env", 3)
+    (path := tmp_path / "modeld.toml").write_text('device = "amd"\nmodel = "file"\nfocal = 3')
+    settings = load_settings({"device": "cpu", "model": None}, {"MODELD_DEVICE": "cuda", "MODELD_MODEL": "env"}, path)
+    assert (settings.device, settings.model, settings.focal) == ("cpu", "env", 3)
+
+
+@pytest.mark.parametrize(("key", "wrong", "right"), [("device", "cdua", "cuda"), ("transport", "msqg", "msgq")])
+def test_a_wrong_value_names_the_file_the_key_and_the_nearest(tmp_path, key, wrong, right):
+    with pytest.raises(InputError, match=rf"^{key} in .*modeld.toml cannot be '{wrong}'.*did you mean {right}\?$"):
+        from_text(tmp_path, f'{key} = "{wrong}"')
 
 
 def test_lists_and_tables_can_be_variables():

@@ -17,6 +17,7 @@ from modeld.core.nv12 import Nv12, Size, parse_size
 from modeld.core.optics import Optics
 from modeld.core.roster import Rules
 from modeld.engines.base import DEFAULT_CAMERAS, EngineName, EngineOptions
+from modeld.engines.devices import device_name
 from modeld.models.files import read_toml, user_path
 from modeld.store.sources import Sources
 from modeld_msgs import SERVICES, Bus
@@ -57,6 +58,14 @@ def _sizes(value: Any) -> tuple[Size, ...]:
     return sizes
 
 
+def _device(name: str) -> str:
+    try:
+        device_name(name)
+    except InputError as error:
+        raise ValueError(error) from error
+    return name
+
+
 def _behaviour(value: Any) -> str:
     text = ",".join(f"{key}={item}" for key, item in value.items()) if isinstance(value, dict) else str(value)
     try:
@@ -88,6 +97,7 @@ _Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses)]
 _BusAddress = Annotated[str, AfterValidator(lambda address: Bus(address).address)]
 _Folder = Annotated[Path, AfterValidator(lambda path: user_path(path).absolute())]
 _Engine = Annotated[EngineName, BeforeValidator(lambda name: str(name).lower())]
+_Device = Annotated[str, AfterValidator(_device)]
 _Angle = Annotated[float, Field(ge=-1.5, le=1.5)]
 _Port = Annotated[int, Field(ge=1, le=65535)]
 
@@ -108,7 +118,7 @@ class Settings(BaseModel):
     probation: float = Field(10.0, ge=0, le=3600)
     fallback: str | None = None
     fallback_engine: _Engine | None = None
-    fallback_device: str | None = None
+    fallback_device: _Device | None = None
     spare_worker: bool = True
     step_deadline: float = Field(Rules.step_deadline_s, ge=0.001, le=3600)
     load_deadline: float = Field(Rules.load_deadline_s, ge=1, le=3600)
@@ -117,8 +127,8 @@ class Settings(BaseModel):
     latency_budget: float = Field(STEP_S, gt=0, le=3600)
 
     engine: _Engine = "auto"
-    device: str = "auto"
-    warp_device: str | None = None
+    device: _Device = "auto"
+    warp_device: _Device | None = None
     zero_copy: bool = True
     cameras: Annotated[tuple[Size, ...], BeforeValidator(_sizes)] = DEFAULT_CAMERAS
     max_error: float | None = Field(None, gt=0)
@@ -222,4 +232,6 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file
         if problem["type"] == "extra_forbidden":
             raise InputError(f"{origin} is not a setting; {did_you_mean(key, Settings.model_fields)}") from error
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if problem["type"] == "literal_error" and (choices := re.findall("'([^']+)'", problem["msg"])):
+            reason += f"; {did_you_mean(str(value), choices)}"
         raise InputError(f"{origin} cannot be {value!r}: {reason}") from error

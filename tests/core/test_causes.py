@@ -9,11 +9,15 @@ from modeld.core.pairing import Frame
 MS = 1_000_000
 
 
-def publish(ledger, frame_id, heard=(), late_ms=0, readings=1, worker=None, overwritten=False, **stages_ms):
-    received_ns, ledger.readings = frame_id * STEP_NS + late_ms * MS, readings
+def frame(frame_id, received_ns):
+    return Frame(0, None, frame_id % 2**32, frame_id * STEP_NS, 0, 0, received_ns)
+
+
+def publish(ledger, frame_id, unpaired=(), piled_up=(), late_ms=0, worker=None, overwritten=False, **stages_ms):
+    received_ns = frame_id * STEP_NS + late_ms * MS
     marks = list(accumulate((stages_ms.get(stage, 0.1) * MS for stage in STAGES), initial=received_ns))
-    frame = Frame(0, None, frame_id, frame_id * STEP_NS, 0, 0, received_ns)
-    return ledger.account(frame, [*heard, frame_id], marks, worker, overwritten=overwritten)
+    heard = [*(frame(n, n * STEP_NS) for n in unpaired), *(frame(n, received_ns) for n in (*piled_up, frame_id))]
+    return ledger.account(heard[-1], heard, marks, worker, overwritten=overwritten)
 
 
 @pytest.fixture
@@ -45,17 +49,27 @@ def test_a_frame_that_waited_for_the_one_before_shares_its_cause(ledger):
     assert publish(ledger, 12, late_ms=40).cause is Cause.WORKER
 
 
+def test_a_loop_that_waited_for_a_processor_does_not_blame_the_camera(ledger):
+    ledger.starved_ns = 35 * MS
+    assert publish(ledger, 11, late_ms=40).cause is Cause.PUBLISH
+
+
+def test_frames_are_counted_across_the_wrap_of_their_ids():
+    publish(ledger := Ledger(STEP_NS), 2**32 - 2)
+    assert publish(ledger, 2**32 + 1, unpaired=[2**32]).dropped == {Cause.CAMERA: 1, Cause.PAIRING: 1}
+
+
 def test_each_missing_frame_has_its_own_cause(ledger):
-    assert publish(ledger, 15, heard=[11, 12], readings=3).dropped == {Cause.PAIRING: 2, Cause.CAMERA: 2}
+    assert publish(ledger, 15, unpaired=[11, 12]).dropped == {Cause.PAIRING: 2, Cause.CAMERA: 2}
     publish(ledger, 16, inference=160)
-    assert publish(ledger, 19, heard=[17, 18]).dropped == {Cause.WORKER: 2}
-    assert publish(ledger, 22, heard=[20, 21]).dropped == {Cause.PUBLISH: 2}  # the loop was stalled while idle
-    ledger.unpublished(Frame(0, None, 24, 24 * STEP_NS, 0), [24], None)
+    assert publish(ledger, 19, piled_up=[17, 18]).dropped == {Cause.WORKER: 2}
+    assert publish(ledger, 22, piled_up=[20, 21]).dropped == {Cause.PUBLISH: 2}  # the loop was stalled while idle
+    ledger.unpublished(Frame(0, None, 24, 24 * STEP_NS, 0), [], None)
     assert publish(ledger, 25).dropped == {Cause.CAMERA: 2}
     assert ledger.published + ledger.dropped.total() == 16
 
 
 def test_frames_before_the_first_output_and_across_a_restart_are_not_missing(ledger):
     ledger.new_drive()
-    ledger.unpublished(Frame(0, None, 500, 0, 0), [500], Cause.WORKER)
+    ledger.unpublished(Frame(0, None, 500, 0, 0), [], Cause.WORKER)
     assert publish(ledger, 502).dropped == ledger.dropped == {}

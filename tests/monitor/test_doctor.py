@@ -1,6 +1,7 @@
 import json
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -14,6 +15,7 @@ from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.store import Store
 from modeld.store.task import Task
+from modeld_msgs import FramePublisher
 from tests.support.hub import Hub, flip_bit
 from tests.support.stage import Camera
 from tests.support.status import free_port, publishing
@@ -113,6 +115,18 @@ def test_a_camera_that_offers_buffers_but_sends_no_frames(bus, impatient):
         pytest.raises(ModeldError, match=r"482x302, but no narrow or wide frame"),
     ):
         bus_checks.camera(sockets)
+
+
+def test_a_remote_camera_is_listened_to(bus, monkeypatch):
+    monkeypatch.setattr(bus_checks, "_LISTEN_S", 0.01)
+    with pytest.raises(ModeldError, match="no frames come from ipc"):
+        bus_checks.remote_camera(bus)
+    monkeypatch.setattr(bus_checks, "_LISTEN_S", 60)
+    with FramePublisher(bus) as camera, ThreadPoolExecutor(1) as pool:
+        found = pool.submit(bus_checks.remote_camera, bus)
+        while not wait([found], 0.05).done:
+            camera.send(bytes(6), 2, 2)
+        assert "frames come from" in found.result()
 
 
 def test_a_calibration_from_the_bus(settings, bus, monkeypatch):

@@ -260,6 +260,29 @@ def test_what_cannot_run_is_one_clear_error(modeld, standin, flags, message):
     assert message in modeld.refuses("run", "--model", standin(), *flags)
 
 
+def test_under_systemd_an_absent_device_is_worth_a_restart(modeld, standin, tmp_path):
+    flags = "run", "--model", standin(), "--device", "cuda:63"
+    assert "not available" in modeld.refuses(*flags, code=1, NOTIFY_SOCKET=tmp_path / "notify")
+
+
+def test_garbage_is_never_collected_inside_a_frame(start, bus, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import gc, sys, traceback\n"
+        "def tell(phase, _):\n"
+        "    names = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}\n"
+        "    if 'serve' in names:\n"
+        "        print('collecting', 'inside' if '_step' in names else 'between', file=sys.stderr)\n"
+        "gc.callbacks.append(tell)\n"
+        # Both processes map memory just before they serve. From then on, any allocation would start a collection.
+        "sys.addaudithook(lambda event, _: event == 'mmap.__new__' and gc.set_threshold(1))\n"
+    )
+    daemon, consumer = start(*LEVEL, PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}", MODELD_MANAGER=False)
+    with Camera(bus) as camera:
+        serve(camera.await_daemon(), consumer, range(1, 6))
+    assert "inside" not in daemon.stop().log
+    assert "between" in daemon.log
+
+
 def test_a_home_that_cannot_be_written_is_named(modeld, standin):
     assert str(standin()) in modeld.refuses(
         "run", "--model", standin(), "--engine", "tinygrad", code=1, MODELD_HOME=standin()

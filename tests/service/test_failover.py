@@ -64,6 +64,16 @@ def test_alone_it_restarts_and_is_invalid_until_its_history_is_full(drive, brief
     assert d.model("primary").pid == spare
 
 
+def test_ids_that_leap_by_billions_while_the_worker_is_down(drive, brief):
+    d = drive("--model", brief("only"), manager=False).warm().frames(2)
+    os.kill(d.model("primary").pid, signal.SIGKILL)
+    for leap in range(1, 9):
+        d.frame_id = leap * 10**9 % 2**32
+        d.frames(answered=False)
+    d.until(lambda: len(d.timings) > 2, answered=False)
+    assert max(timing.droppedFrames for timing in d.timings.values()) == 2**32 - 1
+
+
 def test_nan_goes_to_the_fallback_on_the_same_frame(drive, brief, tmp_path):
     d = drive("--model", failing_after(tmp_path / "nan.onnx", 10), "--fallback", brief("spare")).warm().frames(12)
     assert [d.served_by(frame_id) for frame_id in (10, 11)] == ["nan.onnx", "spare.onnx"]

@@ -108,6 +108,7 @@ FAULTS = {
     "wide camera has stopped": lambda rig, n: rig.frame(n, n * STEP_NS, [NARROW]),
     "wide camera lags by": wide_as(lambda n: (n - 1, (n - 1) * STEP_NS)),
     "wide camera is 1e+03 s ahead": wide_as(lambda n: (n, n * STEP_NS + 10**12)),
+    "wide camera sends too few frames": lambda rig, n: rig.frame(n, n * STEP_NS, [NARROW, WIDE][: 1 + n % 2]),
     "15 ms out of step": wide_as(lambda n: (n, n * STEP_NS + 15_000_000)),
     "packet for buffer 99 of 18": with_sound_frames(lambda rig, n: rig.packet(99, n, 0, 0)),
     "frame packet of 7 bytes": with_sound_frames(lambda rig, n: rig.camera.publishers[NARROW].send(b"rubbish")),

@@ -1,5 +1,7 @@
 """The daemon on msgq, between comma's own camera server and sockets."""
 
+import json
+import os
 import time
 from pathlib import Path
 
@@ -95,3 +97,19 @@ def test_feed_and_driver_monitoring(modeld, queues, standin, layout, tmp_path):
                 valid = decode(subscriber.recv()).valid
     feed.expect("played 20 frames").expect("played 20 frames")
     assert not daemon.stop().errors
+
+
+def test_commands_that_listen_leave_no_file_and_doctor_sees_another_publisher(modeld, queues):
+    def doctor():
+        report = modeld.start("doctor", "--json", "--model", "sample", "--transport", "msgq").wait(1).output
+        return next(found for found in json.loads(report) if found["check"] == "ports")
+
+    before = set(Path("/dev/shm").glob(f"*{os.environ['OPENPILOT_PREFIX']}*/*"))
+    assert "no daemon answers on msgq under" in modeld.refuses(
+        "status", "--transport", "msgq", "--timeout", 0.1, code=1
+    )
+    assert doctor()["verdict"] == "ok"
+    assert set(Path("/dev/shm").glob(f"*{os.environ['OPENPILOT_PREFIX']}*/*")) == before
+    with Sockets(Bus(transport="msgq")) as sockets:
+        sockets.publisher("modelV2")
+        assert "publishes modelV2 on msgq" in doctor()["detail"]

@@ -8,6 +8,7 @@ from modeld.core.nv12 import Nv12
 from tests.support.drive import descriptors, resident_mb
 from tests.support.processes import children, title
 from tests.support.stage import Camera, Car
+from tests.support.status import free_port
 
 LAYOUTS = dict.fromkeys((Stream.NARROW, Stream.WIDE), Nv12.padded(64, 40))
 WARM_UP_FRAMES = 300
@@ -15,7 +16,8 @@ WARM_UP_FRAMES = 300
 
 @pytest.mark.timeout(1500)
 def test_no_process_grows_or_leaks_a_descriptor(start, bus, sockets, tmp_path, long):
-    daemon, consumer = start(MODELD_HOME=tmp_path, MODELD_SPARE_WORKER=long, MODELD_MANAGER=long)
+    helpers = {"MODELD_SPARE_WORKER": long, "MODELD_MANAGER": long, "MODELD_METRICS_PORT": free_port() if long else ""}
+    daemon, consumer = start(MODELD_HOME=tmp_path, **helpers)
     car, frames, warm_up = Car(sockets), 72_000 if long else 600, WARM_UP_FRAMES * (10 if long else 1)
 
     def usage():

@@ -120,7 +120,9 @@ class Simulation:
         while self.frame_id < last_id:
             self._tend_until((self.frame_id + 1) * STEP_S)
             newest = max(self.frame_id + 1, int(self.now_s / STEP_S))
-            self._heard += range(self.frame_id + 1, newest + 1)
+            self._heard += (
+                Frame(0, None, n, 0, 0, 0, int(self.now_s * 1e9)) for n in range(self.frame_id + 1, newest + 1)
+            )
             self.frame_id = newest
             self._step()
         return self
@@ -151,7 +153,6 @@ class Simulation:
         began_ns, at_ns = int(self.now_s * 1e9), self.frame_id * STEP_NS
         frame, warm = Frame(0, None, self.frame_id, at_ns, at_ns, 0, began_ns), self._could_serve()
         self._drive.append(self.frame_id)
-        self.ledger.readings += 1
         if member := self.crew.serve(self.frame_id, lambda: None):
             self._check(member.runner, member.valid)
             marks = [began_ns] * 4 + [int(self.now_s * 1e9)] * 4

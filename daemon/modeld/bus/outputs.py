@@ -16,6 +16,7 @@ from modeld.models.contract import Contract
 TIMING_SERVICE = "modeldTiming"
 
 _MAX_FLOAT32 = float(np.finfo(np.float32).max)
+_MAX_UINT32 = 2**32 - 1
 _DISENGAGE_FIELDS = (
     "gasDisengageProbs",
     "brakeDisengageProbs",
@@ -190,7 +191,7 @@ class Messages:
             "logMonoTime": now_ns,
             "valid": True,
             "frameId": main.frame_id,
-            "droppedFrames": dropped.total(),
+            "droppedFrames": min(dropped.total(), _MAX_UINT32),
             "cause": cause,
             "tenure": tenure,
             "timestampEof": main.eof_ns,
@@ -199,5 +200,5 @@ class Messages:
             "latency": (marks_ns[-1] - marks_ns[0]) / 1e9,
         }
         given |= {stage: (end - start) / 1e9 for stage, (start, end) in zip(STAGES, pairwise(marks_ns), strict=True)}
-        given |= {f"by {name}": dropped[each] for name, each in CAUSES.items()}
+        given |= {f"by {name}": min(dropped[each], _MAX_UINT32) for name, each in CAUSES.items()}
         return self._timing.fill(result.prediction.flat, given)

@@ -31,8 +31,8 @@ class Queues:
     interrupts nothing, cannot slip in just before a wait, and can be waited for beside other descriptors.
     """
 
-    def __init__(self) -> None:
-        self.library = Library.find()
+    def __init__(self, *, visiting: bool = False) -> None:
+        self.library, self.visiting = Library.find(tidy=visiting), visiting
         self.thread = threading.get_ident()
         self._queues: list[Queue] = []
         self._blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
@@ -48,6 +48,12 @@ class Queues:
     def subscriber(self, name: str, *, latest_only: bool) -> "Queue":
         self._queues.append(Queue(self, name, latest_only=latest_only))
         return self._queues[-1]
+
+    def publisher_of(self, name: str) -> int | None:
+        """The process that publishes there, found without touching the queue."""
+        with suppress(FileNotFoundError), (path := Path(self.library.stem + name)).open("rb") as file:
+            return live_writer(path, file.fileno())
+        return None
 
     def poller(self) -> "QueuePoller":
         return QueuePoller(self)
@@ -112,14 +118,16 @@ class Queue:
             self._file = -1
 
     def _read(self) -> bytes | None:
-        if (file := os.fstat(self._file)).st_size != self._file_bytes or not file.st_nlink:
+        if self._file < 0 or (file := os.fstat(self._file)).st_size != self._file_bytes or not file.st_nlink:
             self._open()
-        data: bytes | None = self._socket.receive(True)
+        data: bytes | None = self._socket and self._socket.receive(True)
         return data
 
     def _open(self) -> None:
         self.close()
         library = self._library
+        if self._owner.visiting and not self._path.exists():
+            return
         try:
             self._path.parent.mkdir(exist_ok=True)
             self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o664)

@@ -4,6 +4,7 @@ import importlib
 import os
 import secrets
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -32,7 +33,8 @@ class Library:
     """Before December 2025, every ring had the default size."""
 
     @classmethod
-    def find(cls) -> Self:
+    def find(cls, *, tidy: bool = False) -> Self:
+        """With `tidy`, a folder that the probe needed is removed again."""
         try:
             module = importlib.import_module("msgq")
             resizable = "segment_size" in module.pub_sock.__code__.co_varnames
@@ -42,8 +44,10 @@ class Library:
         prefix = os.environ.get("OPENPILOT_PREFIX")
         stems = [f"{_MEMORY}/{mark}{'' if prefix is None else f'{prefix}/'}" for mark in ("msgq_", "")]
         name = f"modeld_probe_{secrets.token_hex(4)}"
+        folder = Path(stems[not resizable] + name).parent
+        tidy = tidy and not folder.exists()
         try:
-            Path(stems[not resizable] + name).parent.mkdir(exist_ok=True)
+            folder.mkdir(exist_ok=True)
             module.pub_sock(name)
         except (OSError, module.IpcError) as error:
             raise ModeldError(f"cannot make msgq's files: {first_line(error)}; check OPENPILOT_PREFIX") from error
@@ -51,6 +55,9 @@ class Library:
             if (probe := Path(stem + name)).exists():
                 size = probe.stat().st_size
                 probe.unlink()
+                if tidy:
+                    with suppress(OSError):
+                        folder.rmdir()
                 return cls(module, stem, size % _GRAIN, size - size % _GRAIN, resizable)
         raise InputError(f"{module.__file__} keeps no queues in {_MEMORY}; unset ZMQ, or use --transport zmq")
 

@@ -10,7 +10,7 @@ from typing import Self
 import zmq
 
 from modeld.bus.queues import Queue, Queues
-from modeld.core.errors import InputError, ModeldError
+from modeld.core.errors import Absent, InputError, ModeldError
 from modeld_msgs import Bus
 
 Socket = zmq.Socket[bytes] | Queue
@@ -62,9 +62,10 @@ def unfinished(subscriber: Socket) -> bool:
 class Sockets:
     """Makes a process's sockets, and closes them together."""
 
-    def __init__(self, bus: Bus) -> None:
+    def __init__(self, bus: Bus, *, visiting: bool = False) -> None:
+        """A visitor only listens, and leaves no file that the bus's own user might be unable to open."""
         self.bus = bus
-        self._queues = Queues() if bus.transport == "msgq" else None
+        self._queues = Queues(visiting=visiting) if bus.transport == "msgq" else None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._sockets: list[zmq.Socket[bytes]] = []
         self._files: list[Path] = []
@@ -84,7 +85,7 @@ class Sockets:
             if error.errno == errno.EADDRINUSE:
                 remedy = "stop the process that has it, or give the service another port in the `ports` setting"
                 raise ModeldError(f"cannot publish {service}: {endpoint} is in use; {remedy}") from error
-            raise InputError(
+            raise (Absent if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV) else InputError)(
                 f"cannot publish {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus"
             ) from error
         self._files += [path] if path else []

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 def follow(settings: Settings, request: str) -> Swap:
     """Until it has ended, or is on a probation that no camera brings to an end."""
-    with Sockets(settings.endpoints) as sockets, progress_bar() as bar:
+    with Sockets(settings.endpoints, visiting=True) as sockets, progress_bar() as bar:
         subscriber, poller, row = sockets.subscriber(STATUS_SERVICE), sockets.poller(), bar.add_task("", total=100)
         poller.register(subscriber, zmq.POLLIN)
         seen_s = driven_s = time.monotonic()

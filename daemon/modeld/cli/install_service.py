@@ -46,6 +46,8 @@ def install_service(
     settings = load_settings({}, {}, config_file if config_file.exists() else None)
     if not (user or root != Path("/") or _exists(run_as)):
         raise InputError(f"there is no user {run_as}; create it with `useradd --system --create-home`, or name another")
+    if run_as == "root":
+        log.warning("the service will run as root, which it does not need; --run-as names another user")
     own_home = user or "home" in settings.model_fields_set or not config_file.exists()
     text = unit_text(
         [sys.executable, "-P", "-m", "modeld", "run", "--config", str(config)],

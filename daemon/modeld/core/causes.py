@@ -1,13 +1,15 @@
 """Why a frame was late or missing."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from itertools import pairwise
 from typing import NamedTuple
 
 from modeld.core.behaviour import STEP_NS
 from modeld.core.pairing import HALF_FRAME_NS, Frame
+
+_IDS = 2**32
 
 
 class Cause(IntEnum):
@@ -39,6 +41,20 @@ class Account(NamedTuple):
     dropped: Counter[Cause]
 
 
+def ids_between(last: Frame, frame: Frame) -> int:
+    """Ids wrap around. Where they stand still or go back, none is between."""
+    between = (frame.frame_id - last.frame_id - 1) % _IDS
+    return between if between < _IDS // 2 else 0
+
+
+def passed_over(last: Frame, frame: Frame, heard: Iterable[Frame]) -> tuple[int, int]:
+    """Of the frames between two steps: how many were read in time but found no partner, and how many had piled up."""
+    between = ids_between(last, frame)
+    others = {other.frame_id: other for other in heard if (other.frame_id - last.frame_id - 1) % _IDS < between}
+    piled_up = sum(other.received_ns == frame.received_ns for other in others.values())
+    return len(others) - piled_up, piled_up
+
+
 class Ledger:
     def __init__(self, budget_ns: int) -> None:
         self._budget_ns = budget_ns
@@ -50,8 +66,8 @@ class Ledger:
         self._last: Frame | None = None
         self._gap = Counter[Cause]()
         self._publishing = False
-        self.readings = 0
-        """How often the main camera's socket has been read since the last frame."""
+        self.starved_ns = 0
+        """How long the loop has waited for a processor since the last frame."""
         self._holdup, self._holdup_ns = Cause.PUBLISH, 0
 
     def held_up(self, cause: Cause, duration_ns: int) -> None:
@@ -59,7 +75,7 @@ class Ledger:
         if duration_ns > self._holdup_ns:
             self._holdup, self._holdup_ns = cause, duration_ns
 
-    def unpublished(self, frame: Frame, heard: Collection[int], cause: Cause | None) -> None:
+    def unpublished(self, frame: Frame, heard: Iterable[Frame], cause: Cause | None) -> None:
         """None is for a frame that the model skips because of the gap before it."""
         if cause:  # any that piled up meanwhile would have met the same fate
             self._holdup, self._holdup_ns = cause, STEP_NS
@@ -67,7 +83,7 @@ class Ledger:
         self._drop(Counter([cause or max(gap, key=gap.__getitem__, default=Cause.WORKER)]))
 
     def account(
-        self, frame: Frame, heard: Collection[int], marks_ns: Sequence[int], worker: Cause | None, *, overwritten: bool
+        self, frame: Frame, heard: Iterable[Frame], marks_ns: Sequence[int], worker: Cause | None, *, overwritten: bool
     ) -> Account:
         """`marks_ns` bound the stages. `worker` is to blame for all of a slow step, where more is known of it."""
         cause = self._arrive(frame, heard)[0]
@@ -85,23 +101,23 @@ class Ledger:
         self.late[cause] += 1
         return Account(cause, gap)
 
-    def _arrive(self, frame: Frame, heard: Collection[int]) -> tuple[Cause, Counter[Cause]]:
+    def _arrive(self, frame: Frame, heard: Iterable[Frame]) -> tuple[Cause, Counter[Cause]]:
         """Why its packet was read late, if it was, and why those before it made no step."""
         last, self._last, held_ns, self._holdup_ns = self._last, frame, self._holdup_ns, 0
-        gap, readings, self.readings = Counter[Cause](), self.readings, 0
+        gap, starved_ns, self.starved_ns = Counter[Cause](), self.starved_ns, 0
         if not last:
             return Cause.NONE, gap
-        if (missing := frame.frame_id - last.frame_id - 1) > 0:
-            passed_over = len({other for other in heard if last.frame_id < other < frame.frame_id})
-            # Those that were read on their own had their chance of a partner. The rest piled up while we were away.
-            gap[Cause.PAIRING] = min(passed_over, max(readings - 1, 0))
-            gap[self._holdup if held_ns > HALF_FRAME_NS else Cause.PUBLISH] = passed_over - gap[Cause.PAIRING]
-            gap[Cause.CAMERA] += missing - passed_over
+        if missing := ids_between(last, frame):
+            unpaired, piled_up = passed_over(last, frame, heard)
+            gap[Cause.PAIRING], gap[Cause.CAMERA] = unpaired, missing - unpaired - piled_up
+            gap[self._holdup if held_ns > HALF_FRAME_NS else Cause.PUBLISH] += piled_up
             self._drop(gap := +gap)
         delay_ns = frame.received_ns - last.received_ns - max(frame.sof_ns - last.sof_ns, STEP_NS)
         if delay_ns <= HALF_FRAME_NS:
             return Cause.NONE, gap
-        return self._holdup if held_ns > delay_ns else Cause.CAMERA, gap
+        if held_ns > delay_ns:
+            return self._holdup, gap
+        return Cause.PUBLISH if 2 * starved_ns > delay_ns else Cause.CAMERA, gap
 
     def _drop(self, frames: Counter[Cause]) -> None:
         if self._publishing:  # before that, the status says what is awaited

@@ -16,6 +16,10 @@ class InputError(ModeldError):
     exit_code = 2
 
 
+class Absent(InputError):
+    """What the user named is not there, though it could be."""
+
+
 def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]

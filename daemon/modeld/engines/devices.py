@@ -3,10 +3,11 @@
 import platform
 import re
 from contextlib import closing
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.core.errors import InputError
+from modeld.core.errors import InputError, did_you_mean
 from modeld.engines.base import EngineName, EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.processes import core_count
@@ -30,14 +31,25 @@ class Target(NamedTuple):
         return f"{self.device.partition(':')[0]}-{architecture}"
 
 
-def check_device(options: EngineOptions) -> str:
-    """The device's name, as far as it can be judged without looking for hardware."""
-    device = options.device.upper().removesuffix(":0")
+def device_name(given: str) -> str:
+    """As tinygrad spells it. Its back ends are listed without importing it."""
+    device = given.upper().removesuffix(":0")
     kind, _, ordinal = device.partition(":")
     if not kind.isalpha() or (ordinal and not ordinal.isdecimal()):
-        raise InputError(f"{options.device!r} is not a device; write auto, cpu, cuda, cuda:1 or another of tinygrad's")
+        raise InputError(f"{given!r} is not a device; write auto, cpu, cuda, cuda:1 or another of tinygrad's")
     if kind in _NOT_PROCESSORS or (ordinal and kind in ("AUTO", "CPU")):
-        raise InputError(f"{options.device} is not a device that can run a model; write auto, cpu or cuda")
+        raise InputError(f"{given} is not a device that can run a model; write auto, cpu or cuda")
+    if kind not in ("AUTO", "CPU", "CUDA") and (package := find_spec("tinygrad")):
+        known = [file.stem.removeprefix("ops_") for file in Path(package.origin or "").parent.glob("runtime/ops_*.py")]
+        if kind.lower() not in known:
+            usable = ["auto", *(name for name in known if name.upper() not in _NOT_PROCESSORS)]
+            raise InputError(f"tinygrad has no device named {kind}; {did_you_mean(kind.lower(), usable)}")
+    return device
+
+
+def check_device(options: EngineOptions) -> str:
+    """The device's name, as far as it can be judged without looking for hardware."""
+    device = device_name(options.device)
     if options.engine == "onnxruntime" and device not in ("AUTO", "CPU"):
         raise InputError(f"the onnxruntime engine runs only on the CPU; use --engine tinygrad for {options.device}")
     return device

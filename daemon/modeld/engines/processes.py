@@ -1,6 +1,7 @@
 """Setting up processes: their memory, and children that cannot outlive their parent."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -47,6 +48,13 @@ def reuse_freed_frames() -> None:
         _libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         _libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
         _libc.mallopt(_M_ARENA_MAX, 1)  # or each segment's new decoder threads would keep frames of their own
+
+
+def collect_by_hand() -> None:
+    """From now on garbage is collected only when asked, between frames, and what exists now is never walked again."""
+    gc.collect()
+    gc.freeze()
+    gc.disable()
 
 
 def core_count() -> int:

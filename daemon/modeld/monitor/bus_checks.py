@@ -12,7 +12,9 @@ import zmq
 from modeld.bus.driver_state import DRIVER_SERVICE
 from modeld.bus.inputs import apply_event
 from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
+from modeld.bus.queues import Queues
 from modeld.bus.sockets import Sockets, receive
+from modeld.bus.video import VIDEO_SERVICES
 from modeld.bus.visionipc import fetch_buffers, list_streams, socket_path
 from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.core.geometry import Stream
@@ -21,7 +23,7 @@ from modeld.monitor.watch import Status
 from modeld.service.cameras import ROAD_STREAMS
 from modeld.service.status import STATUS_SERVICE
 from modeld.settings import Settings
-from modeld_msgs import MessageError
+from modeld_msgs import Bus, MessageError
 
 _LISTEN_S = 1.5
 _IPV4 = Path("/proc/sys/net/ipv4")
@@ -35,7 +37,9 @@ def ports(settings: Settings, status: Status | None) -> str:
         _try_metrics_port(settings.metrics_port)
         if bus.folder:
             check_writable(Path(bus.folder), "bus")
-        if tcp or (bus.folder and Path(bus.folder).exists()):
+        if bus.transport == "msgq":
+            _check_queues(map(bus.endpoint, services))
+        elif tcp or (bus.folder and Path(bus.folder).exists()):
             with Sockets(bus) as sockets:
                 for service in services:
                     sockets.publisher(service)
@@ -44,6 +48,14 @@ def ports(settings: Settings, status: Status | None) -> str:
         remedy = f"reserve them, as with `sysctl net.ipv4.ip_local_reserved_ports={exposed}`"
         raise Caution(f"{found}, but any outgoing connection could take one by chance; {remedy}")
     return found
+
+
+def remote_camera(bus: Bus) -> str:
+    with Sockets(bus) as sockets:
+        if not sockets.subscriber(VIDEO_SERVICES[Stream.NARROW]).poll(int(1000 * _LISTEN_S)):
+            remedy = "check that it sends them, and the `port_scheme` and `renamed_services` settings"
+            raise ModeldError(f"no frames come from {bus.address}; {remedy}")
+    return f"frames come from {bus.address}"
 
 
 def camera(sockets: Sockets) -> str:
@@ -101,6 +113,13 @@ def daemon(status: Status | None) -> str:
     if status is not None and not status.healthy:
         raise Caution(f"{status.summary}; see `modeld status`")
     return "none runs on this bus" if status is None else str(status.summary)
+
+
+def _check_queues(names: Iterable[str]) -> None:
+    with closing(Queues(visiting=True)) as queues:
+        for name in names:
+            if process := queues.publisher_of(name):
+                raise ModeldError(f"process {process} publishes {name} on msgq; stop it, as with BLOCK=modeld")
 
 
 def _try_metrics_port(port: int | None) -> None:

@@ -27,10 +27,13 @@ class Finding:
 def examine(settings: Settings) -> Iterator[Finding]:
     for name, check in machine_checks.CHECKS.items():
         yield _finding(name, partial(check, settings))
-    with Sockets(settings.endpoints) as sockets:
+    with Sockets(settings.endpoints, visiting=True) as sockets:
         status = Watch(sockets, timings=False).await_status(_STATUS_WAIT_S)
         yield _finding("ports", partial(bus_checks.ports, settings, status))
-        yield _finding("camera", partial(bus_checks.camera, sockets))
+        remote = settings.remote_endpoints
+        yield _finding(
+            "camera", partial(bus_checks.remote_camera, remote) if remote else partial(bus_checks.camera, sockets)
+        )
         yield _finding("calibration", partial(bus_checks.calibration, settings, sockets))
         yield _finding("daemon", partial(bus_checks.daemon, status))
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -31,7 +32,9 @@ log = logging.getLogger(__name__)
 
 
 def no_daemon(sockets: Sockets) -> str:
-    return f"no daemon answers on {sockets.bus.address}; start one, or give its --bus or --config"
+    prefix = os.environ.get("OPENPILOT_PREFIX")
+    where = sockets.bus.address if sockets.bus.transport != "msgq" else f"msgq{f' under {prefix}' if prefix else ''}"
+    return f"no daemon answers on {where}; start one, or give its --bus, --transport or --config"
 
 
 class Watch:

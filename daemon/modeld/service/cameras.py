@@ -4,10 +4,12 @@ import logging
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from itertools import islice
 
 from modeld.bus.sockets import Socket, Sockets, receive
 from modeld.bus.visionipc import Packet, StreamBuffers, parse_packet, socket_path
 from modeld.core.cadence import Cadence, Slip
+from modeld.core.causes import passed_over
 from modeld.core.geometry import Stream
 from modeld.core.pairing import Frame, Pair, Pairer
 from modeld.service.camera_link import Arrival, CameraLink
@@ -19,19 +21,22 @@ _PACKETS_AT_ONCE = 256
 _SILENCE_NS, _FIRST_SILENCE_NS, _WIDE_SILENCE_NS = 1_000_000_000, 5_000_000_000, 110_000_000
 _SHORTEST_DRIVE_NS = 1_000_000_000
 _LAGGING_PAIRS = 5
+_RECENT, _OFTEN, _OFTEN_WITHIN_NS = 16, 3, 2_000_000_000
 
 log = logging.getLogger(__name__)
 
 
 class Cameras:
+    _taken: Frame | None
+
     def __init__(self, sockets: Sockets, streams: Sequence[Stream] = ROAD_STREAMS) -> None:
         # Every packet is read: any may be a partner, and one that never came has another cause than one passed over.
         self.sockets: dict[Stream, Socket] = {
             stream: sockets.subscriber("frames", sockets.bus.stream_endpoint(stream), latest_only=False)
             for stream in streams
         }
-        self.heard: deque[int] = deque(maxlen=_REMEMBERED)
-        """The ids of the latest main frames, paired or not."""
+        self.heard: deque[Frame] = deque(maxlen=_REMEMBERED)
+        """The latest main frames, paired or not."""
         self.description = ""
         self.faults = Faults(log)
         self._link = CameraLink(socket_path(sockets.bus), streams, self.faults, self._changed, self._accept)
@@ -86,6 +91,9 @@ class Cameras:
             self._lagging = 0 if pair.main is self._cadences[self._main].latest else self._lagging + 1
             if self._pairer.alone or self._lagging >= _LAGGING_PAIRS:
                 self._blame_wide(pair)
+            last, self._taken = self._taken, pair.main
+            if last and pair.main.frame_id != last.frame_id + 1:
+                self._count_unpaired(last, pair.main)
         return pair
 
     def overwritten(self, pair: Pair) -> bool:
@@ -108,7 +116,7 @@ class Cameras:
             if slip is Slip.IDS_RESTART and stream is self._main:
                 self._restart_drive(now_ns)
         if stream is self._main:
-            self.heard.append(frame.frame_id)
+            self.heard.append(frame)
             self._link.fault = ""
         self._pairer.add(frame)
 
@@ -131,8 +139,16 @@ class Cameras:
         self._main = min(self._link.streams, default=Stream.NARROW)
         self._pairer = Pairer(two_cameras=len(self._link.streams) == 2)
         self._cadences: dict[Stream, Cadence] = defaultdict(Cadence)
+        self._taken = None
+        self._unpaired_ns: deque[int] = deque(maxlen=_OFTEN)
         self._began_ns = time.monotonic_ns()
         self.heard.clear()
+
+    def _count_unpaired(self, last: Frame, main: Frame) -> None:
+        if not self._pairer.alone and passed_over(last, main, islice(reversed(self.heard), _RECENT))[0]:
+            self._unpaired_ns.append(main.received_ns)
+            if len(self._unpaired_ns) == _OFTEN and main.received_ns - self._unpaired_ns[0] < _OFTEN_WITHIN_NS:
+                self._report(Stream.WIDE, "slow", "sends too few frames, so some of the narrow one's are dropped")
 
     def _blame_wide(self, pair: Pair) -> None:
         wide, main = self._cadences[Stream.WIDE].latest, pair.main

@@ -4,6 +4,7 @@ import copy
 import gc
 import logging
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -16,10 +17,12 @@ from modeld.bus.visionipc import StreamBuffers
 from modeld.core.calibrator import Calibrator
 from modeld.core.causes import Cause, Ledger
 from modeld.core.crew import Member, Step
+from modeld.core.errors import Absent, ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.lane_change import Desire
 from modeld.core.pairing import Pair
 from modeld.core.pipeline import Result
+from modeld.engines.processes import collect_by_hand
 from modeld.service.cameras import Cameras
 from modeld.service.child import Child
 from modeld.service.listener import Listener
@@ -29,7 +32,7 @@ from modeld.service.notify import Notifier
 from modeld.service.recording import Recording
 from modeld.service.reloading import Reloader
 from modeld.service.runner import Runner, Task
-from modeld.service.scheduling import favour_loop
+from modeld.service.scheduling import RunQueue, favour_loop
 from modeld.service.signals import Signals
 from modeld.service.status import STATUS_SERVICE, Board
 from modeld.service.supervisor import Supervisor
@@ -44,9 +47,13 @@ log = logging.getLogger(__name__)
 
 def run(read_settings: Callable[[], Settings]) -> None:
     """Serves until SIGTERM or SIGINT. SIGHUP reads the settings again."""
-    settings = read_settings()
+    settings, supervised = read_settings(), "NOTIFY_SOCKET" in os.environ
     with closing(Signals()) as signals, ExitStack() as stack, suppress(InterruptedError):
-        _Loop(settings, read_settings, signals, stack).serve()
+        try:
+            _Loop(settings, read_settings, signals, stack).serve()
+        except Absent as error:
+            # The units are not restarted after exit code 2, and at boot a device or an address may only be late.
+            raise ModeldError(str(error)) if supervised else error from None
     log.info("stopped")
 
 
@@ -67,6 +74,7 @@ class _Loop:
         self._crew = self._supervisor.crew
         self._listener = stack.enter_context(closing(Listener(sockets, self._poller, settings)))
         self._ledger = Ledger(int(settings.latency_budget * 1e9))
+        self._run_queue = stack.enter_context(closing(RunQueue()))
         self._board = Board(self._supervisor, self._cameras, self._listener, self._ledger, status.send)
         stack.callback(self._board.close)
         self._children = [self._supervisor.manager] if self._supervisor.manager else []
@@ -96,9 +104,7 @@ class _Loop:
         for source in (*streams, self._supervisor.fileno(), self._stop):
             self._poller.register(source, zmq.POLLIN)
         cameras.start(self._attach)
-        gc.collect()
-        gc.freeze()
-        gc.disable()  # it runs between frames instead
+        collect_by_hand()
 
         check_at_ns, due_ns, roused = clock() + _CAMERA_CHECK_NS, 0.0, False
         while True:
@@ -108,7 +114,6 @@ class _Loop:
                 if source in streams:
                     roused = roused or self._rouse()
                     cameras.read(streams[source], now_ns)
-                    self._ledger.readings += streams[source] is Stream.NARROW
                 elif isinstance(source, int):
                     news.append(source)
                 else:
@@ -196,6 +201,7 @@ class _Loop:
         # Time spent on a worker that failed, or that had to catch up, counts as dispatch.
         frame = result.pair.main
         marks_ns = frame.received_ns, paired_ns, paired_ns + prepared_ns - begun_ns, *stepped_ns, decoded_ns, sent_ns
+        self._ledger.starved_ns = self._run_queue.waited_ns()
         account = self._ledger.account(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=overwritten)
         tenure = self._board.published(runner, member.seat.model.name, frame.frame_id, sent_ns, valid=result.valid)
         self._publishers[TIMING_SERVICE].send(runner.messages.timing(result, clock(), marks_ns, account, tenure))

@@ -54,6 +54,8 @@ class _Recorder:
 
     def heard(self, message: channel.Message | None, descriptors: list[int]) -> None:
         match message:
+            case channel.Attach():  # here it comes first
+                self._streams.clear()
             case channel.Map(buffers):
                 with closing(replace(buffers, descriptors=descriptors)) as ours:
                     self._streams[ours.stream] = Mapped(ours, ours.map())

@@ -19,8 +19,10 @@ class Recording:
 
     def flush(self) -> None:
         """What a recorder that lags has no room for is lost, and it notices that."""
-        if (streams := self._cameras.streams) != self._mapped and all(
-            self.child.send(channel.Map(buffers), buffers.descriptors) for buffers in streams
+        if (
+            (streams := self._cameras.streams) != self._mapped
+            and self.child.send(channel.Attach())
+            and all(self.child.send(channel.Map(buffers), buffers.descriptors) for buffers in streams)
         ):
             self._mapped = streams
         for entry in self._journal:

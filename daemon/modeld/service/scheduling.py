@@ -97,3 +97,23 @@ def _prioritise(threads: Collection[int], priority: int | None) -> None:
 
 def listed(cores: Collection[int]) -> str:
     return ",".join(map(str, sorted(cores)))
+
+
+class RunQueue:
+    """How long the thread that made it has been ready to run, and kept waiting."""
+
+    def __init__(self) -> None:
+        self._file, self._total_ns = -1, 0
+        with suppress(OSError):  # not every kernel counts
+            self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def waited_ns(self) -> int:
+        """Since it was last asked."""
+        before_ns = self._total_ns
+        if self._file >= 0:
+            self._total_ns = int(os.pread(self._file, 100, 0).split()[1])
+        return self._total_ns - before_ns
+
+    def close(self) -> None:
+        if self._file >= 0:
+            os.close(self._file)

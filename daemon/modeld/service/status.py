@@ -90,6 +90,8 @@ class Board:
             [swap[:4] for swap in supervisor.swaps],
             self._tenures[0].number if self._tenures else 0,
             self._cameras.description,
+            self._cameras.fault,
+            [state for _, state, _ in self._listener.freshness(now_ns)],
             self._complaints.fields.get("lastError"),
         )
         if due := shown != self._shown or now_ns >= self.due_ns:

@@ -23,6 +23,7 @@ from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import Engine
 from modeld.engines.devices import choose_target
 from modeld.engines.factory import open_engine, warm_up
+from modeld.engines.processes import collect_by_hand
 from modeld.models.reader import read_contract
 from modeld.service import channel
 from modeld.service.child import as_child
@@ -51,6 +52,7 @@ class _Server:
                 self._step()
                 os.eventfd_read(requested)
                 os.eventfd_write(finished, 1)
+                gc.collect()
             elif not self._obey(finished):
                 return
 
@@ -141,8 +143,7 @@ def _work(loop: socket.socket, loader: _Loader, descriptors: list[int]) -> None:
     engine, ready = loader.load(job)
     memory = os.memfd_create("modeld_mailbox")
     server = _Server(engine, channel.Mailbox(memory, ready.contract.output_size), loop)
-    gc.collect()
-    gc.freeze()  # a collection would otherwise walk all that loading left, in the middle of some frame
+    collect_by_hand()
     channel.send(loop, ready, [memory])
     server.serve(*descriptors)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from modeld.core.arrays import Bytes
-from modeld.core.errors import InputError, ModeldError
+from modeld.core.errors import Absent, ModeldError
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
 _ABSENT = (34, 100, 101)  # a stub library, no device, no such device
@@ -115,7 +115,7 @@ def _device(ordinal: int) -> Iterator[c_int]:
         call("cuInit", 0)
         yield _get(c_int, "cuDeviceGet", ordinal)
     except CudaError as error:
-        kind = InputError if isinstance(error, NoDevice) else ModeldError  # a busy device is worth a restart
+        kind = Absent if isinstance(error, NoDevice) else ModeldError  # a busy device is worth a restart
         raise kind(f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu") from error
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tinygrad import Context, Device, Tensor
 
 from modeld.core.arrays import Floats
-from modeld.core.errors import InputError, first_line
+from modeld.core.errors import Absent, InputError, first_line
 from modeld.core.nv12 import MAX_FRAME_BYTES, Image
 from modeld.engines.jit import internals
 from modeld.engines.jit.arguments import FLOATS, FRAMES, INTEGERS, Slot, pack_integers
@@ -25,12 +25,10 @@ def open_device(device: str) -> str:
     try:
         Device[device]
         arch = internals.device_arch(device)
-    except ModuleNotFoundError as error:
-        raise InputError(f"tinygrad has no device named {device}; use cpu, cuda, amd, qcom or cl") from error
     except CalledProcessError as error:
         raise InputError(f"tinygrad cannot compile with {error.cmd[0]}; unset CC, or point it at clang") from error
     except Exception as error:  # each back end fails in its own way
-        raise InputError(f"device {device} is not available: {first_line(error)}; choose another --device") from error
+        raise Absent(f"device {device} is not available: {first_line(error)}; choose another --device") from error
     return _cpu_name() if device == "CPU" else arch
 
 
