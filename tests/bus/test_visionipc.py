@@ -4,6 +4,7 @@ import os
 import socket
 import struct
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -113,3 +114,10 @@ def test_a_live_server_is_not_displaced(bus):
 def test_the_default_path_follows_the_prefix(monkeypatch):
     monkeypatch.setenv("OPENPILOT_PREFIX", "abc")
     assert str(socket_path(Bus())) == "/tmp/abc_visionipc_camerad"
+
+
+def test_a_server_that_is_interrupted_before_it_is_entered_leaves_no_file(bus):
+    with Sockets(bus) as sockets:
+        server = CameraServer(sockets, {Stream.NARROW: Nv12.packed(64, 40)})
+    assert list(Path(bus.folder).iterdir()) == []
+    server.__exit__(None, None, None)

@@ -1,13 +1,15 @@
 import json
 
 import av
+import pytest
 
 from tests.cli.test_replay import messages
 
 
+@pytest.mark.timeout(600)  # compiling alone takes two minutes beside other tests
 def test_the_demo_drives_the_jit_over_the_bus(modeld, tmp_path, long):
     seconds = 15 if long else 2
-    demo = modeld("demo", "--out", tmp_path, "--seconds", seconds, "--json")
+    demo = modeld.start("demo", "--out", tmp_path, "--seconds", seconds, "--json").wait(timeout_s=500)
     report = json.loads(demo.output)
     assert (report["engine"], report["frames"]) == ("tinygrad", 20 * seconds)
     assert "teaching model" in report["model"]

@@ -37,6 +37,8 @@ class CameraServer:
         """`later` names the streams that only `restart` will bring."""
         self._path, self._count = socket_path(sockets.bus), buffers
         claim_path(self._path, socket.SOCK_SEQPACKET, "camera frames", _NO_SUCH_STREAM)
+        self._files = sockets.files
+        self._files.add(self._path)
         self._publishers = {
             stream: sockets.publisher(f"the {stream.name.lower()} camera", sockets.bus.stream_endpoint(stream))
             for stream in dict.fromkeys((*layouts, *later))
@@ -116,6 +118,7 @@ class CameraServer:
         self._thread.join()
         self._listener.close()
         self._path.unlink(missing_ok=True)
+        self._files.discard(self._path)
         self.restart({})
 
 

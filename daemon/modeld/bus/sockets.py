@@ -68,7 +68,8 @@ class Sockets:
         self._queues = Queues(visiting=visiting) if bus.transport == "msgq" else None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._sockets: list[zmq.Socket[bytes]] = []
-        self._files: list[Path] = []
+        self.files: set[Path] = set()
+        """Removed at the end. Each is named before it is made, since a signal can end the process at any line."""
 
     def publisher(self, service: str, endpoint: str | None = None, *, backlog: int = _BACKLOG) -> Socket:
         """ZeroMQ keeps `backlog` messages for a slow subscriber, and drops the rest."""
@@ -77,6 +78,7 @@ class Sockets:
             return self._queues.publisher(endpoint)
         if path := Path(endpoint.removeprefix("ipc://")) if self.bus.folder else None:
             claim_path(path, socket.SOCK_STREAM, service)  # ZeroMQ would take the path from its owner
+            self.files.add(path)
         publisher = self._open(zmq.PUB)
         publisher.setsockopt(zmq.SNDHWM, backlog)
         try:
@@ -88,7 +90,6 @@ class Sockets:
             raise (Absent if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV) else InputError)(
                 f"cannot publish {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus"
             ) from error
-        self._files += [path] if path else []
         return publisher
 
     def subscriber(
@@ -142,5 +143,7 @@ class Sockets:
         self._context.term()
         if self._queues:
             self._queues.close()
-        for path in self._files:
-            path.unlink(missing_ok=True)
+        for path in self.files:
+            with suppress(OSError):
+                if path.is_socket():  # a file that was in the way is not ours
+                    path.unlink()
