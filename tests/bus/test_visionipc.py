@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from modeld.bus.camera_server import CameraServer
 from modeld.bus.sockets import Sockets
 from modeld.bus.visionipc import Packet, fetch_buffers, list_streams, parse_packet, socket_path
 from modeld.core.errors import InputError, ModeldError
