@@ -82,7 +82,7 @@ def test_driver_monitoring_publishes_and_cannot_hold_up_the_road(start, bus, soc
     with Camera(bus, ALL_THREE) as camera:
         flags = "--driver-model", layout("driver"), "--calibration", "0,0.03125,0", "--raw-predictions"
         daemon, road = start(*flags, device=device)
-        daemon.expect("cameras: driver 1344x760")
+        daemon.ever("cameras: driver 1344x760")
         camera.await_daemon().send(1)
         assert road.event().modelV2.frameId == 1
         cabin = Consumer(sockets, ["driverStateV2"])
@@ -107,7 +107,7 @@ def test_driver_monitoring_publishes_and_cannot_hold_up_the_road(start, bus, soc
 
 def test_a_bad_driver_model_leaves_the_road_model_running(start, bus, standin):
     daemon, consumer = start(*LEVEL, "--driver-model", standin())
-    daemon.expect("it is a driving model").expect("going on without driver monitoring")
+    daemon.ever("it is a driving model").expect("going on without driver monitoring")
     with Camera(bus) as camera:
         assert serve(camera.await_daemon(), consumer, [1])[0].valid
 
@@ -129,7 +129,7 @@ def test_driver_monitoring_in_replay_and_feed(start, modeld, sockets, layout, tm
     assert list(replayed) == list(range(1, 41))
     assert len(set(replayed.values())) > 5
 
-    start(*flags)[0].expect("waiting for the driver camera")
+    start(*flags)[0].ever("waiting for the driver camera")
     cabin = Consumer(sockets, ["driverStateV2"])
     modeld("feed", segment, "--driver")
     assert cabin.until(40, "driverStateV2")[-1].driverStateV2.leftDriverData.faceProb == pytest.approx(replayed[40])

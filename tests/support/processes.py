@@ -44,6 +44,11 @@ class Process:
             self._seen = self.log.index(text, self._seen) + len(text)
         return self
 
+    def ever(self, text):
+        """For a helper's line, which may come before or after the loop's own."""
+        self._seen = 0
+        return self.expect(text)
+
     def wait(self, code=0, timeout_s=TIMEOUT_S):
         assert self.popen.wait(timeout_s) == code, self.log
         for reader in self._readers:
