@@ -30,10 +30,8 @@ from modeld.core.errors import ModeldError
 from modeld.service.logs import logging_to
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (demo, run, feed, replay, log, inspect, compile, standin, bench):
+for module in (demo, run, feed, replay, log, inspect, compile, standin, bench, status, top, doctor, install_service):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
-for command in (status.status, top.top, doctor.doctor, install_service.install_service):
-    app.command()(command)
 app.add_typer(models.app, name="models")
 app.add_typer(params.app, name="params")
 

@@ -18,10 +18,8 @@ def doctor(
     """Check the GPU, compiler, params, store, disk, ports, camera and calibration. Run it as the daemon's user."""
     from modeld.monitor.doctor import examine
 
-    settings, findings = (
-        options.settings_from(config, model=model, engine=engine, device=device, bus=bus, transport=transport),
-        [],
-    )
+    settings = options.settings_from(config, model=model, engine=engine, device=device, bus=bus, transport=transport)
+    findings = []
     logging.getLogger("modeld").setLevel(logging.WARNING)  # the daemon's own narration would break up the report
     for finding in examine(settings):
         findings.append(finding)

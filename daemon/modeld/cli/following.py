@@ -8,10 +8,10 @@ import zmq
 from modeld.bus.sockets import Sockets, receive
 from modeld.cli.terminal import progress_bar
 from modeld.core.errors import ModeldError
+from modeld.monitor.watch import read
 from modeld.service.status import STATUS_SERVICE
 from modeld.service.swaps import FINAL, Swap
 from modeld.settings import Settings
-from modeld_msgs import MessageError, decode, service_of
 
 _SILENCE_S, _PARKED_S = 5, 2
 _UNNOTICED_S = 30
@@ -49,11 +49,7 @@ def follow(settings: Settings, request: str) -> Swap:
 
 
 def _read(data: bytes) -> tuple[str, dict[str, Swap]]:
-    try:
-        if service_of(event := decode(data)) == STATUS_SERVICE:
-            status = event.modeldStatus
-            swaps = (Swap(s.request, s.name, str(s.phase), s.detail, s.progress) for s in status.swaps)
-            return str(status.state), {swap.request: swap for swap in swaps}
-    except MessageError:
-        pass
-    raise ModeldError(f"what publishes on {STATUS_SERVICE}'s address is not modeld; check --bus")
+    if not (message := read(STATUS_SERVICE, data)):
+        raise ModeldError(f"what publishes on {STATUS_SERVICE}'s address is not modeld; check --bus")
+    status, _ = message
+    return status.state, {swap.request: Swap(**vars(swap)) for swap in status.swaps}

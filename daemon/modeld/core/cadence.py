@@ -5,9 +5,8 @@ from enum import Enum, auto
 from statistics import fmean
 
 from modeld.core.behaviour import STEP_NS, STEP_S
-from modeld.core.pairing import Frame
+from modeld.core.pairing import FRAME_IDS, Frame
 
-_IDS = 2**32
 _LONG_GAP = 10
 """Shorter gaps are dropped frames, which are counted elsewhere."""
 _MAX_DUPLICATES = 2
@@ -37,7 +36,7 @@ class Cadence:
         last, self.latest = self.latest, frame
         if last is None:
             return None
-        step = (frame.frame_id - last.frame_id + _IDS // 2) % _IDS - _IDS // 2  # ids wrap around
+        step = (frame.frame_id - last.frame_id + FRAME_IDS // 2) % FRAME_IDS - FRAME_IDS // 2
         period_ns = frame.sof_ns - last.sof_ns
         self._repeats = self._repeats + 1 if step == period_ns == 0 else 0
         if step == 1 and period_ns > 0:

@@ -7,9 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from modeld.core.behaviour import STEP_NS
-from modeld.core.pairing import HALF_FRAME_NS, Frame
-
-_IDS = 2**32
+from modeld.core.pairing import FRAME_IDS, HALF_FRAME_NS, Frame
 
 
 class Cause(IntEnum):
@@ -43,14 +41,14 @@ class Account(NamedTuple):
 
 def ids_between(last: Frame, frame: Frame) -> int:
     """Ids wrap around. Where they stand still or go back, none is between."""
-    between = (frame.frame_id - last.frame_id - 1) % _IDS
-    return between if between < _IDS // 2 else 0
+    between = (frame.frame_id - last.frame_id - 1) % FRAME_IDS
+    return between if between < FRAME_IDS // 2 else 0
 
 
 def passed_over(last: Frame, frame: Frame, heard: Iterable[Frame]) -> tuple[int, int]:
     """Of the frames between two steps: how many were read in time but found no partner, and how many had piled up."""
     between = ids_between(last, frame)
-    others = {other.frame_id: other for other in heard if (other.frame_id - last.frame_id - 1) % _IDS < between}
+    others = {other.frame_id: other for other in heard if (other.frame_id - last.frame_id - 1) % FRAME_IDS < between}
     piled_up = sum(other.received_ns == frame.received_ns for other in others.values())
     return len(others) - piled_up, piled_up
 

@@ -8,6 +8,8 @@ from modeld.core.nv12 import Nv12
 
 HALF_FRAME_NS = 25_000_000
 MAX_SKEW_NS = 10_000_000
+FRAME_IDS = 2**32
+"""They wrap around."""
 _MAX_WAITING = 12
 _MAX_AHEAD_NS, _MAX_BEHIND_NS = 125_000_000, 75_000_000
 """A wide frame that began much later is no partner, and a wide camera that is further behind is not back."""

@@ -14,6 +14,7 @@ from modeld.core.inputs import StepInputs
 from modeld.core.optics import Optics
 from modeld.core.pairing import Frame
 from modeld.core.pipeline import Pipeline
+from modeld.core.trial import head_errors
 from modeld.core.warp import as_frame
 from modeld.replay.lockstep import Model, Moment
 from modeld.replay.log_writer import LOG_NAME, check_destination, log_writer
@@ -70,8 +71,8 @@ def _moments(recording: Recording, model: Model, name: str, verdict: Verdict) ->
         if recorded is not None and not np.isfinite(recorded).all():
             verdict.not_finite_then.append(frame_id)
         elif recorded is not None and result and whole and recorded.shape == raw.shape:
-            difference = np.linalg.norm(raw - recorded.astype(float)) / (np.linalg.norm(recorded.astype(float)) or 1)
-            verdict.compared, verdict.difference = verdict.compared + 1, max(verdict.difference, float(difference))
+            (difference,) = head_errors(raw[None], recorded[None], {"all": range(raw.size)}).values()
+            verdict.compared, verdict.difference = verdict.compared + 1, max(verdict.difference, difference)
         if result:
             outputs = messages.outputs(result._replace(valid=result.valid and whole), eof_ns, 0.0)
             moment = moment._replace(outputs=tuple(bytes(data) for _, data in outputs))
