@@ -84,6 +84,13 @@ def test_a_model_that_is_absent_stored_and_then_damaged(tmp_path):
         machine_checks.store(settings)
 
 
+def test_a_driver_model_may_be_a_catalogs_as_in_run(settings):
+    with pytest.raises(machine_checks.Caution, match="teaching model"):
+        machine_checks.model(settings(model="sample", driver_model="dmonitoring-0.11.1"))
+    with pytest.raises(ModeldError, match=r"cannot read the model absent\.onnx"):
+        machine_checks.model(settings(model="sample", driver_model="absent.onnx"))
+
+
 def test_a_disk_with_too_little_room(settings, monkeypatch):
     monkeypatch.setattr(machine_checks, "_AMPLE_FREE_BYTES", 1e30)
     monkeypatch.setattr(machine_checks, "_LEAST_FREE_BYTES", 0)

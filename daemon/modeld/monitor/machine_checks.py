@@ -14,7 +14,6 @@ from modeld.core.errors import InputError, ModeldError, did_you_mean
 from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.devices import check_device, choose_target, hardware_name
 from modeld.engines.jit.toolchain import prepare_tinygrad
-from modeld.models.files import user_path
 from modeld.models.reader import read_contract
 from modeld.service.manager.choosing import current_choice
 from modeld.service.scheduling import PRIORITY_REMEDY, listed
@@ -95,8 +94,8 @@ def store(settings: Settings) -> str:
 
 
 def model(settings: Settings) -> str:
-    if settings.driver_model:
-        read_contract(user_path(settings.driver_model), driver=True)
+    if settings.driver_model and (path := local_path(settings.driver_model)):
+        read_contract(path, driver=True)
     if settings.fallback:
         check_device(settings.fallback_options)
         if path := local_path(settings.fallback):
