@@ -16,7 +16,7 @@ from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S, MAX_CAMERA_OFFSET_M
 from modeld.core.nv12 import Nv12, Size, parse_size
 from modeld.core.optics import Optics
 from modeld.core.roster import Rules
-from modeld.engines.base import DEFAULT_CAMERAS, EngineName, EngineOptions
+from modeld.engines.base import DEFAULT_CAMERAS, EngineName, EngineOptions, KernelChoice
 from modeld.engines.devices import device_name
 from modeld.models.files import read_toml, user_path
 from modeld.store.sources import Sources
@@ -130,6 +130,7 @@ class Settings(BaseModel):
     device: _Device = "auto"
     warp_device: _Device | None = None
     zero_copy: bool = True
+    kernels: KernelChoice = "auto"
     cameras: Annotated[tuple[Size, ...], BeforeValidator(_sizes)] = DEFAULT_CAMERAS
     max_error: float | None = Field(None, gt=0)
     home: _Folder = Field(default_factory=lambda: platformdirs.user_data_path("modeld"))
@@ -179,7 +180,7 @@ class Settings(BaseModel):
     @property
     def engine_options(self) -> EngineOptions:
         devices = self.device, self.zero_copy, self.warp_device
-        return EngineOptions(self.home, self.engine, *devices, self.cameras, self.max_error)
+        return EngineOptions(self.home, self.engine, *devices, self.cameras, self.max_error, kernels=self.kernels)
 
     @property
     def fallback_options(self) -> EngineOptions:
@@ -193,7 +194,7 @@ class Settings(BaseModel):
     @property
     def engine_variables(self) -> dict[str, str]:
         """The environment in which another modeld builds and runs a model as this one would."""
-        keys = "engine", "device", "warp_device", "zero_copy", "max_error", "behaviour", "home"
+        keys = "engine", "device", "warp_device", "zero_copy", "kernels", "max_error", "behaviour", "home"
         values = {key: getattr(self, key) for key in keys} | {"cameras": ",".join(f"{w}x{h}" for w, h in self.cameras)}
         return {f"MODELD_{key.upper()}": str(value) for key, value in values.items() if value is not None}
 

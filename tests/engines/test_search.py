@@ -44,8 +44,7 @@ def test_a_fast_wrong_kernel_never_wins():
         def time(self, binary):
             return binary["seconds"]
 
-    call = type("Call", (), {"kernel": None})
-    contest = _Contest(call, {"value": 1.0, "seconds": 9}, Search([Space((2,), ())], 9, ""), Rig())
+    contest = _Contest(None, {"value": 1.0, "seconds": 9}, Search([Space((2,), ())], 9, ""), Rig())
     for name, value, seconds in (("right", 1.001, 5), ("wrong", 1.2, 1), ("nan", np.nan, 1), ("slow", 1.0, 7)):
         contest.judge(name, {"value": value, "seconds": seconds})
     assert (contest.best, contest.best_s) == ("right", 5)

@@ -10,6 +10,7 @@ from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Size
 
 EngineName = Literal["auto", "tinygrad", "onnxruntime"]
+KernelChoice = Literal["auto", "general"]
 DEFAULT_CAMERAS = ((1928, 1208), (1344, 760))
 
 
@@ -29,6 +30,8 @@ class EngineOptions:
     """For these two, None keeps what the previous build had."""
     niceness: int = 0
     """Added for compiling."""
+    kernels: KernelChoice = "auto"
+    """`general` forgoes the hand-written ones."""
 
 
 class Engine(Protocol):

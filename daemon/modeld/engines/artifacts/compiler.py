@@ -18,7 +18,7 @@ from modeld.engines.artifacts.cache import Building, Checked, Shelf
 from modeld.engines.artifacts.pack import Pack, PackWriter
 from modeld.engines.artifacts.receipt import Receipt, recipe
 from modeld.engines.artifacts.validation import Run, default_limit, judge, trial_run
-from modeld.engines.base import Engine, EngineOptions
+from modeld.engines.base import Built, Engine, EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.devices import Target
 from modeld.engines.fresh import in_fresh_process
@@ -27,6 +27,8 @@ from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.engines.jit.winners import Winners, report_tuning
 from modeld.models.chunks import Joined
 from modeld.models.contract import Contract
+
+_FIRST_FOR_HANDWRITTEN = 80  # Ampere has the tensor core instruction that they use
 
 log = logging.getLogger(__name__)
 
@@ -47,26 +49,33 @@ def architecture(target: Target, home: Path) -> str:
     return open_device(target.device)
 
 
+def can_fuse(target: Target, architecture: str, options: EngineOptions) -> bool:
+    """Whether to try the hand-written kernels."""
+    wanted = options.kernels == "auto" and target.cuda_ordinal is not None
+    return wanted and int(architecture.removeprefix("sm_")) >= _FIRST_FOR_HANDWRITTEN
+
+
 class Compiler:
     def __init__(self, contract: Contract, target: Target, options: EngineOptions) -> None:
         self._contract, self._target, self._options = contract, target, options
         self._architecture = architecture(target, options.home)
+        self._fuse = can_fuse(target, self._architecture, options)
         self._winners = Winners(options.home, target.with_architecture(self._architecture))
 
     def artifact(self, *, exactly: bool = False, building: Building = nullcontext) -> Checked:
         """From the cache if it fits. With `exactly`, it must also have the options' cameras and form."""
         contract, device = self._contract, self._target.device
-        shelf = Shelf(self._options.home, contract.name, contract.sha256, device)
+        shelf = Shelf(self._options.home, contract.name, contract.sha256, f"{device}-fused" if self._fuse else device)
         checked = shelf.take(self._recipe(), self._build, functools.partial(self._demands, exactly=exactly), building)
         kernels = checked.receipt["kernels"]
         report_tuning(kernels["tuned"], kernels["searchable"], contract, device, self._winners.target)
         return checked
 
-    def load(self, file: Joined) -> Engine:
+    def load(self, file: Joined, *, overlap: bool = True) -> Engine:
         if (ordinal := self._target.cuda_ordinal) is not None:
             from modeld.engines.cuda.engine import CudaEngine
 
-            return CudaEngine(self._contract, ordinal, Pack(file), zero_copy=self._options.zero_copy)
+            return CudaEngine(self._contract, ordinal, Pack(file), zero_copy=self._options.zero_copy, overlap=overlap)
         prepare_tinygrad(self._options.home)
         from modeld.engines.jit import portable
 
@@ -87,10 +96,19 @@ class Compiler:
         return found
 
     def _build(self, descriptor: int, previous: Receipt) -> Receipt:
+        if self._fuse:
+            try:
+                return self._attempt(descriptor, previous, fuse=True)
+            except ModeldError as error:
+                log.warning("trying again without the hand-written kernels, which failed: %s", error)
+                os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_SET))
+        return self._attempt(descriptor, previous, fuse=False)
+
+    def _attempt(self, descriptor: int, previous: Receipt, *, fuse: bool) -> Receipt:
         options, start = _inheriting(self._options, previous), time.monotonic()
         usual = default_limit(float32=is_float32(self._target.device))
         limit = usual if options.max_error is None else options.max_error
-        compiled = in_fresh_process("compiler", functools.partial(self._compile, descriptor), descriptor)
+        compiled = in_fresh_process("compiler", functools.partial(self._compile, descriptor, fuse=fuse), descriptor)
         reloaded = in_fresh_process("validator", functools.partial(self._reload, descriptor), descriptor)
         errors = judge(reloaded, compiled.in_memory, compiled.reference, self._contract, limit)
         log.info("compiled and validated in %.1f s", time.monotonic() - start)
@@ -99,15 +117,16 @@ class Compiler:
             **compiled.recipe,
             "source_names": [source.name for source in self._contract.sources],
             "cameras": [vars(Nv12.padded(*size)) for size in options.cameras],
-            "kernels": compiled.kernels,
+            "kernels": compiled.kernels | {"fused": fuse},
             "validation": validation | {"limit": limit, "limit_overridden": options.max_error is not None},
             "chunked": bool(options.chunked),
         }
 
-    def _compile(self, descriptor: int) -> _Compiled:
+    def _compile(self, descriptor: int, *, fuse: bool) -> _Compiled:
         os.nice(self._options.niceness)
         prepare_tinygrad(self._options.home)
         from modeld.engines.cuda.build import build as build_cuda
+        from modeld.engines.fused.build import build as build_fused
         from modeld.engines.jit.portable import build as build_portable
         from modeld.engines.jit.step import check_operators
         from modeld.engines.ort import OrtEngine
@@ -115,8 +134,12 @@ class Compiler:
         contract, device, cameras = self._contract, self._target.device, self._options.cameras
         check_operators(contract)
         reference = OrtEngine(contract)  # first, since it refuses in a second what would fail after minutes
-        with os.fdopen(descriptor, "wb") as file:
-            if self._target.cuda_ordinal is None:
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            if fuse:
+                # The same launches one at a time, so that any difference is a race between them.
+                alone = functools.partial(self._load_staged, descriptor, overlap=False)
+                built = Built(alone, build_fused(contract, device, self._architecture, self._winners, PackWriter(file)))
+            elif self._target.cuda_ordinal is None:
                 built = build_portable(contract, device, self._winners, PackWriter(file))
             else:
                 built = build_cuda(contract, device, self._architecture, self._winners, PackWriter(file))
@@ -126,8 +149,12 @@ class Compiler:
 
     def _reload(self, descriptor: int) -> Run:
         os.nice(self._options.niceness)
-        with Joined([Path(f"/proc/self/fd/{descriptor}")]) as file, closing(self.load(file)) as engine:
+        with closing(self._load_staged(descriptor, overlap=True)) as engine:
             return trial_run(engine, self._contract, self._options.cameras)
+
+    def _load_staged(self, descriptor: int, *, overlap: bool) -> Engine:
+        with Joined([Path(f"/proc/self/fd/{descriptor}")]) as file:
+            return self.load(file, overlap=overlap)
 
 
 def _inheriting(options: EngineOptions, previous: Receipt) -> EngineOptions:

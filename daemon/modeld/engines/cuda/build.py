@@ -1,25 +1,60 @@
 """Compiles the JIT's kernels into a plan. It needs NVRTC and the CUDA headers, but no GPU and no C compiler."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from modeld.core.errors import ModeldError, first_line
 from modeld.engines.artifacts.pack import ALIGNMENT, PackWriter
 from modeld.engines.base import Built
 from modeld.engines.cuda.plan import Launch, Plan, Program, Region, dependencies
-from modeld.engines.jit.internals import Binary, Call, Compiler, binary_of
+from modeld.engines.jit.internals import Binary, Call, Compiler, View, binary_of
 from modeld.engines.jit.portable import PortableEngine, capture
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
 from modeld.engines.processes import process_pool
 from modeld.models.contract import Contract
 
-Places = dict[int, tuple[Region, int]]
+
+class Access(NamedTuple):
+    """Positions among a call's arguments."""
+
+    used: Sequence[int]
+    written: Sequence[int]
+
+
+class Memory:
+    """Gives each buffer a region and an offset. The weights go into the pack."""
+
+    def __init__(self, trace: Trace, pack: PackWriter) -> None:
+        self.sizes = dict.fromkeys(Region, 0)
+        self._weights, self._pack = trace.weights, pack
+        self._places: dict[int, tuple[Region, int]] = {}
+        self._regions = {
+            trace.frames: Region.FRAMES,
+            trace.floats: Region.FLOATS,
+            trace.integers: Region.INTEGERS,
+            trace.output: Region.OUTPUT,
+            **dict.fromkeys(trace.rings, Region.HISTORY),
+        }
+
+    def place(self, view: View) -> tuple[Region, int]:
+        if view.buffer in self._weights and view.buffer not in self._places:
+            self._places[view.buffer] = Region.WEIGHTS, self._pack.add(self._weights[view.buffer])
+        elif view.buffer not in self._places:
+            self._places[view.buffer] = self.reserve(view.buffer_bytes, self._regions.get(view.buffer, Region.SCRATCH))
+        region, offset = self._places[view.buffer]
+        return region, offset + view.offset
+
+    def reserve(self, size: int, region: Region = Region.SCRATCH) -> tuple[Region, int]:
+        offset = self.sizes[region]
+        self.sizes[region] += -(-size // ALIGNMENT) * ALIGNMENT
+        return region, offset
 
 
 def cuda_compiler(arch: str) -> Compiler:
     compiler = Compiler.for_cuda(arch)
     try:
-        compiler.check("#include <cuda_fp16.h>")
+        compiler.from_source("#include <cuda_fp16.h>")
     except Exception as error:  # a missing library, missing headers or an unknown architecture
         reason = f"cannot compile for CUDA {arch}: {first_line(error)}"
         raise ModeldError(f"{reason}; install the CUDA toolkit, or set NVRTC_PATH and CUDA_PATH") from error
@@ -33,11 +68,11 @@ def build(contract: Contract, device: str, arch: str, winners: Winners, pack: Pa
         codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(winners.get, kernels)), strict=True))
     binaries = {key: binary_of(code) for key, code in codes.items()}
 
-    places, sizes = _place(trace, pack)
+    memory = Memory(trace, pack)
     programs = [Program(binary.name, binary.code, binary.grid, binary.block) for binary in binaries.values()]
-    graphs = {name: _launches(calls, binaries, places) for name, calls in trace.graphs.items()}
+    graphs = {name: _launches(calls, binaries, memory) for name, calls in trace.graphs.items()}
     searched = sum(key in winners for key in trace.searchable)
-    pack.finish(Plan(programs, graphs, sizes, searched, len(trace.searchable)).to_bytes())
+    pack.finish(Plan(programs, graphs, memory.sizes, searched, len(trace.searchable)).to_bytes())
 
     def in_memory() -> PortableEngine:
         # The same machine code under tinygrad's own run time, so that any difference is the plan's fault.
@@ -46,37 +81,17 @@ def build(contract: Contract, device: str, arch: str, winners: Winners, pack: Pa
     return Built(in_memory, set(trace.searchable))
 
 
-def _place(trace: Trace, pack: PackWriter) -> tuple[Places, dict[Region, int]]:
-    """Each buffer's region and offset, and the size of each region but the weights, which go into the pack."""
-    regions = {
-        trace.frames: Region.FRAMES,
-        trace.floats: Region.FLOATS,
-        trace.integers: Region.INTEGERS,
-        trace.output: Region.OUTPUT,
-        **dict.fromkeys(trace.rings, Region.HISTORY),
-    }
-    places, sizes = Places(), dict.fromkeys(Region, 0)
-    for view in (view for call in trace.calls for view in call.arguments):
-        if view.buffer in places:
-            continue
-        if view.buffer in trace.weights:
-            places[view.buffer] = Region.WEIGHTS, pack.add(trace.weights[view.buffer])
-        else:
-            region = regions.get(view.buffer, Region.SCRATCH)
-            places[view.buffer] = region, sizes[region]
-            sizes[region] += -(-view.buffer_bytes // ALIGNMENT) * ALIGNMENT
-    return places, sizes
-
-
-def _launches(graph: Sequence[Call], binaries: dict[str, Binary], places: Places) -> list[Launch]:
-    calls = [(call, binaries[call.kernel.key]) for call in graph]
-    waits = dependencies(
-        ({call.arguments[i].buffer for i in binary.arguments}, {call.arguments[i].buffer for i in binary.written})
-        for call, binary in calls
+def waits_of(calls: Sequence[Call], accesses: Sequence[Access]) -> list[list[int]]:
+    return dependencies(
+        ({call.arguments[i].buffer for i in used}, {call.arguments[i].buffer for i in written})
+        for call, (used, written) in zip(calls, accesses, strict=True)
     )
-    launches = []
-    for (call, binary), after in zip(calls, waits, strict=True):
-        views = [call.arguments[position] for position in binary.arguments]
-        arguments = [(places[view.buffer][0], places[view.buffer][1] + view.offset) for view in views]
-        launches.append(Launch(list(binaries).index(call.kernel.key), arguments, after))
-    return launches
+
+
+def _launches(calls: Sequence[Call], binaries: dict[str, Binary], memory: Memory) -> list[Launch]:
+    own = [binaries[call.kernel.key] for call in calls]
+    waits = waits_of(calls, [Access(binary.arguments, binary.written) for binary in own])
+    return [
+        Launch(list(binaries).index(call.kernel.key), [memory.place(call.arguments[i]) for i in binary.arguments], after)
+        for call, binary, after in zip(calls, own, waits, strict=True)
+    ]

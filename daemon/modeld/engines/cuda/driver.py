@@ -4,7 +4,7 @@ import ctypes
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint8, c_uint64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from modeld.core.arrays import Bytes
 from modeld.core.errors import Absent, ModeldError
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+_MAX_SHARED_BYTES = 8
+_FIRST_TO_OVERLAP = 9  # Hopper
 _ABSENT = (34, 100, 101)  # a stub library, no device, no such device
 _MAPPED = 0x02  # host memory that kernels can address
 
@@ -72,8 +74,17 @@ class _KernelNode(ctypes.Structure):
     )
 
 
+class _Edge(ctypes.Structure):
+    _fields_ = (("from_port", c_uint8), ("to_port", c_uint8), ("kind", c_uint8), ("reserved", c_uint8 * 5))
+
+
+_ONCE_IT_LETS_NEXT_START = _Edge(from_port=1, kind=1)
+
+
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, *, overlapping: bool = False) -> None:
+        """With `overlapping`, a kernel may start before those that it comes after have ended, and must wait itself."""
+        self._overlapping = overlapping
         self._graph = _get(c_void_p, "cuGraphCreate", 0)
         self._nodes: list[c_void_p] = []
         self._ready = c_void_p()
@@ -85,15 +96,20 @@ class Graph:
         block: Sequence[int],
         addresses: Sequence[int],
         after: Sequence[int],
+        shared_bytes: int = 0,
     ) -> None:
         """`after` holds the positions of the kernels, in the order added, that must finish first."""
         values = (c_uint64 * len(addresses))(*addresses)
         pointers = (c_void_p * len(addresses))(*(ctypes.addressof(values) + 8 * i for i in range(len(addresses))))
-        node = _KernelNode(function, tuple(grid), tuple(block), 0, ctypes.addressof(pointers))
-        before = (c_void_p * len(after))(*(self._nodes[position] for position in after))
-        self._nodes.append(
-            _get(c_void_p, "cuGraphAddKernelNode", self._graph, before, c_size_t(len(after)), byref(node))
-        )
+        node = _KernelNode(function, tuple(grid), tuple(block), shared_bytes, ctypes.addressof(pointers))
+        added = _get(c_void_p, "cuGraphAddKernelNode", self._graph, None, c_size_t(0), byref(node))
+        for position in after:
+            ends = self._graph, byref(self._nodes[position]), byref(added)
+            if self._overlapping:
+                call("cuGraphAddDependencies_v2", *ends, byref(_ONCE_IT_LETS_NEXT_START), c_size_t(1))
+            else:
+                call("cuGraphAddDependencies", *ends, c_size_t(1))
+        self._nodes.append(added)
 
     def instantiate(self) -> None:
         self._ready = _get(c_void_p, "cuGraphInstantiateWithFlags", self._graph, c_uint64(0))
@@ -131,6 +147,8 @@ class Gpu:
     def __init__(self, ordinal: int) -> None:
         with _device(ordinal) as device:
             self._context = _get(c_void_p, "cuCtxCreate_v2", 0, device)
+            major = _get(c_int, "cuDeviceGetAttribute", _COMPUTE_MAJOR, device).value
+        self.can_overlap = major >= _FIRST_TO_OVERLAP and hasattr(_library(), "cuGraphAddDependencies_v2")
         call("cuDeviceGetName", name := ctypes.create_string_buffer(128), len(name), device)
         self.name, self.stream = name.value.decode(), _get(c_void_p, "cuStreamCreate", 0)
 
@@ -176,10 +194,13 @@ class Gpu:
     def unregister(self, buffer: Bytes) -> None:
         call("cuMemHostUnregister", c_void_p(address_of(buffer)))
 
-    def load(self, code: bytes, name: str) -> tuple[c_void_p, c_void_p]:
+    def load(self, code: bytes, name: str, shared_bytes: int = 0) -> tuple[c_void_p, c_void_p]:
         """The module, and its kernel."""
         module = _get(c_void_p, "cuModuleLoadData", code)
-        return module, _get(c_void_p, "cuModuleGetFunction", module, name.encode())
+        function = _get(c_void_p, "cuModuleGetFunction", module, name.encode())
+        if shared_bytes:
+            call("cuFuncSetAttribute", function, _MAX_SHARED_BYTES, shared_bytes)
+        return module, function
 
     def unload(self, module: c_void_p) -> None:
         call("cuModuleUnload", module)

@@ -18,12 +18,13 @@ log = logging.getLogger(__name__)
 
 
 class CudaEngine:
-    def __init__(self, contract: Contract, ordinal: int, pack: Pack, *, zero_copy: bool) -> None:
+    def __init__(self, contract: Contract, ordinal: int, pack: Pack, *, zero_copy: bool, overlap: bool = True) -> None:
         gpu, plan = self._gpu, self._plan = Gpu(ordinal), Plan.from_bytes(pack.program)
         self._zero_copy, self._clocks = zero_copy, Clocks(contract, "CUDA")
         self._registered: dict[int, tuple[Bytes, int]] = {}
         tuning = f"{plan.searched} of {plan.searchable} kernels tuned"
-        self.description = f"the tinygrad JIT as one CUDA graph on {gpu.name}, {tuning}"
+        kernels = "the tinygrad JIT with hand-written kernels" if plan.fused else "the tinygrad JIT"
+        self.description = f"{kernels} as one CUDA graph on {gpu.name}, {tuning}"
 
         mapped = {
             region: gpu.allocate_mapped(plan.sizes[region])
@@ -39,7 +40,8 @@ class CudaEngine:
         for offset, piece in pack.pieces(0, pack.weights_bytes):
             gpu.upload(self._bases[Region.WEIGHTS] + offset, np.frombuffer(piece, np.uint8))
             gpu.synchronize()
-        self._graphs = self._instantiate()
+        gpu.zero(self._bases[Region.SCRATCH], plan.sizes[Region.SCRATCH])  # kernels count arrivals there
+        self._graphs = self._instantiate(overlapping=overlap and plan.fused and gpu.can_overlap)
         self.reset()
 
     def attach(self, buffers: Sequence[Bytes]) -> None:
@@ -93,13 +95,14 @@ class CudaEngine:
         self._gpu.upload(staging, image.pixels[: image.layout.used_bytes])
         return staging
 
-    def _instantiate(self) -> dict[str, Graph]:
-        graphs, programs = {name: Graph() for name in self._plan.graphs}, self._plan.programs
-        functions = [self._gpu.load(program.code, program.name)[1] for program in programs]
+    def _instantiate(self, *, overlapping: bool) -> dict[str, Graph]:
+        graphs, programs = {name: Graph(overlapping=overlapping) for name in self._plan.graphs}, self._plan.programs
+        functions = [self._gpu.load(program.code, program.name, program.shared_bytes)[1] for program in programs]
         for name, graph in graphs.items():
             for launch in self._plan.graphs[name]:
                 program = programs[launch.program]
                 addresses = [self._bases[region] + offset for region, offset in launch.arguments]
-                graph.add(functions[launch.program], program.grid, program.block, addresses, launch.after)
+                function = functions[launch.program]
+                graph.add(function, program.grid, program.block, addresses, launch.after, program.shared_bytes)
             graph.instantiate()
         return graphs

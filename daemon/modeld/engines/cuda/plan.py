@@ -27,6 +27,7 @@ class Program:
     code: bytes
     grid: Sequence[int]
     block: Sequence[int]
+    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Plan:
     sizes: dict[Region, int]
     searched: int
     searchable: int
+    fused: bool = False
+    """Each launch itself waits for the one before, so it may start early."""
 
     def to_bytes(self) -> bytes:
         return json.dumps(asdict(self), default=lambda code: base64.b64encode(code).decode()).encode()

@@ -4,7 +4,7 @@ A kernel takes a few microseconds, which is less than the jitter of launching it
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,10 +19,15 @@ _FLUSH_BYTES = 256 << 20  # larger than any cache, and long enough in the writin
 
 
 class CudaRig:
-    def __init__(self, gpu: Gpu, arguments: Sequence[NDArray[Any]]) -> None:
+    def __init__(self, gpu: Gpu, arguments: Sequence[NDArray[Any]], cached: Collection[int] = ()) -> None:
+        """All copies of the kernel share the `cached` arguments, as if a kernel before them had just written those."""
         self._gpu, self._arguments = gpu, arguments
         self._flush = gpu.allocate(_FLUSH_BYTES)
-        self._copies = [[gpu.allocate(array.nbytes) for array in arguments] for _ in range(_COPIES)]
+        shared = {position: gpu.allocate(arguments[position].nbytes) for position in cached}
+        self._copies = [
+            [shared.get(position) or gpu.allocate(array.nbytes) for position, array in enumerate(arguments)]
+            for _ in range(_COPIES)
+        ]
         for addresses in self._copies:
             self._upload(addresses)
 
@@ -46,7 +51,7 @@ class CudaRig:
             return math.inf
 
     def close(self) -> None:
-        for address in (self._flush, *(address for addresses in self._copies for address in addresses)):
+        for address in {self._flush, *(address for addresses in self._copies for address in addresses)}:
             self._gpu.free(address)
 
     def _upload(self, addresses: list[int]) -> None:
@@ -55,10 +60,10 @@ class CudaRig:
 
     @contextmanager
     def _chain(self, binary: Binary, copies: list[list[int]]) -> Iterator[Graph]:
-        (module, function), graph = self._gpu.load(binary.code, binary.name), Graph()
+        (module, function), graph = self._gpu.load(binary.code, binary.name, binary.shared_bytes), Graph(overlapping=binary.elf is None and self._gpu.can_overlap)
         for position, addresses in enumerate(copies):
             after = [position - 1] if position else []
-            graph.add(function, binary.grid, binary.block, [addresses[i] for i in binary.arguments], after)
+            graph.add(function, binary.grid, binary.block, [addresses[i] for i in binary.arguments], after, binary.shared_bytes)
         graph.instantiate()
         yield graph
         graph.destroy()

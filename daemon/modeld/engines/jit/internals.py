@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 from tinygrad import Context, Device, Tensor, UOp, codegen, dtypes
-from tinygrad.codegen.opt import KernelOptError, Opt, OptOps, postrange
+from tinygrad.codegen.opt import KernelOptError, Opt, OptOps, postrange, tc
 from tinygrad.device import Buffer, TinyELF
 from tinygrad.engine.jit import _TinyJit
 from tinygrad.helpers import DEV, Target
@@ -68,6 +68,15 @@ def fixed_kernel(name: str, body: UOp) -> UOp:
     return cast(UOp, body.sink(arg=KernelInfo(name=_FIXED_PREFIX + name)))
 
 
+def opaque_call(label: str, output: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """`output` after a kernel that only holds a place in the schedule. Whoever runs that supplies the code."""
+
+    def body(first: UOp, *rest: UOp) -> UOp:
+        return fixed_kernel(label, first[0].store(UOp.usum(*(x[0].cast(first.dtype) for x in rest))))
+
+    return Tensor.custom_kernel(output, *inputs, fxn=body)[0]
+
+
 @dataclass(frozen=True)
 class Kernel:
     ast: UOp
@@ -75,6 +84,10 @@ class Kernel:
     @property
     def key(self) -> str:
         return str(self.ast.key.hex()[:20])
+
+    @property
+    def label(self) -> str:
+        return str(self.ast.arg.name.removeprefix(_FIXED_PREFIX))
 
     @property
     def searchable(self) -> bool:
@@ -202,13 +215,21 @@ class Binary:
     block: tuple[int, ...]
     arguments: tuple[int, ...]
     written: tuple[int, ...]
-    elf: TinyELF
+    elf: TinyELF | None
+    """None for one of our own, which starts before the kernel ahead of it has ended."""
+    shared_bytes: int = 0
 
 
 def binary_of(code: Code) -> Binary:
     info, elf = code.arg, code.to_elf()
     grid, block = tuple(map(int, info.global_size)), info.local_size or (1, 1, 1)
     return Binary(elf.name, elf.lib, grid, block, info.globals, info.outs, elf)
+
+
+class _CudaSource(CUDARenderer):
+    def __init__(self, target: Target) -> None:
+        Renderer.__init__(self, target)
+        self.tensor_cores = tc.get_cuda(target.arch)
 
 
 @dataclass(frozen=True)
@@ -223,12 +244,17 @@ class Compiler:
         return cls(CUDARenderer, Target(device="NV", arch=arch))
 
     @classmethod
+    def for_cuda_source(cls, arch: str) -> "Compiler":
+        """Its code is CUDA C, so it needs no NVRTC."""
+        return cls(_CudaSource, Target(device="NV", arch=arch))
+
+    @classmethod
     def for_device(cls, device: str) -> "Compiler":
         renderer = Device[device].renderer
         return cls(type(renderer), renderer.target)
 
-    def check(self, source: str) -> None:
-        _renderer(self).compiler.compile(source)
+    def from_source(self, source: str) -> bytes:
+        return _renderer(self).compiler.compile(source)
 
     def code(self, kernel: Kernel, opts: Opts | None) -> Code:
         return cast(Code, codegen.do_to_program(kernel.with_opts(opts), _renderer(self)))
@@ -277,6 +303,7 @@ def device_arch(device: str) -> str:
 
 def time_binary(device: str, binary: Binary, tensors: Sequence[Tensor]) -> float:
     """Runs the kernel on the tensors of its call, and returns the seconds that it took."""
+    assert binary.elf
     program = Device[device].runtime(binary.elf)
     buffers = [_memory(tensors[position]).ensure_allocated()._buf for position in binary.arguments]
     run: Any = program

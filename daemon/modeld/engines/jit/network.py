@@ -23,8 +23,8 @@ Upload = Callable[[NDArray[Any]], Tensor]
 Value = Sliceable | NDArray[Any]
 
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
-_VIEWS = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-_CHANNELS_LAST = (0, 2, 3, 1)
+VIEWS = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Graph:
@@ -100,7 +100,7 @@ class Graph:
         if name not in self._stored or isinstance(value, np.ndarray):
             return value
         if self._stored[name] and len(value.shape) == 4:
-            return Sliceable.of(value.whole().permute(_CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))
+            return Sliceable.of(value.whole().permute(CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))
         return Sliceable.of(value.whole().contiguous())
 
 
@@ -137,7 +137,7 @@ def _stored_values(graph: onnx.GraphProto) -> dict[str, bool]:
     producers = {node.output[0]: node for node in graph.node}
 
     def source(name: str) -> str:
-        while name in producers and producers[name].op_type in _VIEWS:
+        while name in producers and producers[name].op_type in VIEWS:
             name = producers[name].input[0]
         return name
 
@@ -155,7 +155,7 @@ def _stored_values(graph: onnx.GraphProto) -> dict[str, bool]:
 def _weight_order(node: onnx.NodeProto, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The order of axes that puts neighbouring reads side by side in memory."""
     if node.op_type == "Conv" and len(shape) == 4:
-        return (1, 2, 3, 0) if shape[1] == 1 else _CHANNELS_LAST
+        return (1, 2, 3, 0) if shape[1] == 1 else CHANNELS_LAST
     if node.op_type in _PRODUCTS and len(shape) == 2 and not attributes_of(node).get("transB"):
         return (1, 0)
     return ()

@@ -31,9 +31,9 @@ def check_operators(contract: Contract) -> None:
 
 
 class Step:
-    def __init__(self, contract: Contract, device: str, upload: Upload) -> None:
+    def __init__(self, contract: Contract, device: str, upload: Upload, graph: Callable[..., Graph] = Graph) -> None:
         self._contract, self._device = contract, device
-        self._graphs = [Graph(load_graph(network), upload, float32=is_float32(device)) for network in contract.networks]
+        self._graphs = [graph(load_graph(network), upload, float32=is_float32(device)) for network in contract.networks]
 
     @property
     def functions(self) -> dict[str, Function]:

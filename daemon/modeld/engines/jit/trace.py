@@ -1,5 +1,6 @@
 """The step's kernels and buffers, found without running anything."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -7,12 +8,13 @@ from tinygrad import Tensor
 
 from modeld.engines.jit import internals
 from modeld.engines.jit.arguments import Slot, arguments
+from modeld.engines.jit.network import Graph
 from modeld.engines.jit.step import Step
 from modeld.models.contract import Contract
 
 
 class Trace:
-    def __init__(self, contract: Contract, device: str) -> None:
+    def __init__(self, contract: Contract, device: str, graph: Callable[..., Graph] = Graph) -> None:
         tensors: list[Tensor] = []  # kept, so that no buffer's identity is reused
         self.weights: dict[int, NDArray[Any]] = {}
 
@@ -28,7 +30,7 @@ class Trace:
         given = [declare(slot) for slot in arguments(contract, device).values()]
         self.frames, self.floats, self.integers, self.output, *self.rings = map(internals.buffer_id, given)
         with internals.default_device(device):
-            functions = Step(contract, device, upload).functions
+            functions = Step(contract, device, upload, graph).functions
             self.graphs = {name: internals.schedule(function(*given)) for name, function in functions.items()}
         self.calls = [call for calls in self.graphs.values() for call in calls]
 

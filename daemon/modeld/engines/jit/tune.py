@@ -2,8 +2,10 @@
 
 import signal
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
@@ -32,6 +34,42 @@ class Rig(Protocol):
     def close(self) -> None: ...
 
 
+class Proposer(Protocol):
+    def propose(self) -> Opts | None: ...
+
+    def report(self, opts: Opts, seconds: float) -> None: ...
+
+
+class Subject(Protocol):
+    """A kernel to search. It is sent to other processes."""
+
+    @property
+    def key(self) -> str: ...
+
+    def compile(self, opts: Opts | None) -> Binary:
+        """With None, as it would be without a search."""
+
+    def search(self, trials: int) -> Proposer: ...
+
+
+@dataclass(frozen=True)
+class Generated:
+    """One of tinygrad's kernels."""
+
+    kernel: Kernel
+    compiler: Compiler
+
+    @property
+    def key(self) -> str:
+        return self.kernel.key
+
+    def compile(self, opts: Opts | None) -> Binary:
+        return self.compiler.compile(self.kernel, opts)
+
+    def search(self, trials: int) -> Search:
+        return Search(self.compiler.spaces(self.kernel), trials, seed=self.key)
+
+
 class Tuned(NamedTuple):
     key: str
     default_s: float
@@ -39,10 +77,10 @@ class Tuned(NamedTuple):
 
 
 class _Contest:
-    """One kernel's search. A candidate only takes the lead if it computes what tinygrad's own choice does."""
+    """One kernel's search. A candidate only takes the lead if it computes what the unsearched kernel does."""
 
-    def __init__(self, call: Call, default: Binary, search: Search, rig: Rig) -> None:
-        self.kernel, self.search, self.rig = call.kernel, search, rig
+    def __init__(self, subject: Subject, default: Binary, search: Proposer, rig: Rig) -> None:
+        self.subject, self.search, self.rig = subject, search, rig
         self._expected = _flat(rig.results(default))
         self.default_s = self.best_s = rig.time(default)
         self.best: Opts | None = None
@@ -62,33 +100,29 @@ class _Contest:
 
 
 def tune(
-    calls: Mapping[str, Call],
-    compiler: Compiler,
-    make_rig: Callable[[Sequence[NDArray[Any]]], Rig],
+    subjects: Sequence[Subject],
+    make_rig: Callable[[Subject], Rig],
     winners: Winners,
     trials: int,
 ) -> Iterator[Tuned]:
     """Yields each kernel once its winner is saved."""
     with process_pool("modeld.compiler") as pool:
-        kernels = [call.kernel for call in calls.values()]
-        defaults = pool.map(compiler.compile, kernels, [None] * len(kernels))
-        waiting = zip(calls.values(), defaults, pool.map(compiler.spaces, kernels), strict=True)
+        defaults = pool.map(methodcaller("compile", None), subjects)
+        waiting = zip(subjects, defaults, pool.map(methodcaller("search", trials), subjects), strict=True)
         proposing: deque[_Contest] = deque()
         compiling: dict[Future[Binary | None], tuple[_Contest, Opts]] = {}
         unfinished: list[_Contest] = []
-        remaining = len(calls)
+        remaining = len(subjects)
         while remaining:
             while len(compiling) < core_count() + 4:
                 if len(proposing) < _KERNELS_AT_ONCE and (entry := next(waiting, None)):
-                    call, default, spaces = entry
-                    search = Search(spaces, trials, seed=call.kernel.key)
-                    unfinished.append(_Contest(call, default, search, make_rig(_arguments(call))))
+                    unfinished.append(_Contest(*entry, make_rig(entry[0])))
                     proposing.appendleft(unfinished[-1])
                 if not proposing:
                     break
                 contest = proposing.popleft()
                 if (opts := contest.search.propose()) is not None:
-                    compiling[pool.submit(_try_compile, compiler, contest.kernel, opts)] = contest, opts
+                    compiling[pool.submit(_try_compile, contest.subject, opts)] = contest, opts
                     contest.open += 1
                     proposing.append(contest)
 
@@ -99,18 +133,18 @@ def tune(
                 unfinished.remove(contest)
                 remaining -= 1
                 contest.rig.close()
-                winners.save(contest.kernel.key, contest.best)
-                yield Tuned(contest.kernel.key, contest.default_s, contest.best_s)
+                winners.save(contest.subject.key, contest.best)
+                yield Tuned(contest.subject.key, contest.default_s, contest.best_s)
 
 
-def _try_compile(compiler: Compiler, kernel: Kernel, opts: Opts) -> Binary | None:
+def _try_compile(subject: Subject, opts: Opts) -> Binary | None:
     def give_up(*_: object) -> NoReturn:
         raise TimeoutError
 
     signal.signal(signal.SIGALRM, give_up)
     try:
         signal.alarm(_COMPILE_LIMIT_S)
-        binary = compiler.compile(kernel, opts)
+        binary = subject.compile(opts)
         signal.alarm(0)
     except Exception:  # tinygrad refuses unsuitable optimisations in many ways
         signal.alarm(0)
@@ -118,7 +152,7 @@ def _try_compile(compiler: Compiler, kernel: Kernel, opts: Opts) -> Binary | Non
     return binary
 
 
-def _arguments(call: Call) -> list[NDArray[Any]]:
+def random_arguments(call: Call) -> list[NDArray[Any]]:
     random = np.random.default_rng(0)
 
     def filled(size: int, dtype: str) -> NDArray[Any]:

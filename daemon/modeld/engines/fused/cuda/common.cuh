@@ -1,0 +1,39 @@
+// What the kernels share. Values are stored as halves and computed as floats.
+//
+// A kernel computes a matrix of ROWS by COLUMNS. Before its text stand the fields of its Python class and of its tiling
+// as constants, an `..._at(row, column)` for each input, and its formula:
+//   fetch_constants(terms, operands, row, column)  reads the formula's weights
+//   fetch_results(terms, operands, row, column)    reads what earlier kernels wrote, so only after the wait
+//   finish(x, terms)                               is what to store, given the kernel's own result
+
+#define UNROLL _Pragma("unroll")
+#define COUNT(i, n) UNROLL for (unsigned i = 0; i < (n); ++i)
+
+struct Pointer {
+  void* address;
+  template <class T> DEVICE operator T*() const { return static_cast<T*>(address); }
+};
+
+DEVICE constexpr unsigned ceil_div(unsigned a, unsigned b) { return (a + b - 1) / b; }
+DEVICE constexpr unsigned least(unsigned a, unsigned b) { return a < b ? a : b; }
+
+DEVICE float2 unpack(unsigned pair) { return __half22float2(reinterpret_cast<const half2&>(pair)); }
+
+DEVICE unsigned pack(float low, float high) {
+  const half2 pair = __floats2half2_rn(low, high);
+  return reinterpret_cast<const unsigned&>(pair);
+}
+
+// 32 terms of a product. Lane 4g + t holds terms 8t to 8t + 7 of rows g and g + 8, and of column g. That is not the
+// order that the instruction has in mind, but a sum does not care, and each operand is then a single load.
+DEVICE void mma32(float (&c)[4], const uint4& upper, const uint4& lower, const uint4& b) {
+  mma(c, upper.x, lower.x, upper.y, lower.y, b.x, b.y);
+  mma(c, upper.z, lower.z, upper.w, lower.w, b.z, b.w);
+}
+
+// The formulas' functions. None of them hides a NaN.
+DEVICE float relu(float x) { return x < 0 ? 0 : x; }
+DEVICE float elu(float x) { return x < 0 ? __expf(x) - 1 : x; }
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+DEVICE float gelu(float x) { return 0.5f * x * (1 + erff(0.70710678f * x)); }
+DEVICE float gelu_tanh(float x) { return x * sigmoid(x * (1.59576912f + 0.07135481f * x * x)); }

@@ -1,0 +1,232 @@
+"""The hand-written kernels as data: what each computes, the ways to divide it among threads, and its source."""
+
+import hashlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from modeld.engines.fused.addressing import Matrix
+
+SOURCES = Path(__file__).with_name("cuda")
+MAX_THREADS = 256
+MAX_SHARED_BYTES = 76 << 10  # every GPU with these tensor cores has it, and Hopper has room for the next launch too
+MAX_WORKSPACE_BYTES = 8 << 20
+HEAD_WIDTH, MAX_KEYS, MAX_NORM_COLUMNS, MAX_TAPS = 64, 512, 8192, 49
+PROCESSORS = 132  # Hopper's. It only steers guesses, which a search corrects
+
+Tiling = Mapping[str, int]
+
+
+
+class Window(NamedTuple):
+    """How a convolution moves over its input."""
+
+    height: int
+    width: int
+    channels: int
+    out_width: int
+    kernel_height: int = 1
+    kernel_width: int = 1
+    stride_down: int = 1
+    stride_across: int = 1
+    pad_top: int = 0
+    pad_left: int = 0
+    padded: bool = False
+
+
+class Extent(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    workspace_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    file: ClassVar[str]
+    rows: int
+    columns: int
+
+    @abstractmethod
+    def tilings(self) -> list[Tiling]:
+        """The most promising first."""
+
+    @abstractmethod
+    def extent(self, tiling: Tiling) -> Extent: ...
+
+    @property
+    def key(self) -> str:
+        """Of its shape alone, so that a search holds for any weights, formula or order in memory."""
+        return f"{Path(self.file).stem}-{hashlib.sha256(repr(self._sizes).encode()).hexdigest()[:12]}"
+
+    def source(self, tiling: Tiling, formula: str) -> str:
+        lines = [constants_in_c({**self._sizes, **tiling})]
+        lines += [
+            f"DEVICE unsigned {name}_at(unsigned row, unsigned column) {{ return {matrix.expression}; }}"
+            for name, matrix in vars(self).items()
+            if isinstance(matrix, Matrix)
+        ]
+        return "\n".join([*lines, formula, (SOURCES / self.file).read_text()])
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        windows = (value._asdict() for value in vars(self).values() if isinstance(value, Window))
+        return {name: value for name, value in vars(self).items() if isinstance(value, int)} | next(windows, {})
+
+
+@dataclass(frozen=True)
+class Product(Kernel):
+    file = "product.cu"
+    window: Window
+    input: Matrix
+
+    def tilings(self) -> list[Tiling]:
+        ranked = sorted(self._plans(), key=lambda plan: plan.cycles)
+        return [plan.tiling for plan in ranked]
+
+    def extent(self, tiling: Tiling) -> Extent:
+        return _ProductPlan(self, **tiling).extent
+
+    def _plans(self) -> Iterator["_ProductPlan"]:
+        twos = (1, 2, 4, 8)
+        for choice in itertools.product(twos[:3], twos, twos, twos, twos, twos):
+            if not 2 <= choice[2] * choice[3] * choice[4] <= MAX_THREADS // 32:
+                continue
+            plan = _ProductPlan(self, *choice, stages=1)
+            for stages in (stages for stages in range(1, 9) if plan.warp_steps % stages == 0):
+                if (staged := replace(plan, stages=stages)).sensible:
+                    yield staged
+
+
+@dataclass(frozen=True)
+class _ProductPlan:
+    """The arithmetic of product.cu, and a guess at its time."""
+
+    product: Product
+    tiles_down: int
+    tiles_across: int
+    warps_down: int
+    warps_across: int
+    warps_deep: int
+    parts: int
+    stages: int
+
+    @property
+    def tiling(self) -> Tiling:
+        return {name: value for name, value in vars(self).items() if isinstance(value, int)}
+
+    @property
+    def steps(self) -> int:
+        window = self.product.window
+        return _ceil_div(window.kernel_height * window.kernel_width * window.channels, 32)
+
+    @property
+    def warp_steps(self) -> int:
+        return _ceil_div(self.steps, self.warps_deep * self.parts)
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_down * self.warps_across * self.warps_deep
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return min(16 * self.tiles_down * self.warps_down, self.product.rows), 8 * self.tiles_across * self.warps_across
+
+    @property
+    def rounds(self) -> int:
+        return _ceil_div(self.block[0] * self.block[1], 2 * self.threads)
+
+    @property
+    def registers(self) -> int:
+        operands = 4 * (min(2 * self.tiles_down, _ceil_div(self.product.rows, 8)) + self.tiles_across)
+        return 4 * self.tiles_down * self.tiles_across + self.stages * operands + 30
+
+    @property
+    def extent(self) -> Extent:
+        rows, columns = self.block
+        tiles = _ceil_div(self.product.rows, rows) * _ceil_div(self.product.columns, columns)
+        workspace = 1024 + 8 * tiles * self.parts * self.rounds * self.threads if self.parts > 1 else 0
+        return Extent(tiles * self.parts, self.threads, 4 * self.warps_deep * rows * (columns + 8), workspace)
+
+    @property
+    def sensible(self) -> bool:
+        extent, product = self.extent, self.product
+        return (
+            self.registers <= 240
+            and self.rounds <= 16
+            and extent.shared_bytes <= MAX_SHARED_BYTES
+            and extent.workspace_bytes <= MAX_WORKSPACE_BYTES
+            and 8 * self.tiles_down * self.warps_down < max(product.rows, 9)
+            and self.block[1] < 2 * max(product.columns, 9)
+            and self.warps_deep * self.parts < 2 * self.steps
+            and (self.parts == 1 or extent.blocks <= 2 * PROCESSORS)
+        )
+
+    @property
+    def cycles(self) -> float:
+        """Rough figures for Hopper. They only order the candidates."""
+        (rows, columns), warps, blocks = self.block, self.threads // 32, self.extent.blocks
+        each, steps = _ceil_div(blocks, PROCESSORS), warps * self.warp_steps
+        turns = _ceil_div(each, max(1, 65536 // (self.threads * self.registers)))
+        from_l2 = 64 * (rows + columns) * self.warps_deep * self.warp_steps / 32
+        from_l1 = 64 * (min(16 * self.tiles_down, rows) + 8 * self.tiles_across) * steps / 64
+        multiplying = 2 * self.tiles_down * self.tiles_across * steps * max(1, 4 / warps)
+        meeting = self.warps_deep * rows * columns / 16 + 15 * self.rounds * max(warps, 4)
+        waiting = 400 * self.warp_steps / self.stages + 1500 * (self.parts > 1)
+        return each * (max(from_l2, from_l1, multiplying) + meeting) + turns * waiting + blocks
+
+
+@dataclass(frozen=True)
+class Depthwise(Kernel):
+    file = "depthwise.cu"
+    window: Window
+    input: Matrix
+
+    def tilings(self) -> list[Tiling]:
+        runs = [run for run in (1, 2, 4, 8) if self.window.out_width % run == 0]
+        runs.sort(key=lambda run: abs(self.rows * self.columns / 2 / run - MAX_THREADS * PROCESSORS))
+        return [{"run": run, "threads": threads} for run in runs for threads in (128, 256, 64)]
+
+    def extent(self, tiling: Tiling) -> Extent:
+        return Extent(_ceil_div(self.rows // tiling["run"] * self.columns // 2, tiling["threads"]), tiling["threads"])
+
+
+@dataclass(frozen=True)
+class Norm(Kernel):
+    file = "norm.cu"
+    centred: bool
+    input: Matrix
+
+    def tilings(self) -> list[Tiling]:
+        fitting = [lanes for lanes in (256, 128, 64, 32, 16, 8, 4, 2, 1) if 4 * lanes < self.columns <= 32 * lanes]
+        return [{"lanes": lanes, "threads": threads} for lanes in fitting for threads in (128, 256) if lanes <= threads]
+
+    def extent(self, tiling: Tiling) -> Extent:
+        return Extent(_ceil_div(self.rows * tiling["lanes"], tiling["threads"]), tiling["threads"], 64)
+
+
+@dataclass(frozen=True)
+class Attention(Kernel):
+    file = "attention.cu"
+    key_count: int
+    queries: Matrix
+    keys: Matrix
+    values: Matrix
+
+    def tilings(self) -> list[Tiling]:
+        return [{"threads": 256}, *([{"threads": 128}] if self.key_count <= MAX_KEYS // 2 else [])]
+
+    def extent(self, tiling: Tiling) -> Extent:
+        blocks = _ceil_div(self.rows, 16) * self.columns // HEAD_WIDTH
+        return Extent(blocks, tiling["threads"], tiling["threads"] // 32 * 16 * 4 * (HEAD_WIDTH + 3))
+
+
+def constants_in_c(values: Mapping[str, int]) -> str:
+    return "\n".join(f"constexpr unsigned {name.upper()} = {value:d};" for name, value in values.items())
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

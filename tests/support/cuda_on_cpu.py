@@ -1,0 +1,100 @@
+"""Runs a fused plan's own CUDA source on the CPU, under the real engine. It shows what is computed, but no race."""
+
+import ctypes
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from modeld.engines.artifacts.pack import Pack, PackWriter
+from modeld.engines.cuda import engine
+from modeld.engines.cuda.driver import address_of
+from modeld.engines.fused.build import plan_of
+from modeld.engines.fused.kernels import SOURCES
+from modeld.engines.fused.launches import ENTRY
+from modeld.models.chunks import Joined
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="it needs g++")
+_FLAGS = ["-std=c++20", "-O1", "-march=native", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w", "-shared", "-fPIC"]
+
+
+def compiled(sources):
+    """A library with a function `bodyN` for each launch."""
+    lines = [f'#include "{Path(__file__).with_suffix(".h")}"', f'#include "{SOURCES / "common.cuh"}"']
+    for number, source in enumerate(sources):
+        source = source.replace("#include <cuda_fp16.h>", "").replace('extern "C" __global__', "static")
+        lines += [
+            f"namespace launch{number} {{\n{source}\n}}",
+            f'extern "C" void body{number}(void** p) {{ fibres::call(launch{number}::{ENTRY}, p); }}',
+        ]
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["g++", *_FLAGS, "-x", "c++", "-", "-o", f"{folder}/kernels.so"]
+        subprocess.run(command, input="\n".join(lines), text=True, check=True)
+        return ctypes.CDLL(f"{folder}/kernels.so")
+
+
+def run(library, number, blocks, threads, shared_bytes, addresses):
+    library.run_grid.restype = ctypes.c_bool
+    pointers = (ctypes.c_void_p * len(addresses))(*addresses)
+    assert library.run_grid(library[f"body{number}"], pointers, blocks, threads, shared_bytes), "shared memory overran"
+
+
+def emulated_engine(contract, trace, winners):
+    libraries = []
+
+    def compile_all(sources):
+        libraries.append(compiled(sources))
+        return [str(number).encode() for number in range(len(sources))]
+
+    class Graph:
+        def __init__(self, *, overlapping):
+            self.launches = []
+
+        def add(self, number, grid, block, addresses, after, shared_bytes):
+            self.launches.append((number, grid[0], block[0], shared_bytes, addresses))
+
+        def instantiate(self):
+            pass
+
+        def launch(self, stream):
+            for launch in self.launches:
+                run(libraries[0], *launch)
+
+    with tempfile.NamedTemporaryFile() as file:
+        pack = PackWriter(file)
+        pack.finish(plan_of(trace, "sm_90", winners, pack, compile_all).to_bytes())
+        with Joined([Path(file.name)]) as joined, mock.patch.multiple(engine, Gpu=_Gpu, Graph=Graph):
+            return engine.CudaEngine(contract, 0, Pack(joined), zero_copy=False)
+
+
+class _Gpu:
+    name, stream, can_overlap = "the CPU", None, False
+
+    def __init__(self, ordinal):
+        self._arrays = []
+
+    def allocate_mapped(self, size):
+        padded = np.full(size + 256, 0xFF, np.uint8)  # NaNs
+        self._arrays.append(array := padded[-address_of(padded) % 256 :][:size])
+        return array, address_of(array)
+
+    def allocate(self, size):
+        return self.allocate_mapped(max(size, 1))[1]
+
+    def upload(self, address, data):
+        ctypes.memmove(address, address_of(data), data.size)
+
+    def zero(self, address, size):
+        ctypes.memset(address, 0, size)
+
+    def load(self, code, name, shared_bytes):
+        return None, int(code)
+
+    def activate(self):
+        pass
+
+    synchronize = close = activate
