@@ -127,7 +127,6 @@ template <class T> static T aligned_load(const void* address) {
 DEVICE uint4 load16(const void* address) { return aligned_load<uint4>(address); }
 DEVICE unsigned load4(const void* address) { return aligned_load<unsigned>(address); }
 DEVICE void prefetch(const void*) {}
-DEVICE void let_next_start() {}
 DEVICE void wait_for_previous() {}
 DEVICE void __threadfence() {}
 DEVICE float2 __ldcg(const float2* address) { return *address; }

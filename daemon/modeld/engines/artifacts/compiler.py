@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Nv12, Size
 from modeld.engines.artifacts.cache import Building, Checked, Shelf
 from modeld.engines.artifacts.pack import Pack, PackWriter

@@ -92,6 +92,8 @@ def _launches(calls: Sequence[Call], binaries: dict[str, Binary], memory: Memory
     own = [binaries[call.kernel.key] for call in calls]
     waits = waits_of(calls, [Access(binary.arguments, binary.written) for binary in own])
     return [
-        Launch(list(binaries).index(call.kernel.key), [memory.place(call.arguments[i]) for i in binary.arguments], after)
+        Launch(
+            list(binaries).index(call.kernel.key), [memory.place(call.arguments[i]) for i in binary.arguments], after
+        )
         for call, binary, after in zip(calls, own, waits, strict=True)
     ]

@@ -60,10 +60,20 @@ class CudaRig:
 
     @contextmanager
     def _chain(self, binary: Binary, copies: list[list[int]]) -> Iterator[Graph]:
-        (module, function), graph = self._gpu.load(binary.code, binary.name, binary.shared_bytes), Graph(overlapping=binary.elf is None and self._gpu.can_overlap)
+        (module, function), graph = (
+            self._gpu.load(binary.code, binary.name, binary.shared_bytes),
+            Graph(overlapping=binary.elf is None and self._gpu.can_overlap),
+        )
         for position, addresses in enumerate(copies):
             after = [position - 1] if position else []
-            graph.add(function, binary.grid, binary.block, [addresses[i] for i in binary.arguments], after, binary.shared_bytes)
+            graph.add(
+                function,
+                binary.grid,
+                binary.block,
+                [addresses[i] for i in binary.arguments],
+                after,
+                binary.shared_bytes,
+            )
         graph.instantiate()
         yield graph
         graph.destroy()

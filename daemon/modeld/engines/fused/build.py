@@ -80,7 +80,7 @@ def _parts(trace: FusedTrace, arch: str, winners: Winners) -> tuple[dict[str, Pa
     for key, call in {call.kernel.key: call for call in trace.calls}.items():
         if handwritten := trace.handwritten(call):
             parts[key] = handwritten_part(handwritten, len(call.arguments), winners.get(handwritten.kernel.key))
-            accesses[key] = Access(range(len(call.arguments)), (0,))
+            accesses[key] = Access(range(len(call.arguments)), range(handwritten.kernel.outputs))
         else:
             generated[key] = call.kernel
     with process_pool("modeld.compiler") as pool:

@@ -1,5 +1,6 @@
 """The element-wise arithmetic that a kernel applies to its result before storing it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,6 @@ _IN_C = {
     "Erf": "erff({})",
     "Gelu": "gelu({})",
 }
-OPERATORS = frozenset(_IN_C)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +40,10 @@ OWN = Applied("x", ())
 """The kernel's own result."""
 
 
-def template_of(operator: str, attributes: dict[str, Any]) -> str | None:
+def template_of(operator: str, attributes: Mapping[str, Any]) -> str | None:
     if operator == "Gelu" and attributes.get("approximate") == "tanh":
         return "gelu_tanh({})"
-    return _IN_C[operator] if attributes.get("alpha", 1) == 1 else None
+    return _IN_C.get(operator) if attributes.get("alpha", 1) == 1 else None
 
 
 def rendered(formula: Formula) -> tuple[str, list[Tensor]]:

@@ -14,11 +14,11 @@ SOURCES = Path(__file__).with_name("cuda")
 MAX_THREADS = 256
 MAX_SHARED_BYTES = 76 << 10  # every GPU with these tensor cores has it, and Hopper has room for the next launch too
 MAX_WORKSPACE_BYTES = 8 << 20
-HEAD_WIDTH, MAX_KEYS, MAX_NORM_COLUMNS, MAX_TAPS = 64, 512, 8192, 49
+VECTOR = 8  # halves in one load
+HEAD_WIDTH, MAX_KEYS, MAX_NORM_COLUMNS = 64, 512, 8192
 PROCESSORS = 132  # Hopper's. It only steers guesses, which a search corrects
 
 Tiling = Mapping[str, int]
-
 
 
 class Window(NamedTuple):
@@ -47,6 +47,7 @@ class Extent(NamedTuple):
 @dataclass(frozen=True)
 class Kernel(ABC):
     file: ClassVar[str]
+    outputs: ClassVar[int] = 1
     rows: int
     columns: int
 
@@ -182,16 +183,45 @@ class _ProductPlan:
 @dataclass(frozen=True)
 class Depthwise(Kernel):
     file = "depthwise.cu"
+    outputs = 2
     window: Window
     input: Matrix
+    first_size: int = 0
 
     def tilings(self) -> list[Tiling]:
-        runs = [run for run in (1, 2, 4, 8) if self.window.out_width % run == 0]
-        runs.sort(key=lambda run: abs(self.rows * self.columns / 2 / run - MAX_THREADS * PROCESSORS))
-        return [{"run": run, "threads": threads} for run in runs for threads in (128, 256, 64)]
+        window, sides = self.window, (1, 2, 4, 8, 16)
+        multiplier, found = self.columns // window.channels, []
+        for group, height, width, run in itertools.product((8, 16, 32, 64), sides, sides, sides[:4]):
+            tiling = {"group": group * multiplier, "tile_height": height, "tile_width": width, "run": run}
+            if (
+                window.channels % group
+                or self.rows // window.out_width % height
+                or window.out_width % width
+                or width % run
+            ):
+                continue
+            if (extent := self.extent(tiling)).threads <= MAX_THREADS and extent.shared_bytes <= MAX_SHARED_BYTES:
+                found.append(tiling)
+        return sorted(found, key=self._cycles)
 
     def extent(self, tiling: Tiling) -> Extent:
-        return Extent(_ceil_div(self.rows // tiling["run"] * self.columns // 2, tiling["threads"]), tiling["threads"])
+        outputs = tiling["group"] * tiling["tile_height"] * tiling["tile_width"]
+        halves = self._patch(tiling) + (self._patch(tiling, self.first_size - 1) if self.first_size else 0)
+        return Extent(self.rows * self.columns // outputs, outputs // 2 // tiling["run"], 2 * halves)
+
+    def _patch(self, tiling: Tiling, margins: int = 0) -> int:
+        window = self.window
+        height = (tiling["tile_height"] - 1) * window.stride_down + window.kernel_height + margins
+        width = (tiling["tile_width"] - 1) * window.stride_across + window.kernel_width + margins
+        return height * width * tiling["group"] * window.channels // self.columns
+
+    def _cycles(self, tiling: Tiling) -> float:
+        """A guess from the instructions of a thread, and the warps that take turns with its own."""
+        (blocks, threads, *_), window, run = self.extent(tiling), self.window, tiling["run"]
+        reads = window.kernel_height * ((run - 1) * window.stride_across + window.kernel_width)
+        own = 3 * reads + window.kernel_height * window.kernel_width * (3 + 2 * run)
+        staging = self._patch(tiling) / threads * (4 + 2.5 * self.first_size**2)
+        return (own + staging) * max(1.5, _ceil_div(blocks, PROCESSORS) * _ceil_div(threads, 32) / 4) + blocks
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,6 @@ def joined(parts: Sequence[Part]) -> tuple[str, Extent]:
     parameters = ", ".join(f"void* p{i}" for i in range(pointers))
     lines += [
         f'extern "C" __global__ void __launch_bounds__({threads}) {ENTRY}({parameters}) {{',
-        "let_next_start();",
         "\nelse ".join(cases),
         "}",
     ]

@@ -36,7 +36,9 @@ class Tilings:
     def compile(self, opts: Opts | None) -> Binary:
         source, extent = joined([handwritten_part(self.handwritten, self.arguments, opts)])
         code, arguments = self.compiler.from_source(for_the_gpu(source)), (self.arguments, *range(self.arguments))
-        return Binary(ENTRY, code, (extent.blocks, 1, 1), (extent.threads, 1, 1), arguments, (0,), None, extent.shared_bytes)
+        return Binary(
+            ENTRY, code, (extent.blocks, 1, 1), (extent.threads, 1, 1), arguments, (0,), None, extent.shared_bytes
+        )
 
     def search(self, trials: int) -> InOrder:
         return InOrder(map(as_opts, self.handwritten.kernel.tilings()[1 : 1 + trials]))

@@ -1,4 +1,4 @@
-"""A step's kernels, hand-written where a rule allows. tinygrad schedules those too, as kernels that it cannot see into."""
+"""A step's kernels, hand-written where a rule allows. tinygrad schedules those too, without seeing into them."""
 
 import functools
 from collections.abc import Sequence
@@ -32,7 +32,8 @@ class FusedTrace(Trace):
         own = {handwritten.kernel.key: call for call in self.calls if (handwritten := self.handwritten(call))}
         return own | super().searchable
 
-    def _launch(self, kernel: Kernel, formula: str, inputs: Sequence[Tensor]) -> Tensor:
-        output = Tensor.empty(kernel.rows * kernel.columns, dtype=dtypes.half, device=inputs[0].device)
+    def _launch(self, kernel: Kernel, formula: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        size, device = kernel.rows * kernel.columns, inputs[0].device
+        outputs = [Tensor.empty(size, dtype=dtypes.half, device=device) for _ in range(kernel.outputs)]
         label = self._labels.setdefault(Handwritten(kernel, formula), f"handwritten_{len(self._labels)}")
-        return internals.opaque_call(label, output, inputs)
+        return internals.opaque_call(label, outputs, inputs)

@@ -1,29 +1,48 @@
-"""Values about which more is known than how tinygrad would compute them. Any operator can still read them."""
+"""What rules work with: values about which more is known than how tinygrad would compute them."""
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from tinygrad import Tensor
+from tinygrad import Tensor, dtypes
 
-from modeld.engines.fused.addressing import Positions
+from modeld.engines.fused.addressing import Matrix, Positions, matrix_of
 from modeld.engines.fused.formula import OWN, Formula, rendered
-from modeld.engines.fused.kernels import Kernel
-from modeld.engines.jit.sliceable import Sliceable, as_slices
+from modeld.engines.fused.kernels import VECTOR, Kernel
+from modeld.engines.jit.network import Upload, Value
+from modeld.engines.jit.sliceable import Box, Sliceable, as_slices
 
-Launch = Callable[[Kernel, str, Sequence[Tensor]], Tensor]
-"""From a kernel, its formula in C and its inputs to its flat output."""
+Launch = Callable[[Kernel, str, Sequence[Tensor]], Sequence[Tensor]]
+"""From a kernel, its formula in C and its inputs to its flat outputs."""
+
+
+class Tools(NamedTuple):
+    upload: Upload
+    launch: Launch
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: Sequence[Value]
+    """Without the optional ones that are left out at the end."""
+    attributes: Mapping[str, Any]
+    opset: int
+    generally: Callable[[Box], Tensor]
+    """Reads its result as tinygrad computes it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
     kernel: Kernel
     inputs: Sequence[Tensor]
-    launch: Launch
+    weights: NDArray[Any]
+    tools: Tools
+    first: "Result | None" = None
+    """What the kernel computes on its way, and has for a second output."""
     number: int = field(default_factory=itertools.count().__next__)
 
 
@@ -36,8 +55,12 @@ class Result:
 
     @functools.cached_property
     def buffer(self) -> Tensor:
-        source, operands = rendered(self.formula)
-        return self.work.launch(self.work.kernel, source, [*self.work.inputs, *operands])
+        work, (source, operands) = self.work, rendered(self.formula)
+        weights = work.tools.upload(work.weights.ravel())
+        own, *others = work.tools.launch(work.kernel, source, [*work.inputs, weights, *operands])
+        if work.first and not work.first.launched:
+            work.first.buffer = others[0]
+        return own
 
     @property
     def launched(self) -> bool:
@@ -74,6 +97,14 @@ class Held(Sliceable):
     def buffer(self) -> Tensor:
         return _buffer(self.source)
 
+    @property
+    def open_result(self) -> Result | None:
+        """If its kernel is still to be launched, and it has each of that kernel's elements once."""
+        if not isinstance(self.source, Result) or self.source.launched:
+            return None
+        size = self.source.work.kernel.rows * self.source.work.kernel.columns
+        return self.source if self.positions.size == size and np.bincount(self.positions.ravel()).max() == 1 else None
+
 
 @dataclass(frozen=True, eq=False)
 class Scores(Sliceable):
@@ -92,6 +123,24 @@ class Length(Sliceable):
 
     vectors: Sliceable
     floor: float = 0.0
+
+
+def is_half(value: Sliceable) -> bool:
+    return isinstance(value, Held) or value.whole().dtype == dtypes.half
+
+
+def rows_of(value: Sliceable, order: Sequence[int] = ()) -> tuple[Tensor, Matrix]:
+    """As a matrix, whose columns are the last axis of `order`: whole vectors. It is copied only if it must be."""
+
+    def matrix(held: Held) -> Matrix | None:
+        positions = held.positions.transpose(order) if order else held.positions
+        return matrix_of(positions.reshape(-1, positions.shape[-1]))
+
+    if isinstance(value, Held) and (found := matrix(value)) and found.in_vectors(VECTOR):
+        return value.buffer, found
+    found = matrix(copy := Held.copy_of(value, order))
+    assert found
+    return copy.buffer, found
 
 
 def _buffer(source: Result | Tensor) -> Tensor:

@@ -68,13 +68,14 @@ def fixed_kernel(name: str, body: UOp) -> UOp:
     return cast(UOp, body.sink(arg=KernelInfo(name=_FIXED_PREFIX + name)))
 
 
-def opaque_call(label: str, output: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """`output` after a kernel that only holds a place in the schedule. Whoever runs that supplies the code."""
+def opaque_call(label: str, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """`outputs` after a kernel that only holds a place in the schedule. Whoever runs that supplies the code."""
 
-    def body(first: UOp, *rest: UOp) -> UOp:
-        return fixed_kernel(label, first[0].store(UOp.usum(*(x[0].cast(first.dtype) for x in rest))))
+    def body(*buffers: UOp) -> UOp:
+        everything = UOp.usum(*(x[0].cast(outputs[0].dtype) for x in buffers[len(outputs) :]))
+        return fixed_kernel(label, UOp.group(*(x[0].store(everything) for x in buffers[: len(outputs)])))
 
-    return Tensor.custom_kernel(output, *inputs, fxn=body)[0]
+    return Tensor.custom_kernel(*outputs, *inputs, fxn=body)[: len(outputs)]
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,8 @@ class Graph:
             given = {name: widened(np.asarray(x)) for name, x in given.items()} if self._float32 else given
             return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)))
 
+        if picked := _picked(node.op_type, list(given.values()), attributes):
+            return [picked]
         if node.op_type == "Split":
             attributes.setdefault("num_outputs", len(node.output))
         operator = partial(internals.onnx_operator(node.op_type, self._opset), **attributes)
@@ -109,6 +111,22 @@ def _old_softmax(axis: int, x: Tensor) -> Tensor:
     return x.flatten(axis).softmax(-1).reshape(x.shape)
 
 
+def _picked(op: str, inputs: list[Value], attributes: dict[str, Any]) -> Sliceable | None:
+    """A gather of evenly spaced rows, which is how exporters write some slices."""
+    match op, inputs:
+        case "Gather", [Sliceable() as value, np.ndarray(ndim=1) as rows]:
+            axis = attributes.get("axis", 0)
+        case "GatherND", [Sliceable() as value, np.ndarray(shape=(_, 1)) as rows] if not attributes.get("batch_dims"):
+            axis = 0
+        case _:
+            return None
+    wanted = [row + value.shape[axis] * (row < 0) for row in rows.ravel().tolist()]
+    if len(wanted) < 2 or wanted[1] <= wanted[0]:
+        return None
+    cut = slice(wanted[0], wanted[-1] + 1, wanted[1] - wanted[0])
+    return value.sliced(axis, cut) if list(range(value.shape[axis])[cut]) == wanted else None
+
+
 def _moved(
     op: str, arguments: list[Any], attributes: dict[str, Any], operator: Callable[..., Tensor]
 ) -> Sliceable | None:
@@ -119,6 +137,10 @@ def _moved(
             return Sliceable.joined(arguments, attributes["axis"])
         case (("Cast" | "Identity"), _):
             return value.mapped(operator)
+        case "Transpose", _:
+            return value.permuted(attributes.get("perm", range(len(value.shape))[::-1]))
+        case "Unsqueeze", [[int(axis)]]:
+            return value.unsqueezed(axis)
         case "Gather", [int(index)]:
             return value.selected(attributes.get("axis", 0), index)
         case "Slice", [list(starts), list(stops), *rest]:

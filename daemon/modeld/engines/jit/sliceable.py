@@ -4,8 +4,8 @@ tinygrad computes all of a value that has several readers. A graph that slices a
 operands that it does not need, and one that takes two frames from a queue would copy the whole queue.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Self
 
 from tinygrad import Tensor
@@ -26,6 +26,8 @@ def _with(box: Box, axis: int, indices: range) -> Box:
 class Sliceable:
     shape: tuple[int, ...]
     read: Callable[[Box], Tensor]
+    parts: Mapping[int, Sequence["Sliceable"]] = field(default_factory=dict, kw_only=True)
+    """By axis, what it is a concatenation of."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> Self:
@@ -34,6 +36,7 @@ class Sliceable:
     @classmethod
     def joined(cls, parts: Sequence["Sliceable"], axis: int) -> Self:
         axis %= len(parts[0].shape)
+        parts = [inner for part in parts for inner in part.parts.get(axis, [part])]  # one kernel, however it is nested
 
         def read(box: Box) -> Tensor:
             pieces, start = [], 0
@@ -44,7 +47,9 @@ class Sliceable:
             return Tensor.cat(*pieces, dim=axis) if pieces else parts[0].read(_with(box, axis, range(0)))
 
         shape = parts[0].shape
-        return cls((*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]), read)
+        return cls(
+            (*shape[:axis], sum(part.shape[axis] for part in parts), *shape[axis + 1 :]), read, parts={axis: parts}
+        )
 
     def whole(self) -> Tensor:
         return self.read(tuple(map(range, self.shape)))
@@ -62,6 +67,21 @@ class Sliceable:
         return Sliceable(
             shape, lambda box: self.read((*box[:axis], range(index, index + 1), *box[axis:])).squeeze(axis)
         )
+
+    def unsqueezed(self, axis: int) -> "Sliceable":
+        axis %= len(self.shape) + 1
+
+        def read(box: Box) -> Tensor:
+            tensor = self.read(box[:axis] + box[axis + 1 :]).unsqueeze(axis)
+            return tensor[(*[slice(None)] * axis, slice(len(box[axis])))]
+
+        return Sliceable((*self.shape[:axis], 1, *self.shape[axis:]), read)
+
+    def permuted(self, order: Sequence[int]) -> "Sliceable":
+        def read(box: Box) -> Tensor:
+            return self.read(tuple(box[order.index(axis)] for axis in range(len(order)))).permute(order)
+
+        return Sliceable(tuple(self.shape[axis] for axis in order), read)
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Sliceable":
         """`function` works element by element."""

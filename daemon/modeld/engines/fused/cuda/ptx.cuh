@@ -6,15 +6,10 @@
 extern __shared__ __align__(16) float shared[];
 
 // From Hopper on, a launch starts while the one before it still runs. Until it has waited, it may read only weights.
-DEVICE void let_next_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
+// Only then does it let the next one start: a longer queue of waiting blocks was measured to be slower.
 DEVICE void wait_for_previous() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 

@@ -1,0 +1,67 @@
+"""The rule for softmax(scale * queries @ keys, masked) @ values, which it follows one node at a time."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from modeld.engines.fused.kernels import HEAD_WIDTH, MAX_KEYS, Attention
+from modeld.engines.fused.values import Held, Node, Result, Scores, Tools, Work, is_half, rows_of
+from modeld.engines.jit.sliceable import Sliceable
+
+_AS_GOOD_AS_MASKED = -1e4
+
+
+def attention(node: Node, tools: Tools) -> Sliceable | None:
+    match node.op, node.inputs:
+        case "MatMul", [Scores(normalised=True) as scores, Sliceable() as values]:
+            return _attended(scores, values, tools)
+        case "MatMul", [Sliceable() as queries, Sliceable() as keys] if _suitable(queries, keys):
+            shape = (*queries.shape[:-1], keys.shape[-1])
+            return Scores(shape, node.generally, queries, keys, np.zeros(shape[-2:], np.float32))
+        case "Softmax", [Scores(normalised=False) as scores]:
+            last = node.attributes.get("axis", -1 if node.opset >= 13 else 1) in (-1, len(scores.shape) - 1)
+            return replace(scores, read=node.generally, normalised=True) if last else None
+    match [value for value in node.inputs if isinstance(value, Sliceable)]:
+        case [Scores(normalised=False) as scores] if node.op in ("Mul", "Div", "Add", "Where"):
+            return _adjusted(scores, node)
+    return None
+
+
+def _suitable(queries: Sliceable, keys: Sliceable) -> bool:
+    if len(queries.shape) < 2 or keys.shape[:-1] != (*queries.shape[:-2], queries.shape[-1]):
+        return False
+    return queries.shape[-1] == HEAD_WIDTH and keys.shape[-1] <= MAX_KEYS and is_half(queries)
+
+
+def _adjusted(before: Scores, node: Node) -> Scores | None:
+    """After a scaling, or a mask that all heads share."""
+    constants = [value for value in node.inputs if isinstance(value, np.ndarray)]
+    if any(math.prod(value.shape[:-2]) > 1 for value in constants):
+        return None
+    if np.broadcast_shapes(before.shape, *(value.shape for value in constants)) != before.shape:
+        return None
+    scores = replace(before, read=node.generally)
+    match node.op, [value.reshape(value.shape[-2:]) for value in constants]:
+        case "Mul" | "Div", [np.ndarray(size=1) as by] if by > 0 and (node.op == "Mul" or node.inputs[0] is before):
+            factor = float(by.item()) ** (1 if node.op == "Mul" else -1)
+            return replace(scores, scale=scores.scale * factor, mask=scores.mask * factor)
+        case "Add", [mask]:
+            return replace(scores, mask=scores.mask + mask)
+        case "Where", [condition, np.ndarray(size=1) as fill] if fill <= _AS_GOOD_AS_MASKED:
+            mask = scores.mask + np.where(condition == (node.inputs[2] is before), fill, 0).astype(np.float32)
+            # A row with nothing left would weigh all keys alike.
+            return replace(scores, mask=mask) if (mask > _AS_GOOD_AS_MASKED).any(axis=1).all() else None
+    return None
+
+
+def _attended(scores: Scores, values: Sliceable, tools: Tools) -> Held | None:
+    *outer, queries, keys = scores.shape
+    if values.shape != (*outer, keys, HEAD_WIDTH):
+        return None
+    *heads, token, feature = range(len(scores.shape))
+    rows = rows_of(scores.queries), rows_of(scores.keys, (*heads, feature, token)), rows_of(values)
+    buffers, matrices = [buffer for buffer, _ in rows], [matrix for _, matrix in rows]
+    kernel = Attention(queries, math.prod(outer) * HEAD_WIDTH, keys, *matrices)
+    work = Work(kernel, buffers, np.append(np.float32(scores.scale), scores.mask), tools)
+    return Held.stored_as(Result(work), (*outer, queries, HEAD_WIDTH), (token, *heads, feature))
