@@ -10,6 +10,7 @@ from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.plan import dependencies
 from modeld.engines.devices import choose_target
+from modeld.engines.fused.trace import FusedTrace
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
 from modeld.models.reader import read_contract
@@ -21,9 +22,17 @@ def test_a_kernel_waits_only_for_what_it_must():
     assert dependencies((set(used), set(written)) for used, written in accesses) == [[], [0], [0], [2, 1], [0], []]
 
 
-@pytest.mark.parametrize("stateful", [True, False])
-def test_the_shipped_results_cover_the_real_architecture(standin, tmp_path, stateful):
-    winners, trace = Winners(tmp_path, "CUDA-sm_90"), Trace(read_contract(standin("small", stateful=stateful)), "CUDA")
+@pytest.mark.parametrize(
+    ("kind", "stateful", "tracing"),
+    [
+        ("small", True, FusedTrace),
+        ("small", True, Trace),
+        *(pytest.param("small", False, tracing, marks=pytest.mark.long) for tracing in (FusedTrace, Trace)),
+        *(pytest.param("big", stateful, FusedTrace, marks=pytest.mark.long) for stateful in (True, False)),
+    ],
+)
+def test_the_shipped_results_cover_the_real_architecture(standin, tmp_path, kind, stateful, tracing):
+    winners, trace = Winners(tmp_path, "CUDA-sm_90"), tracing(read_contract(standin(kind, stateful=stateful)), "CUDA")
     assert len(trace.searchable) > 50
     assert [key for key in trace.searchable if key not in winners] == [], "see docs/performance.md on searching again"
 

@@ -1,0 +1,168 @@
+"""The hand-written kernels, the rules that choose them, and the launches that they share."""
+
+import random
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from modeld.core.inputs import StepInputs
+from modeld.core.nv12 import Nv12
+from modeld.core.trial import head_errors, trial_steps
+from modeld.engines.artifacts.compiler import Compiler, can_fuse
+from modeld.engines.artifacts.pack import PackWriter
+from modeld.engines.base import EngineOptions
+from modeld.engines.devices import Target
+from modeld.engines.fused.addressing import Matrix, matrix_of
+from modeld.engines.fused.build import as_opts, plan_of
+from modeld.engines.fused.kernels import Extent
+from modeld.engines.fused.launches import Part, chain, for_the_gpu
+from modeld.engines.fused.trace import FusedTrace
+from modeld.engines.jit.winners import Winners
+from modeld.engines.ort import OrtEngine
+from modeld.models.reader import read_contract
+from tests.support.cuda_on_cpu import emulated_engine, needs_compiler
+from tests.support.frames import pattern_image
+from tests.support.patterns import CASES, patterns_model
+
+ROUNDING = 3e-3  # a few layers of float16
+gpu, long, together = pytest.mark.gpu, pytest.mark.long, pytest.mark.xdist_group("patterns")
+
+
+@pytest.fixture(scope="module")
+def patterns(tmp_path_factory):
+    return read_contract(patterns_model(tmp_path_factory.mktemp("patterns") / "patterns.onnx", CASES))
+
+
+@pytest.fixture(scope="module")
+def trace(patterns):
+    return FusedTrace(patterns, "CUDA")
+
+
+def handwritten(trace):
+    return [found.kernel for call in trace.calls if (found := trace.handwritten(call))]
+
+
+def with_random_tilings(trace, home, seed):
+    winners, choose = Winners(home, "CUDA-sm_90"), random.Random(seed).choice
+    for kernel in handwritten(trace):
+        winners.save(kernel.key, as_opts(choose(kernel.tilings())))
+    return winners
+
+
+def assert_preserved(engine, contract):
+    """Twice, since a kernel that counts arrivals must leave its counters at zero."""
+    inputs, reference = StepInputs(), OrtEngine(contract)
+    inputs.warps[:] = np.eye(3)
+    for seed in (0, 50):
+        step = *(pattern_image(Nv12.padded(64, 40), seed + camera) for camera in (0, 7)), inputs
+        heads = {name: contract.heads[name] for name in CASES}
+        errors = head_errors(engine.step(*step)[None], reference.step(*step)[None], heads)
+        assert {name: error for name, error in errors.items() if not error < ROUNDING} == {}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pattern_becomes_its_kernels(tmp_path, name):
+    trace = FusedTrace(read_contract(patterns_model(tmp_path / "one.onnx", {name: CASES[name]})), "CUDA")
+    assert "".join(type(kernel).__name__[0] for kernel in handwritten(trace)) == CASES[name].kernels
+
+
+@together
+@needs_compiler
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=long) for seed in range(1, 6))])
+def test_every_pattern_keeps_its_outputs_under_any_tiling(patterns, trace, tmp_path, seed):
+    assert_preserved(emulated_engine(patterns, trace, with_random_tilings(trace, tmp_path, seed)), patterns)
+
+
+@gpu
+@pytest.mark.parametrize("seed", range(3))
+def test_every_pattern_keeps_its_outputs_on_the_gpu(patterns, trace, tmp_path, seed):
+    with_random_tilings(trace, tmp_path, seed)
+    compiler = Compiler(patterns, Target("tinygrad", "CUDA"), EngineOptions(tmp_path))
+    _, receipt, file = compiler.artifact()
+    assert receipt["kernels"]["fused"]
+    assert_preserved(compiler.load(file), patterns)
+
+
+@long
+@needs_compiler
+def test_the_real_architecture_keeps_its_outputs(standin, tmp_path):
+    contract = read_contract(standin("small"))
+    engines = (
+        emulated_engine(contract, FusedTrace(contract, "CUDA"), Winners(tmp_path, "CUDA-sm_90")),
+        OrtEngine(contract),
+    )
+    given = trial_steps(contract.view, [(964, 604)], 6)
+    ours, theirs = np.array([[engine.step(*step).copy() for engine in engines] for step in given]).swapaxes(0, 1)
+    assert max(head_errors(ours, theirs, contract.heads).values()) < ROUNDING
+
+
+@long
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs nvcc")
+def test_the_kernels_compile_for_ampere(trace, tmp_path):
+    def compile_all(sources):
+        for source in sources:
+            (tmp_path / "launch.cu").write_text(for_the_gpu(source))
+            subprocess.run(["nvcc", "-w", "-cubin", "-arch=sm_87", "launch.cu"], cwd=tmp_path, check=True)
+            yield (tmp_path / "launch.cubin").read_bytes()
+
+    with (tmp_path / "pack").open("wb") as file:
+        plan = plan_of(trace, "sm_87", Winners(tmp_path, "CUDA-sm_87"), PackWriter(file), compile_all)
+    assert {program.code[:4] for program in plan.programs} == {b"\x7fELF"}
+
+
+@gpu
+def test_a_failed_build_falls_back_to_the_general_kernels(standin, tmp_path, monkeypatch, caplog):
+    """Every process that it starts finds activations that are wrong."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "from modeld.engines.fused import launches\n"
+        "right = launches.for_the_gpu\n"
+        "launches.for_the_gpu = lambda source: right(source).replace('x < 0 ? 0 : x', 'x').replace('expf(-x)', 'expf(x)')\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    compiler = Compiler(read_contract(standin()), Target("tinygrad", "CUDA"), EngineOptions(tmp_path))
+    _, receipt, file = compiler.artifact()
+    assert "without the hand-written kernels, which failed: tiny-stateful.onnx differs" in caplog.text
+    assert not receipt["kernels"]["fused"]
+    assert "hand-written" not in compiler.load(file).description
+
+
+@pytest.mark.parametrize(
+    ("device", "architecture", "choice", "fuses"),
+    [
+        ("CUDA:1", "sm_80", "auto", True),
+        ("CUDA", "sm_120", "auto", True),
+        ("CUDA", "sm_75", "auto", False),
+        ("CUDA", "sm_90", "general", False),
+        ("AMD", "gfx1100", "auto", False),
+    ],
+)
+def test_where_they_are_tried(tmp_path, device, architecture, choice, fuses):
+    assert can_fuse(Target("tinygrad", device), architecture, EngineOptions(tmp_path, kernels=choice)) == fuses
+
+
+def test_strides_are_found_in_a_table():
+    table = np.arange(240, dtype=np.int32).reshape(5, 3, 2, 8)[:, 1].swapaxes(0, 1).reshape(10, 8)
+    assert matrix_of(table) == Matrix(16, ((5, 48), (2, 8)), 1)
+    assert matrix_of(table[[0, 1, 3]]) is matrix_of(table[::-1]) is matrix_of(table.T) is None
+
+
+def test_independent_kernels_share_a_launch_with_the_longest_chain_first():
+    parts = [Part("", Extent(1, threads), 1) for threads in (32, 32, 256, 1024, 32)]
+    assert chain([[], [0], [0], [0], [2]], parts) == [[0], [3], [2, 1], [4]]
+
+
+def test_a_stored_tiling_that_no_longer_fits_is_passed_over(tmp_path):
+    contract = read_contract(patterns_model(tmp_path / "one.onnx", {"patches": CASES["patches"]}))
+    trace, winners = FusedTrace(contract, "CUDA"), Winners(tmp_path, "CUDA-sm_90")
+
+    def programs():
+        with (tmp_path / "pack").open("wb") as file:
+            return plan_of(trace, "sm_90", winners, PackWriter(file), lambda sources: map(str.encode, sources)).programs
+
+    unsearched, (kernel,) = programs(), handwritten(trace)
+    winners.save(kernel.key, as_opts(kernel.tilings()[1]))
+    assert programs() != unsearched
+    winners.save(kernel.key, as_opts({"tiles_down": 99}))
+    assert programs() == unsearched
