@@ -1,1 +1,1 @@
-"""`modeld bench`: the real daemon over real sockets, beside the loop that forks use."""
+"""`modeld bench`: the real daemon over real sockets, beside its peers."""

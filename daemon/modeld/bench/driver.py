@@ -3,96 +3,80 @@
 import subprocess
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from contextlib import ExitStack
 
 import numpy as np
 
+from modeld.bench.scene import LAYOUT, STREAMS, paint
 from modeld.bus.camera_server import CameraServer
 from modeld.bus.outputs import TIMING_SERVICE
 from modeld.bus.sockets import Socket, Sockets
+from modeld.core.arrays import Floats
 from modeld.core.behaviour import STEP_NS
 from modeld.core.causes import STAGES
 from modeld.core.errors import ModeldError
-from modeld.core.geometry import Stream
-from modeld.core.nv12 import Nv12
-from modeld_msgs import decode, encode
+from modeld_msgs import Bus, decode, encode
 
-LAYOUT = Nv12.padded(1928, 1208)
 MEASURES = (*STAGES, "latency", "camera_to_consumer")
 
-_STREAMS = (Stream.NARROW, Stream.WIDE)
-_HISTORY_STEPS = 105
-_CPUCLOCK_SCHED = 2  # as clock_getcpuclockid, which Python lacks, makes a process's clock
-_PROBE_MS, _ANSWER_MS = 500, 30_000
-_SCENE_SHIFT = 4099  # bytes for each frame: a prime, so that the picture moves both ways
-
-
-@dataclass
-class Run:
-    samples_s: dict[str, list[float]] = field(default_factory=lambda: {name: [] for name in MEASURES})
-    late: int = 0
-    """Frames that took over 50 ms. The camera waits for those, so that no frame is timed behind another."""
-    cpu_share: float = 0.0
-    """Of one core, by all of the daemon's processes."""
-    last_output: list[float] = field(default_factory=list)
+_ANSWER_MS = 30_000
 
 
 class Driver:
-    def __init__(self, sockets: Sockets, camera: CameraServer, daemon: subprocess.Popen[bytes]) -> None:
-        self._camera, self._daemon = camera, daemon
+    """The camera waits for a slow frame, so that none is timed behind another."""
+
+    LIMIT = 0.05
+    """Of `difference`."""
+
+    def __init__(self, stack: ExitStack, daemon: subprocess.Popen[bytes], bus: Bus, history_steps: int) -> None:
+        sockets = stack.enter_context(Sockets(bus))
+        self._camera = stack.enter_context(CameraServer(sockets, dict.fromkeys(STREAMS, LAYOUT)))
         self._model, self._timing = (sockets.subscriber(name) for name in ("modelV2", TIMING_SERVICE))
         self._car = {name: sockets.publisher(name) for name in _car_messages(0, 0)}
-        self._frame_id = 0
-        random = np.random.default_rng(0)
-        self._scene = random.integers(16, 236, 2 * LAYOUT.used_bytes // 64, np.uint8).repeat(64)
+        self._daemon, self._history_steps = daemon, history_steps
+        self._frame_id = self._picture = 0
+        self.pid = daemon.pid
 
-    @classmethod
-    def layouts(cls) -> dict[Stream, Nv12]:
-        return dict.fromkeys(_STREAMS, LAYOUT)
+    def ready(self) -> bool:
+        """Offers a frame, and waits no longer than a camera would."""
+        self._check_alive()
+        self._prepare()
+        self._announce()
+        return bool(self._model.poll(STEP_NS // 1_000_000))
 
-    def run(self, frames: int) -> Run:
-        self._wait_until_serving()
-        for picture in range(_HISTORY_STEPS):
-            self._prepare(picture)
-            self._announce()
-            self._answer(self._timing)
+    def trial(self) -> Floats:
+        """Fills the history, and returns parts of the last `modelV2`."""
+        while not (self.ready() and self._timing.poll(0)):
+            pass
+        self._prepare()
+        for _ in range(self._history_steps):
+            self.turn()
+        output = decode(self._last).modelV2
+        parts = output.position.x, output.velocity.x, output.laneLines[1].y, output.leadsV3[0].x
+        return np.array([value for part in parts for value in part], np.float32)
 
-        run, due_ns = Run(), time.monotonic_ns()
-        began_ns, used_ns = due_ns, _cpu_ns(self._daemon.pid)
-        for picture in range(_HISTORY_STEPS, _HISTORY_STEPS + frames):
-            self._prepare(picture)
-            due_ns = max(due_ns + STEP_NS, time.monotonic_ns())
-            time.sleep(max(0, due_ns - time.monotonic_ns()) / 1e9)
-            announced_ns = self._announce()
-            model, arrived_ns = self._answer(self._model)
-            timing = decode(self._answer(self._timing)[0]).modeldTiming
-            for name in (*STAGES, "latency"):
-                run.samples_s[name].append(getattr(timing, name))
-            run.samples_s["camera_to_consumer"].append((arrived_ns - announced_ns) / 1e9)
-            run.late += arrived_ns - announced_ns > STEP_NS
-        run.cpu_share = (_cpu_ns(self._daemon.pid) - used_ns) / (time.monotonic_ns() - began_ns)
-        output = decode(model).modelV2
-        run.last_output = [*output.position.x, *output.velocity.x, *output.laneLines[1].y, *output.leadsV3[0].x]
-        return run
+    def difference(self, theirs: Floats, ours: Floats) -> float:
+        return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
 
-    def _wait_until_serving(self) -> None:
-        while not (self._timing.poll(_PROBE_MS) and self._model.poll(_PROBE_MS)):
-            self._check_alive()
-            self._prepare(0)
-            self._announce()
+    def turn(self) -> dict[str, float]:
+        announced_ns = self._announce()
+        self._last, arrived_ns = self._answer(self._model)
+        timing = decode(self._answer(self._timing)[0]).modeldTiming
+        self._picture += 1
+        self._prepare()
+        stages = {name: getattr(timing, name) for name in (*STAGES, "latency")}
+        return stages | {"camera_to_consumer": (arrived_ns - announced_ns) / 1e9}
 
-    def _prepare(self, picture: int) -> None:
+    def _prepare(self) -> None:
         self._frame_id += 1
-        for stream in _STREAMS:
-            start = (picture * _SCENE_SHIFT + stream * LAYOUT.used_bytes // 3) % LAYOUT.used_bytes
-            self._camera.next_image(stream).pixels[: LAYOUT.used_bytes] = self._scene[start:][: LAYOUT.used_bytes]
-        for name, fields in _car_messages(self._frame_id, picture).items():
+        for stream in STREAMS:
+            paint(self._camera.next_image(stream).pixels, stream, self._picture)
+        for name, fields in _car_messages(self._frame_id, self._picture).items():
             self._car[name].send(encode(name, fields))
 
     def _announce(self) -> int:
         now_ns = time.monotonic_ns()
-        for stream in _STREAMS:
+        for stream in STREAMS:
             self._camera.announce(stream, self._frame_id, self._frame_id * STEP_NS, now_ns)
         return now_ns
 
@@ -108,15 +92,9 @@ class Driver:
 
     def _check_alive(self) -> None:
         if (code := self._daemon.poll()) is not None:
-            error = ModeldError("the daemon under test stopped; its reason is above")
+            error = ModeldError("it stopped; its reason is above")
             error.exit_code = 2 if code == 2 else 1
             raise error
-
-
-def _cpu_ns(pid: int) -> int:
-    """The processor time of a process and its descendants."""
-    children = (child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split())
-    return time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED) + sum(_cpu_ns(int(child)) for child in children)
 
 
 def _car_messages(frame_id: int, picture: int) -> dict[str, dict[str, float | str | Sequence[float]]]:

@@ -9,7 +9,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 import zmq
 from setproctitle import setproctitle
 
-from modeld.bench.driver import LAYOUT
+from modeld.bench.scene import LAYOUT
 from modeld.bus.outputs import LAYOUTS, TIMING_SERVICE, Messages, scalars
 from modeld.bus.sockets import Sockets
 from modeld.bus.template import Given
@@ -25,15 +25,19 @@ from modeld.bus.visionipc import StreamBuffers
 from modeld.core.arrays import Floats
 from modeld.core.decode import T_IDXS, Decoder, Heads, Prediction
 from modeld.core.errors import ModeldError
+from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
 from modeld.core.pipeline import Pipeline
 from modeld.engines.devices import choose_target
 from modeld.engines.jit.toolchain import prepare_tinygrad
+from modeld.models.contract import Contract
 from modeld.models.reader import read_contract
 from modeld.service.cameras import Cameras
 from modeld.service.listener import Listener
 from modeld.settings import Settings, load_settings
 from modeld_msgs import encode
+
+Step = Callable[[Image, Image, StepInputs], Floats]
 
 
 class _PerHeadDecoder(Decoder):
@@ -96,16 +100,15 @@ def _plain(value: Any, given: Mapping[str, float]) -> Any:
     )
 
 
-def _serve(settings: Settings, sockets: Sockets) -> None:
-    contract, device = read_contract(Path(settings.model or "")), choose_target(settings.engine_options).device
-    prepare_tinygrad(settings.home)
-    os.environ["DEV"] = device.partition(":")[0]
+def _unsearched(contract: Contract, device: str, home: Path) -> Step:
     from modeld.bench.plain_step import PlainStep
-    from modeld.engines.jit.memory import open_device
 
-    open_device(device)
+    return PlainStep(contract, LAYOUT)
+
+
+def _serve(settings: Settings, contract: Contract, step: Step, sockets: Sockets) -> None:
     publishers = {service: sockets.publisher(service) for service in (*LAYOUTS, TIMING_SERVICE)}
-    step, poller, clock = PlainStep(contract, LAYOUT), zmq.Poller(), time.monotonic_ns
+    poller, clock = zmq.Poller(), time.monotonic_ns
     listener, cameras = Listener(sockets, poller, settings), Cameras(sockets)
     pipeline, world = Pipeline(contract.heads, contract.behaviour, settings.optics), listener.world
     pipeline.decoder = _PerHeadDecoder(contract.heads)
@@ -145,15 +148,23 @@ def _serve(settings: Settings, sockets: Sockets) -> None:
         publishers[TIMING_SERVICE].send(messages.timing(result, clock(), marks))
 
 
-def main() -> None:
+def main(open_step: Callable[[Contract, str, Path], Step] = _unsearched) -> None:
+    """`open_step` may import tinygrad, and is given the model, the device and modeld's home."""
     setproctitle("modeld.plain_loop")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that tinygrad closes its compiler pool
     try:
         settings = load_settings({}, os.environ)
+        contract, device = read_contract(Path(settings.model or "")), choose_target(settings.engine_options).device
+        prepare_tinygrad(settings.home)
+        os.environ["DEV"] = device.partition(":")[0]
+        from modeld.engines.jit.memory import open_device
+
+        open_device(device)
+        step = open_step(contract, device, settings.home)
         with Sockets(settings.endpoints) as sockets:
-            _serve(settings, sockets)
+            _serve(settings, contract, step, sockets)
     except ModeldError as error:
-        sys.exit(f"error: the plain loop cannot run: {error}; --no-plain leaves it out")
+        sys.exit(f"error: the plain loop cannot run: {error}")
 
 
 if __name__ == "__main__":

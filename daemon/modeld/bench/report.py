@@ -1,36 +1,56 @@
-"""Runs the contenders one after the other, and sums up."""
+"""Runs the benchmark, and sums up."""
 
 import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modeld.bench.driver import LAYOUT, Driver, Run
-from modeld.bus.camera_server import CameraServer
-from modeld.bus.sockets import Sockets
-from modeld.core.behaviour import Behaviour
-from modeld.core.errors import ModeldError
+from modeld.bench.launching import Launcher
+from modeld.bench.lineup import MODELD, PLAIN, lineup, unfit
+from modeld.bench.race import OURS, Lane, Race
+from modeld.bench.scene import LAYOUT
+from modeld.bench.stepper import Stepper
+from modeld.core.behaviour import STEP_S
+from modeld.core.errors import InputError
 from modeld.engines.devices import choose_target, hardware_name
-from modeld.models.contract import Family
 from modeld.models.reader import read_contract
-from modeld.service.private import private_daemon
 from modeld.settings import Settings
 
-_MAX_DIFFERENCE = 0.05
+FORMAT = 1
+
+Report = dict[str, Any]
 
 log = logging.getLogger(__name__)
 
 
-def benchmark(settings: Settings, model: Path, frames: int, *, plain: bool) -> dict[str, Any]:
+def benchmark(
+    settings: Settings, model: Path, frames: int, against: Sequence[str], *, plain: bool, starts: int, patience_s: float
+) -> Report:
     contract = read_contract(model, behaviour=settings.behaviour, driver=False)
-    target, one_file = choose_target(settings.engine_options), [len(s.parts) for s in contract.sources] == [1]
-    standard = contract.family in (Family.MERGED, Family.STATEFUL) and contract.behaviour == Behaviour()
-    if plain and not (standard and one_file):
-        log.info("the plain loop is left out: it runs only merged and stateful models, from one file")
-        plain = False
-    ours = _measure("modeld", ["modeld", "run"], settings, model, frames)
-    report = {
+    target = choose_target(settings.engine_options)
+    peers = lineup(against, target)
+    for peer in peers:
+        if reason := unfit(peer, contract):
+            raise InputError(f"cannot time {peer.name} on {contract.name}: {reason}; leave it out of --against")
+    if plain and (reason := unfit(PLAIN, contract)):
+        log.info("the plain loop is left out: %s", reason)
+    elif plain and PLAIN not in peers:
+        peers.append(PLAIN)
+
+    launcher = Launcher(settings, model, contract)
+    with ExitStack() as stack:
+        race = Race(stack, launcher, [MODELD if against else MODELD._replace(step=()), *peers])
+        race.run(frames, patience_s)
+    results = {lane.name: _summary([own for own in race.lanes if own.name == lane.name]) for lane in race.lanes}
+    ours = results.pop(OURS)
+    del ours["output_difference"]
+    if starts_s := [round(launcher.start_s(), 3) for _ in range(starts)]:
+        ours |= {"start_s": float(np.median(starts_s)), "starts_s": starts_s}
+    report: Report = {
+        "format": FORMAT,
         "model": contract.name,
         "toy": contract.toy,
         "engine": target.engine,
@@ -38,37 +58,37 @@ def benchmark(settings: Settings, model: Path, frames: int, *, plain: bool) -> d
         "hardware": hardware_name(target),
         "camera": f"{LAYOUT.width}x{LAYOUT.height}",
         "frames": frames,
-        "modeld": _summary(ours),
+        "groups": [list(map(str, group)) for group in race.groups],
+        OURS: ours,
+        "peers": {name: theirs | _ratios(theirs, ours) for name, theirs in results.items()},
+        "failed": race.failed,
     }
-    if not plain:
-        return report
-
-    theirs = _measure("the plain loop", ["modeld.bench.plain_loop"], settings, model, frames)
-    difference = np.linalg.norm(np.subtract(ours.last_output, theirs.last_output)) / np.linalg.norm(theirs.last_output)
-    if not difference < _MAX_DIFFERENCE:
-        raise ModeldError(
-            f"the two loops' outputs differ by {difference:.1%}, so their times cannot be compared; please report this"
-        )
-    speedup = np.median(theirs.samples_s["latency"]) / np.median(ours.samples_s["latency"])
-    return report | {"plain": _summary(theirs), "output_difference": float(difference), "speedup": float(speedup)}
+    if theirs := report["peers"].get(PLAIN.name):
+        report |= {"plain": theirs, "output_difference": theirs["output_difference"]}
+        report["speedup"] = theirs["latency_ratio"]
+    return report
 
 
-def _measure(name: str, command: list[str], settings: Settings, model: Path, frames: int) -> Run:
-    log.info("timing %s on %d frames at 20 Hz", name, frames)
-    with (
-        private_daemon(settings, model, command) as (daemon, bus),
-        Sockets(bus) as sockets,
-        CameraServer(sockets, Driver.layouts()) as camera,
-    ):
-        return Driver(sockets, camera, daemon).run(frames)
+def _summary(lanes: Sequence[Lane]) -> Report:
+    summary: Report = {}
+    for lane in lanes:
+        summary |= {name: _percentiles(samples_s) for name, samples_s in lane.samples_s.items()}
+        if isinstance(lane.contender, Stepper):
+            summary["description"] = lane.contender.description
+        else:
+            summary["late_frames"] = sum(seconds > STEP_S for seconds in lane.samples_s["camera_to_consumer"])
+            summary["cpu_percent"] = round(100 * lane.cpu_ns / lane.wall_ns, 2)
+    if "step" not in summary and lanes[0].name != OURS:
+        summary["step"] = summary["inference"]  # a plain loop's is its one call; a worker's has been limbered
+    return summary | {"output_difference": max(lane.difference for lane in lanes)}
 
 
-def _summary(run: Run) -> dict[str, Any]:
-    def percentiles(samples_s: list[float]) -> dict[str, float]:
-        values = 1000 * np.percentile(samples_s, (50, 99, 100))
-        return dict(zip(("p50_ms", "p99_ms", "max_ms"), values.round(4).tolist(), strict=True))
+def _percentiles(samples_s: list[float]) -> dict[str, float]:
+    values = 1000 * np.percentile(samples_s, (50, 99, 100))
+    return dict(zip(("p50_ms", "p99_ms", "max_ms"), values.round(4).tolist(), strict=True))
 
-    return {name: percentiles(samples) for name, samples in run.samples_s.items()} | {
-        "late_frames": run.late,
-        "cpu_percent": round(100 * run.cpu_share, 2),
-    }
+
+def _ratios(theirs: Report, ours: Report) -> dict[str, float]:
+    """Their median over ours."""
+    shared = (name for name in ("step", "latency") if name in theirs and name in ours)
+    return {f"{name}_ratio": theirs[name]["p50_ms"] / ours[name]["p50_ms"] for name in shared}

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,9 +19,14 @@ _STEP_DEADLINE_S = 20  # a slow step is to be measured, not cut short
 
 @contextmanager
 def private_daemon(
-    settings: Settings, model: Path, command: Sequence[str] = ("modeld", "run"), log: int | None = None
+    settings: Settings,
+    model: Path,
+    command: Sequence[str] = ("modeld", "run"),
+    log: int | None = None,
+    variables: Mapping[str, str] | None = None,
+    descriptors: Sequence[int] = (),
 ) -> Iterator[tuple[subprocess.Popen[bytes], Bus]]:
-    """It takes the engine's settings and no others. `command` is a module and its arguments."""
+    """It takes the engine's settings and no others, but for `variables`. `command` is a module and its arguments."""
     with tempfile.TemporaryDirectory(prefix="modeld-") as folder:
         bus = Bus(f"ipc://{folder}")
         ours = {"model": model, "bus": bus.address, "params_root": folder, "manager": False}
@@ -30,9 +35,11 @@ def private_daemon(
         environment |= {f"MODELD_{key.upper()}": str(value) for key, value in ours.items()} | settings.engine_variables
         daemon = subprocess.Popen(
             [sys.executable, "-P", "-m", *command],
-            env=environment,
+            env=environment | dict(variables or {}),
             stdin=subprocess.DEVNULL,
+            stdout=log,
             stderr=log,
+            pass_fds=descriptors,
             preexec_fn=lambda: die_with_parent(signal.SIGTERM),
         )
         try:

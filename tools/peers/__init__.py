@@ -1,0 +1,1 @@
+"""What `modeld bench --against` times beside modeld."""
