@@ -3,7 +3,7 @@ import json
 import pytest
 
 from modeld.bus.params import Params
-from modeld.cli.app import app
+from modeld.cli.app import app_for
 from modeld.core.errors import InputError, ModeldError
 from modeld.store import keys
 from tests.support.fake_loop import eventually, tiny_model
@@ -34,7 +34,7 @@ def run(hub, monkeypatch, capsysbinary):
         monkeypatch.setenv(name, value)
 
     def run(*arguments):
-        app(list(map(str, arguments)), standalone_mode=False)
+        app_for(arguments)(list(map(str, arguments)), standalone_mode=False)
         output = capsysbinary.readouterr().out.decode()
         return json.loads(output) if "--json" in arguments else output
 

@@ -8,7 +8,8 @@ from modeld.models.files import SAMPLE
 from modeld.store import keys
 from modeld.store.bundle import parse_bundles
 from modeld.store.catalogs import Catalogs, read_catalog
-from modeld.store.entry import Entry, Local, local_path
+from modeld.store.entry import Entry, Local
+from modeld.store.names import local_path
 from modeld.store.sources import Sources
 from modeld_msgs import schema
 from tests.support.data import reference

@@ -8,6 +8,8 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # onnxruntime's wheels would otherwise report to their maker. Every child process inherits this.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    # pydantic would read the entry points of every installed package, in search of plug-ins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
     from modeld.cli import app
 
     app.main()

@@ -3,46 +3,44 @@
 import logging
 import signal
 import sys
-from importlib.metadata import version
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from modeld.cli import (
-    bench,
-    compile,
-    demo,
-    doctor,
-    feed,
-    inspect,
-    install_service,
-    log,
-    models,
-    params,
-    replay,
-    run,
-    standin,
-    status,
-    top,
-)
 from modeld.cli.terminal import StderrHandler
 from modeld.core.errors import ModeldError
 from modeld.service.logs import logging_to
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (demo, run, feed, replay, log, inspect, compile, standin, bench, status, top, doctor, install_service):
-    app.command()(getattr(module, module.__name__.rpartition(".")[2]))
-app.add_typer(models.app, name="models")
-app.add_typer(params.app, name="params")
+_COMMANDS = (
+    "demo",
+    "run",
+    "feed",
+    "replay",
+    "log",
+    "inspect",
+    "compile",
+    "standin",
+    "bench",
+    "status",
+    "top",
+    "doctor",
+    "install-service",
+    "models",
+    "params",
+)
+"""Each is a module of this package, with a function of its own name or, for a group, an `app`."""
 
 
 def _print_version(wanted: bool) -> None:
     if wanted:
+        from importlib.metadata import version
+
         print(f"modeld {version('modeld')}")
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
@@ -51,11 +49,24 @@ def _root(
     """The inference daemon of an openpilot-style driving stack. Research software: not for driving a car."""
 
 
+def app_for(arguments: Sequence[str]) -> typer.Typer:
+    """With only the command that the arguments name, if they name one: importing the others takes time."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    for command in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
+        module = import_module(f"modeld.cli.{(name := command.replace('-', '_'))}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=command)
+        else:
+            app.command()(getattr(module, name))
+    return app
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that clean-ups run
     with logging_to(StderrHandler()):
         try:
-            app(prog_name="modeld")
+            app_for(sys.argv[1:])(prog_name="modeld")
         except ModeldError as error:
             logging.getLogger(__name__).error("%s", error)
             sys.exit(error.exit_code)

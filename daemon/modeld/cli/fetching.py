@@ -7,8 +7,8 @@ from pathlib import Path
 
 from modeld.cli.terminal import progress_bar
 from modeld.settings import Settings
-from modeld.store.entry import local_path
 from modeld.store.fetch import fetched
+from modeld.store.names import local_path
 from modeld.store.task import Step, Task
 
 _PATIENCE = 5

@@ -71,7 +71,7 @@ def pull(
     config: Config = None,
 ) -> None:
     """Fetch and verify models, and print their folders. An interrupted download resumes."""
-    from modeld.store.entry import local_path
+    from modeld.store.names import local_path
 
     settings = settings_from(config)
     for name in filter(local_path, ids):

@@ -4,14 +4,15 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from modeld.cli.fetching import fetch_model
 from modeld.core.errors import InputError
-from modeld.models.contract import Contract
-from modeld.settings import Settings, load_settings
+
+if TYPE_CHECKING:  # `run` starts its worker before it imports these
+    from modeld.models.contract import Contract
+    from modeld.settings import Settings
 
 MODEL_HELP = "An ONNX file, a folder that holds one model, a catalog id, or `sample`, a teaching model."
 
@@ -45,11 +46,15 @@ Speed = Annotated[float | None, Option(metavar="M/S", help="The car's speed.")]
 Frames = Annotated[str | None, Option(metavar="FIRST:STOP", help="Only these frame ids. A plain video's start at 0.")]
 
 
-def settings_from(config: Path | None, **flags: Any) -> Settings:
+def settings_from(config: Path | None, **flags: Any) -> "Settings":
+    from modeld.settings import load_settings
+
     return load_settings(flags, os.environ, config)
 
 
-def model_path(settings: Settings) -> Path:
+def model_path(settings: "Settings") -> Path:
+    from modeld.cli.fetching import fetch_model
+
     if not settings.model:
         raise InputError(
             "no model is chosen; pass --model with an ONNX file, a catalog id, or `sample` to try things out"
@@ -57,12 +62,13 @@ def model_path(settings: Settings) -> Path:
     return fetch_model(settings.model, settings)
 
 
-def contract_of(names: Sequence[str], settings: Settings, flag: str | None) -> Contract:
+def contract_of(names: Sequence[str], settings: "Settings", flag: str | None) -> "Contract":
     """As in `run`, the settings' behaviour is the driving model's. The `--behaviour` flag counts for any."""
+    from modeld.cli.fetching import fetch_model
     from modeld.models.reader import read_contract
 
     paths = [fetch_model(name, settings) for name in names]
-    contract = read_contract(*paths, behaviour=settings.behaviour)
+    contract = read_contract(*paths, behaviour=settings.behaviour, home=settings.home)
     return read_contract(*paths) if contract.view.luma_only and settings.behaviour and not flag else contract
 
 

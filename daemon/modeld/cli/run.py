@@ -1,9 +1,14 @@
+import gc
+import os
+import re
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from modeld.cli import options
+from modeld.models.files import read_toml
 
 
 def run(
@@ -38,7 +43,7 @@ def run(
     """Run the daemon: camera frames in, modelV2 out."""
     from setproctitle import setproctitle
 
-    from modeld.service import loop
+    from modeld.service.early import worker_ahead
 
     read_settings = partial(
         options.settings_from,
@@ -64,4 +69,22 @@ def run(
         raw_predictions=raw_predictions,
     )
     setproctitle("modeld")
-    loop.run(read_settings)
+    with worker_ahead(_likely_gpu(config, engine=engine, device=device)):
+        gc.disable()  # the loop collects by hand, and until then there is no garbage to find
+        from modeld.service import loop
+
+        gc.freeze()
+        loop.run(read_settings)
+
+
+def _likely_gpu(config: Path | None, **flags: str | None) -> int | None:
+    """The CUDA device that the settings will name, long before they can be checked. A wrong guess only costs time."""
+    if config and not os.path.isfile(config):  # noqa: PTH113 (a pipe can be read only once)
+        return None
+    stored = read_toml(config) if config else {}
+    engine, device = (
+        str(flags[key] or os.environ.get(f"MODELD_{key.upper()}") or stored.get(key, "auto")).lower()
+        for key in ("engine", "device")
+    )
+    match = re.fullmatch(r"auto|cuda(?::([0-9]{1,4}))?", device)
+    return int(match[1] or 0) if match and engine != "onnxruntime" else None

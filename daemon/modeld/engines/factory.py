@@ -1,11 +1,12 @@
 """Opens an engine. Each is imported only when it is chosen, because its libraries are slow to load."""
 
 import time
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from modeld.core.trial import trial_steps
 from modeld.core.warp import View
+from modeld.engines import head_start
 from modeld.engines.apart import WarpedApart, open_warp
 from modeld.engines.artifacts.cache import Building
 from modeld.engines.artifacts.compiler import Compiler
@@ -19,6 +20,8 @@ _WARM_UP_STEPS, _WARM_UP_SIZE = 3, (64, 40)
 def open_engine(contract: Contract, options: EngineOptions, building: Building = nullcontext) -> Engine:
     """Compiles the model first, within `building`, unless the cache has it."""
     target = choose_target(options)
+    if target.cuda_ordinal is None:
+        head_start.give_up()
     apart = choose_target(replace(options, engine="auto", device=options.warp_device or target.device))
     if apart.device == target.device:
         return _open(contract, target, options, building)
@@ -31,8 +34,13 @@ def _open(contract: Contract, target: Target, options: EngineOptions, building: 
         from modeld.engines.ort import OrtEngine
 
         return OrtEngine(contract)
+
+    def building_alone() -> AbstractContextManager[object]:
+        head_start.give_up()  # a GPU in exclusive mode would refuse the compiler
+        return building()
+
     compiler = Compiler(contract, target, options)
-    with compiler.artifact(building=building).file as file:
+    with compiler.artifact(building=building_alone).file as file:
         return compiler.load(file)
 
 

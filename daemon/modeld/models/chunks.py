@@ -10,11 +10,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from modeld.core.arrays import Bytes
-from modeld.core.errors import InputError
+from modeld.core.errors import InputError, ModeldError
 from modeld.models.files import edited_text
 
 CHUNK_BYTES = 45 << 20
@@ -64,6 +65,20 @@ def _unlisted_parts(path: Path) -> list[Path]:
     return [path.with_name(f"{path.name}.p{n:02}") for n in range(min([*numbers, 1]), max(numbers, default=0) + 1)]
 
 
+class Identity(NamedTuple):
+    """Writing to a file or replacing it changes this. Unlike `modified_ns`, no program can set `changed_ns` back."""
+
+    device: int
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
 class Joined(ExitStack):
     """Open parts, read as one file. Replacing them on disk does not change what it reads."""
 
@@ -74,7 +89,9 @@ class Joined(ExitStack):
                 raise InputError(f"{odd[0].name} is not a plain file; name the model's own file")  # a pipe would block
             self._descriptors = [opened.enter_context(part.open("rb")).fileno() for part in parts]
             self.push(opened.pop_all())
-        self._starts = [0, *accumulate(os.fstat(descriptor).st_size for descriptor in self._descriptors)]
+        self.identities = [Identity.of(os.fstat(descriptor)) for descriptor in self._descriptors]
+        """Of the parts, when they were opened."""
+        self._starts = [0, *accumulate(identity.size for identity in self.identities)]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -97,9 +114,19 @@ class Joined(ExitStack):
             data += block
         return data
 
-    def sha256(self) -> str:
+    def read_into(self, buffer: Bytes, offset: int) -> None:
+        """Fills it. Threads may do so side by side."""
+        filled = sum(
+            os.preadv(descriptor, [buffer.data[max(first - offset, 0) : end - offset]], max(offset - first, 0))
+            for descriptor, first, end in self._spans()
+            if max(offset, first) < min(offset + buffer.size, end)
+        )
+        if filled != buffer.size:
+            raise ModeldError("a file was cut short while it was being loaded; try again")
+
+    def sha256(self, offset: int = 0, size: int | None = None) -> str:
         digest = hashlib.sha256()
-        for block in self.blocks():
+        for block in self.blocks(offset, size):
             digest.update(block)
         return digest.hexdigest()
 

@@ -2,65 +2,30 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
 from pathlib import Path
 
 import onnx
 
 from modeld.core.errors import InputError, first_line
 from modeld.models import families
-from modeld.models.chunks import Joined, find_parts
-from modeld.models.contract import PREDICTIONS, TOY_KEY, Source
+from modeld.models.contract import PREDICTIONS, TOY_KEY
 from modeld.models.families import STATE_PREFIX, Declared, Port, Ports
 from modeld.models.graph import constants_of, find_queue, live_operators, plain
 from modeld.models.locate import COMPILED
+from modeld.models.opened import Files, opening
 from modeld.models.skeleton import read_skeleton
 from modeld.models.slices import decode_slices
 
-_LFS_POINTER = b"version https://git-lfs"
 _IMPOSTORS = {b"<": "it is a web page, not the model; download the raw file", b"\x80": COMPILED}
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 
 
-class _Files(ExitStack):
-    """A graph's file and those of its weights, each opened when it is first asked for."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self._path, self._opened = path, dict[str, tuple[list[Path], Joined]]()
-
-    def open(self, name: str) -> Joined:
-        if name not in self._opened:
-            parts = find_parts(self._path) if name == self._path.name else self._weights(name)
-            for part in parts:
-                with Joined([part]) as file:
-                    if _opening(file).startswith(_LFS_POINTER):
-                        raise InputError(f"{part.name} is a Git LFS pointer; run `git lfs pull` in its checkout")
-            self._opened[name] = parts, self.enter_context(Joined(parts))
-        return self._opened[name][1]
-
-    def sources(self) -> tuple[Source, ...]:
-        return tuple(Source(name, tuple(parts), len(f), f.sha256()) for name, (parts, f) in self._opened.items())
-
-    def _weights(self, name: str) -> list[Path]:
-        # Model caches link every file to a folder of blobs, so that folder is the model's too.
-        folders = self._path.parent.resolve(), self._path.resolve().parent
-        if name.isprintable() and not Path(name).is_absolute() and ".." not in Path(name).parts:
-            parts = find_parts(self._path.parent / name)
-            if all(any(map(part.resolve().is_relative_to, folders)) for part in parts):
-                if not parts[0].exists():
-                    raise InputError(f"its weights are in {name}, which is missing; copy that file beside it")
-                return parts
-        raise InputError(f"its weights are in {name}, outside its folder; save it with its external data beside it")
-
-
-def read_declaration(path: Path) -> Declared:
+def read_declaration(path: Path, files: Files) -> Declared:
     try:
-        with _Files(path) as files:
-            for start, diagnosis in _IMPOSTORS.items():
-                if _opening(files.open(path.name)).startswith(start):
-                    raise InputError(diagnosis)
-            return _declared(path, plain(read_skeleton(path.name, files.open)), files)
+        for start, diagnosis in _IMPOSTORS.items():
+            if opening(files.open(path.name)).startswith(start):
+                raise InputError(diagnosis)
+        return _declared(path, plain(read_skeleton(path.name, files.open)), files)
     except OSError as error:
         reason = f"cannot read the model {error.filename or path}: {error.strerror}"
         raise InputError(f"{reason}; name a readable ONNX file, or its folder") from error
@@ -70,11 +35,7 @@ def read_declaration(path: Path) -> Declared:
         raise InputError(f"cannot use the model {path}: it is damaged ({first_line(error)}); fetch it again") from error
 
 
-def _opening(file: Joined) -> bytes:
-    return file[:256].lstrip(b" \t\r\n\xef\xbb\xbf")
-
-
-def _declared(path: Path, model: onnx.ModelProto, files: _Files) -> Declared:
+def _declared(path: Path, model: onnx.ModelProto, files: Files) -> Declared:
     graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
     for node in graph.node:
         if node.domain not in _DOMAINS or not (node.domain or onnx.defs.has(node.op_type)):

@@ -1,6 +1,7 @@
 """Finding and reading files, and replacing them whole or not at all."""
 
 import glob
+import hashlib
 import os
 import tomllib
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from modeld.core.errors import InputError
 
 SAMPLE = Path(__file__).with_name("sample.onnx")
 MAX_TOML_BYTES = 1 << 20
+
+_SOURCE_SUFFIXES = (".py", ".cu", ".cuh")
 
 
 def user_path(text: str | Path) -> Path:
@@ -37,6 +40,16 @@ def read_toml(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from error
     except (ValueError, RecursionError) as error:  # tomllib lets those of endless numbers and lists through
         raise InputError(f"{file} is not valid TOML: {error}") from error
+
+
+def source_digest(*folders: Path, without: str = "") -> str:
+    """A short hash of the Python and CUDA source below them, but for that in folders named `without`."""
+    digest = hashlib.sha256()
+    for folder, inner, names in (found for top in folders for found in os.walk(top)):
+        inner[:] = sorted(set(inner) - {without, "__pycache__"})
+        for name in sorted(name for name in names if name.endswith(_SOURCE_SUFFIXES)):
+            digest.update(Path(folder, name).read_bytes())
+    return digest.hexdigest()[:16]
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def _verified(source: Source) -> bytearray:
     with Joined(source.parts) as file:
         data = file.read()
     if hashlib.sha256(data).hexdigest() != source.sha256:
-        raise ModeldError(f"{source.parts[0]} changed while it was being loaded; try again")
+        raise ModeldError(f"{source.parts[0]} changed while it was being loaded; try again, or fetch it again")
     return data
 
 

@@ -7,10 +7,11 @@ from modeld.core.behaviour import Behaviour, overridden, parse_overrides
 from modeld.core.errors import InputError
 from modeld.models import families
 from modeld.models.contract import Contract, Family, Role
-from modeld.models.declaration import read_declaration
 from modeld.models.families import Declared
 from modeld.models.files import read_toml
 from modeld.models.locate import model_files
+from modeld.models.notes import Note
+from modeld.models.opened import Files
 
 SIDECAR = "behaviour.toml"
 SIDECAR_FORMAT = 1
@@ -18,9 +19,12 @@ SIDECAR_FORMAT = 1
 _POLICIES = (Role.OFF_POLICY, Role.POLICY)
 
 
-def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None) -> Contract:
-    """Of files, or a folder. `behaviour` counts over a sidecar. `driver` says which kind is needed, if only one is."""
-    graphs = _one_model([read_declaration(path) for path in model_files(paths, driver=bool(driver))])
+def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None, home: Path | None = None) -> Contract:
+    """Of files, or a folder. `behaviour` counts over a sidecar. `driver` says which kind is needed, if only one is.
+
+    With a `home`, files that are unchanged since they were last read are neither parsed nor hashed again.
+    """
+    graphs = _one_model([_declared(path, home) for path in model_files(paths, driver=bool(driver))])
     chosen = overridden(_with_sidecar(families.usual_behaviour(graphs), graphs), parse_overrides(behaviour))
     try:
         contract = families.contract_of(graphs, chosen)
@@ -34,6 +38,19 @@ def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None)
         name = " + ".join([str(graphs[0].path), *(graph.path.name for graph in graphs[1:])])
         raise InputError(f"cannot use the model {name}: {error}") from error
     return contract
+
+
+def _declared(path: Path, home: Path | None) -> Declared:
+    note = Note(home, path) if home else None
+    if note and (declared := note.recall()):
+        return declared
+    from modeld.models.declaration import read_declaration  # onnx is slow to import
+
+    with Files(path) as files:
+        declared = read_declaration(path, files)
+        if note:
+            note.keep(declared, files.identities)
+    return declared
 
 
 def _one_model(graphs: Sequence[Declared]) -> list[Declared]:

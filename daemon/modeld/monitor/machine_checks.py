@@ -19,7 +19,8 @@ from modeld.service.manager.choosing import current_choice
 from modeld.service.scheduling import PRIORITY_REMEDY, listed
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
-from modeld.store.entry import Entry, Local, Model, local_path
+from modeld.store.entry import Entry, Local, Model
+from modeld.store.names import local_path
 from modeld.store.store import Store
 from modeld.store.task import Task
 from modeld_msgs import MessageError

@@ -12,6 +12,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Union
 
 import numpy as np
 
@@ -23,10 +24,12 @@ from modeld.core.inputs import StepInputs
 from modeld.engines.base import EngineOptions
 from modeld.engines.devices import Target
 from modeld.models.contract import Contract
-from modeld.service.journal import Entry
-from modeld.service.manager.protocol import ToLoop, ToManager
-from modeld.settings import Settings
 from modeld.store.sources import Sources
+
+if TYPE_CHECKING:  # a worker is sent none of these, and they would double the time of its imports
+    from modeld.service.journal import Entry
+    from modeld.service.manager.protocol import ToLoop, ToManager
+    from modeld.settings import Settings
 
 REQUEST = struct.Struct("=5q")
 """The stream and buffer of the main frame, then of the extra frame, and whether to skip the network."""
@@ -75,7 +78,7 @@ class Failed:
     """Whether the model is at fault, and not the device."""
 
 
-Message = Load | Loading | Ready | Map | Attach | Failed | Settings | ToLoop | ToManager | Entry
+Message = Union[Load, Loading, Ready, Map, Attach, Failed, "Settings", "ToLoop", "ToManager", "Entry"]
 
 
 def send(peer: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:

@@ -14,7 +14,7 @@ import zmq
 
 from modeld.core.errors import InputError, ModeldError
 from modeld.engines.processes import become_child, ending
-from modeld.service import channel
+from modeld.service import channel, early
 from modeld.service.logs import logging_to
 from modeld.service.scheduling import unpinned
 
@@ -24,11 +24,8 @@ log = logging.getLogger(__name__)
 
 
 def spawn(module: str, descriptors: Sequence[int]) -> subprocess.Popen[bytes]:
-    # A group of its own, so that its compilers can be killed with it; not a session, across which niceness may not
-    # count. -P keeps the current folder off its path.
-    command = [sys.executable, "-P", "-m", module, *map(str, (os.getpid(), *descriptors))]
     with unpinned():
-        return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0)
+        return early.adopt(module, descriptors) or early.start(module, descriptors)
 
 
 def kill(process: subprocess.Popen[bytes]) -> None:

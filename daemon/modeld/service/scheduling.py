@@ -7,9 +7,12 @@ import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from modeld.service.logs import repeats
-from modeld.settings import Settings
+
+if TYPE_CHECKING:  # workers import this module, and need no settings
+    from modeld.settings import Settings
 
 PRIORITY_REMEDY = "raise the limit, with LimitRTPRIO in the unit or rtprio in /etc/security/limits.conf"
 
@@ -22,7 +25,7 @@ def _starting_cores() -> set[int]:
     return os.sched_getaffinity(0)
 
 
-def favour_loop(settings: Settings) -> None:
+def favour_loop(settings: "Settings") -> None:
     """Call it from the loop's thread, once its sockets are open."""
     _starting_cores()
     _pin([threading.get_native_id()], settings.cores)
@@ -31,7 +34,7 @@ def favour_loop(settings: Settings) -> None:
     _prioritise([threading.get_native_id(), *carriers], settings.realtime_priority)
 
 
-def favour_worker(pid: int, settings: Settings, *, serving: bool) -> None:
+def favour_worker(pid: int, settings: "Settings", *, serving: bool) -> None:
     """Call it once the worker is ready: loading and compiling must not compete with frames."""
     if settings.cores or settings.realtime_priority:
         _pin(threads := _threads(pid), settings.cores)

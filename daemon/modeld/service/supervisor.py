@@ -36,7 +36,8 @@ from modeld.service.scheduling import favour_worker
 from modeld.service.swaps import FINAL, Swap, Swaps
 from modeld.service.worker_handle import Workers
 from modeld.settings import Settings
-from modeld.store.entry import Local, local_path
+from modeld.store.entry import Local
+from modeld.store.names import local_path
 
 _COMPILER_NICENESS = 10
 _UNTOLD = 64

@@ -99,7 +99,8 @@ class _Loader:
         self.model_at_fault = True
         path = self._stack.enter_context(fetched(str(job.model), job.options.home, job.sources, self._fetching()))
         self._enter("reading")
-        contract = read_contract(path, behaviour=job.behaviour, driver=False)
+        home = job.options.home if target.engine == "tinygrad" else None  # onnxruntime reads every byte anyway
+        contract = read_contract(path, behaviour=job.behaviour, driver=False, home=home)
         if job.sha256s and set(job.sha256s) != {source.sha256 for source in contract.sources}:
             raise ModeldError(f"{path} has changed since it was verified; `modeld models verify` repairs it")
         self._enter("loading")

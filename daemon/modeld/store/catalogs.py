@@ -15,11 +15,12 @@ from pydantic import ConfigDict, model_validator
 
 from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.models.disk import write_durably
-from modeld.models.files import user_path
+from modeld.models.files import edited_text, user_path
 from modeld.store import web
 from modeld.store.bundle import COMMIT, parse_bundles
 from modeld.store.documents import MAX_BYTES, Document, read_limited, validated
-from modeld.store.entry import BUNDLE_PREFIX, Entry, Local, Model, local_path
+from modeld.store.entry import BUNDLE_PREFIX, Entry, Local, Model
+from modeld.store.names import local_path
 from modeld.store.sources import Sources
 from modeld.store.task import Task, Unavailable, explain
 
@@ -62,7 +63,7 @@ class Catalog(Document):
 
 def read_catalog(path: Path) -> Catalog:
     try:
-        return validated(Catalog, tomllib.loads(read_limited(path).decode("utf-8-sig")))
+        return validated(Catalog, tomllib.loads(edited_text(read_limited(path))))
     except OSError as error:
         raise InputError(f"cannot read the catalog {path}: {error.strerror}; check the `catalog` setting") from error
     except (InputError, ValueError, RecursionError) as error:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -11,16 +10,16 @@ from pydantic import ConfigDict, Field, PlainValidator, model_validator
 
 from modeld.core.errors import printable
 from modeld.models.contract import BIG_PREFIX
-from modeld.models.files import SAMPLE, user_path
+from modeld.models.files import SAMPLE
 from modeld.store.bundle import Bundle
 from modeld.store.documents import Document
+from modeld.store.names import NAME
 
 MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
 BUNDLE_PREFIX = "sp-"
 
 # These become parts of paths and addresses, so none can hold a slash or start with a dot.
-_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"
-_Name = Annotated[str, Field(pattern=f"^{_NAME}$")]
+_Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 _Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 _Size = Annotated[int, Field(gt=0, le=MAX_FILE_BYTES)]
 
@@ -38,7 +37,7 @@ class Blob(_Strict):
 
 
 class File(_Strict):
-    name: str = Field(pattern=rf"^{_NAME}\.onnx$")
+    name: str = Field(pattern=rf"^{NAME}\.onnx$")
     sha256: _Sha256 | None = None
     size: _Size | None = None
     chunks: tuple[Blob, ...] = ()
@@ -54,7 +53,7 @@ class Entry(_Strict):
     title: str = Field("", max_length=200)
     purpose: Literal["driving", "driver monitoring"] = "driving"
     ref: _Name | None = None
-    folder: str | None = Field(default=None, pattern=f"^{_NAME}(/{_NAME})*$")
+    folder: str | None = Field(default=None, pattern=f"^{NAME}(/{NAME})*$")
     """Where the files are in the repository at `ref`."""
     files: tuple[File, ...] = ()
     """None are known of a bundle until its repository has been asked."""
@@ -125,11 +124,3 @@ class Local(Document):
 
 
 Model = Entry | Local
-
-
-def local_path(name: str) -> Path | None:
-    """What `name` means if it is not a catalog id. A path that exists wins over an id."""
-    if name == "sample":
-        return SAMPLE
-    path = user_path(name)
-    return path if os.path.lexists(path) or not re.fullmatch(_NAME, name) or name.endswith(".onnx") else None

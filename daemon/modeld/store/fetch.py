@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from modeld.store.entry import local_path
+from modeld.store.names import local_path
 from modeld.store.sources import Sources
 from modeld.store.task import Task
 

@@ -5,6 +5,7 @@ their hash, beside the previous artifact, and replacing the receipt switches fro
 """
 
 import fcntl
+import hashlib
 import json
 import logging
 import os
@@ -12,12 +13,14 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.engines.artifacts.receipt import Receipt, mismatches
+from modeld.engines.processes import core_count
 from modeld.models.chunks import CHUNK_BYTES, MANIFEST, Joined, chunk_paths
 from modeld.models.files import replacing
 
@@ -26,6 +29,7 @@ _FOLDERS = "*-" + "[0-9a-f]" * 16
 _FORMAT_1_FOLDERS = "[0-9a-f]" * 24
 _MAX_RECEIPT_BYTES = 1 << 20
 _MISMATCHES_SHOWN = 3
+_HASHED_BYTES, _MAX_HASHERS = 4 << 20, 16
 
 log = logging.getLogger(__name__)
 
@@ -84,8 +88,8 @@ class Shelf:
                 raise _Unfit("; ".join(found[:_MISMATCHES_SHOWN]))
             with ExitStack() as stack:
                 file = stack.enter_context(Joined(_parts(self._folder, receipt)))
-                stored = {key: receipt["artifact"][key] for key in ("size", "sha256")}
-                if found := mismatches(stored, {"size": len(file)}) or mismatches(stored, {"sha256": file.sha256()}):
+                stored = {key: receipt["artifact"][key] for key in ("size", "pieces_sha256")}
+                if found := mismatches(stored, {"size": len(file)}) or mismatches(stored, _hashed_in_pieces(file)):
                     raise _Unfit(f"the artifact's {found[0]}")
                 stack.pop_all()
         except FileNotFoundError as error:
@@ -110,6 +114,7 @@ class Shelf:
         sha256 = file.sha256()
         chunks = -(-len(file) // CHUNK_BYTES) if receipt["chunked"] else 0
         artifact = {"file": f"{sha256[:16]}.bin", "chunks": chunks, "size": len(file), "sha256": sha256}
+        artifact |= _hashed_in_pieces(file)
         receipt, each = {**receipt, "artifact": artifact}, CHUNK_BYTES if chunks else len(file)
         for number, path in enumerate(_parts(self._folder, receipt)):
             with replacing(path) as staged, staged.open("wb") as part:
@@ -150,6 +155,13 @@ class Shelf:
             yield
         finally:
             os.close(descriptor)
+
+
+def _hashed_in_pieces(file: Joined) -> dict[str, str]:
+    """One core takes up to two seconds over a big artifact. Pieces can be shared among all."""
+    with ThreadPoolExecutor(min(core_count(), _MAX_HASHERS)) as pool:
+        hashes = pool.map(lambda offset: file.sha256(offset, _HASHED_BYTES), range(0, len(file), _HASHED_BYTES))
+        return {"pieces_sha256": hashlib.sha256("".join(hashes).encode()).hexdigest()}
 
 
 def _read_receipt(folder: Path) -> Receipt:

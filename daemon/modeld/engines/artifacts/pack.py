@@ -3,6 +3,7 @@
 import functools
 import struct
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 from numpy.typing import NDArray
@@ -11,6 +12,10 @@ from modeld.core.arrays import Bytes
 from modeld.models.chunks import Joined
 
 ALIGNMENT = 256
+STAGING_BYTES = 32 << 20
+"""What `Pack.staged` should be given."""
+
+_SLOTS = 8
 _TRAILER = struct.Struct("<Q")
 _PIECE_BYTES = 8 << 20
 
@@ -46,3 +51,23 @@ class Pack:
         """For one that does not: the weights pass through the host a little at a time."""
         for start in range(0, size, _PIECE_BYTES):
             yield start, self._file[offset + start : offset + min(start + _PIECE_BYTES, size)]
+
+    def staged(self, staging: Bytes) -> Iterator[tuple[int, Bytes]]:
+        """All the weights, as offsets and views of `staging`, which threads fill ahead. It may be pinned memory.
+
+        A view is overwritten as soon as the next is asked for, so its upload must have ended by then.
+        """
+        slots = staging[: staging.size - staging.size % _SLOTS].reshape(_SLOTS, -1)
+        offsets = range(0, self.weights_bytes, slots.shape[1])
+
+        def read(number: int) -> tuple[int, Bytes]:
+            offset = offsets[number]
+            self._file.read_into(view := slots[number % _SLOTS, : self.weights_bytes - offset], offset)
+            return offset, view
+
+        with ThreadPoolExecutor(_SLOTS) as pool:
+            reads = [pool.submit(read, number) for number in range(len(offsets))[:_SLOTS]]
+            for number in range(len(offsets)):
+                yield reads[number].result()
+                if len(reads) < len(offsets):
+                    reads.append(pool.submit(read, len(reads)))

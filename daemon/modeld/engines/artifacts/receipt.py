@@ -1,8 +1,7 @@
 """What went into an artifact, and whether that is what is here now. docs/compiling.md describes the fields."""
 
-import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from modeld.engines.jit.arguments import arguments, ring_slots
 from modeld.models.contract import Contract
+from modeld.models.files import source_digest
 
 FORMAT = 2
 
@@ -28,9 +28,9 @@ def recipe(contract: Contract, device: str, architecture: str, tuning: str) -> R
         "format": FORMAT,
         "source_sha256": [source.sha256 for source in contract.sources],
         "tinygrad": release.version if release else f"the checkout in {tinygrad.parent}",
-        "tinygrad_digest": _digest(path for path in tinygrad.rglob("*.py") if "autogen" not in path.parts),
+        "tinygrad_digest": source_digest(tinygrad, without="autogen"),
         # Our own code too, so that no version number has to be remembered when the compiler changes.
-        "modeld_digest": _digest(p for part in ("core", "engines", "models") for p in (_PACKAGE / part).rglob("*.py")),
+        "modeld_digest": source_digest(*(_PACKAGE / part for part in ("core", "engines", "models"))),
         "device": device,
         "architecture": architecture,
         "tuning_digest": tuning[:16],
@@ -57,7 +57,3 @@ def mismatches(stored: Receipt, wanted: Receipt) -> list[str]:
 
 def _shown(value: object) -> str:
     return json.dumps(value)[:_SHOWN_CHARACTERS]
-
-
-def _digest(files: Iterable[Path]) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()[:16]

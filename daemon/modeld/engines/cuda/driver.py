@@ -11,6 +11,7 @@ import numpy as np
 
 from modeld.core.arrays import Bytes
 from modeld.core.errors import Absent, ModeldError
+from modeld.engines import head_start
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
 _ABSENT = (34, 100, 101)  # a stub library, no device, no such device
@@ -130,7 +131,8 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         with _device(ordinal) as device:
-            self._context = _get(c_void_p, "cuCtxCreate_v2", 0, device)
+            self._context = head_start.claim(ordinal) or _get(c_void_p, "cuCtxCreate_v2", 0, device)
+        self.activate()
         call("cuDeviceGetName", name := ctypes.create_string_buffer(128), len(name), device)
         self.name, self.stream = name.value.decode(), _get(c_void_p, "cuStreamCreate", 0)
 
