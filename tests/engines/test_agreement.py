@@ -8,6 +8,7 @@ from modeld.core.errors import InputError
 from modeld.core.trial import trial_steps
 from modeld.engines.jit.portable import PortableEngine, capture
 from modeld.engines.jit.trace import Trace
+from modeld.engines.ort import OrtEngine
 from modeld.models.families import Port
 from modeld.models.reader import read_contract
 from tests.support.echo import echo_model
@@ -47,16 +48,16 @@ def assert_agree(engine, reference, contract, limit, count=150):
     ],
 )
 def test_over_150_steps(engine_for, standin, kind, stateful, target, limit):
-    model = standin(kind, stateful=stateful)
-    assert_agree(engine_for(model, target), engine_for(model, "onnxruntime"), read_contract(model), limit)
+    contract = read_contract(standin(kind, stateful=stateful))
+    assert_agree(engine_for(contract, target), OrtEngine(contract), contract, limit)
 
 
 @pytest.mark.timeout(900)
-def test_the_real_architecture_on_the_cpu(engine_for, standin, long):
+def test_the_real_architecture_on_the_cpu(standin, long):
     """As captured, since a build's validation would add two more drives at a third of a second a step."""
     contract = read_contract(standin("small"))
     engine = PortableEngine(contract, "CPU", capture(contract, "CPU", lambda kernel: kernel.ast)[0])
-    assert_agree(engine, engine_for(contract, "onnxruntime"), contract, CPU, 150 if long else 9)
+    assert_agree(engine, OrtEngine(contract), contract, CPU, 150 if long else 9)
 
 
 def with_graph(path, heads):
@@ -99,7 +100,7 @@ def test_what_other_exporters_write(engine_for, tmp_path):
         }
 
     model = with_graph(tmp_path / "odd.onnx", heads)
-    ours, reference = engine_for(model, "jit-cpu"), engine_for(model, "onnxruntime")
+    ours, reference = engine_for(model, "jit-cpu"), OrtEngine(read_contract(model))
     for step in steps(5):
         np.testing.assert_array_equal(ours.step(*step), reference.step(*step))
 

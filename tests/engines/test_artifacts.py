@@ -1,5 +1,6 @@
 """The cache and the judge, with builds that take no time. tests/cli/test_compile.py has real ones."""
 
+import io
 import json
 import os
 import threading
@@ -8,10 +9,12 @@ import numpy as np
 import pytest
 
 from modeld.core.errors import ModeldError
-from modeld.engines.artifacts import cache
+from modeld.engines.artifacts import cache, receipt
 from modeld.engines.artifacts.cache import Shelf
+from modeld.engines.artifacts.pack import Pack, PackWriter
 from modeld.engines.artifacts.receipt import recipe
 from modeld.engines.artifacts.validation import Run, judge
+from modeld.models.chunks import Joined
 from modeld.models.reader import read_contract
 
 RECIPE = {"format": 2, "tinygrad": "0.14.0", "arguments": {"floats": [39]}}
@@ -165,3 +168,39 @@ def test_the_judge(layout):
     ):
         with pytest.raises(ModeldError, match=cause):
             judge(*runs, contract, 0.02)
+
+
+@pytest.mark.parametrize("position", [0, 5000, 9999])
+def test_one_changed_byte_in_any_piece_is_found(workshop, monkeypatch, position):
+    monkeypatch.setattr(cache, "_HASHED_BYTES", 3000)
+    workshop.take()
+    with workshop.one("*.bin").open("r+b") as file:
+        os.pwrite(file.fileno(), b"7", position)
+    assert workshop.take() == 2
+
+
+@pytest.mark.parametrize("staging_bytes", [83, 4096, 1 << 20])
+def test_weights_are_staged_whole_across_chunks(tmp_path, staging_bytes):
+    weights = np.random.default_rng(0).integers(0, 256, 10_240, np.uint8)
+    (writer := PackWriter(packed := io.BytesIO())).add(weights)
+    writer.finish(b"program")
+    for path, span in zip(parts := [tmp_path / "a", tmp_path / "b"], (slice(3333), slice(3333, None)), strict=True):
+        path.write_bytes(packed.getvalue()[span])
+    device, staging = np.zeros_like(weights), np.empty(staging_bytes, np.uint8)
+    with Joined(parts) as file:
+        for offset, piece in (pack := Pack(file)).staged(staging):
+            assert np.shares_memory(piece, staging)
+            device[offset : offset + piece.size] = piece
+        np.testing.assert_array_equal(device, weights)
+        os.truncate(parts[1], 99)
+        with pytest.raises(ModeldError, match="cut short"):
+            list(pack.staged(staging))
+
+
+@pytest.mark.parametrize(("name", "counts"), [("a.py", True), ("a.cu", True), ("a.cuh", True), ("a.txt", False)])
+def test_the_recipe_follows_our_source(standin, tmp_path, monkeypatch, name, counts):
+    monkeypatch.setattr(receipt, "_PACKAGE", tmp_path)
+    (kernels := tmp_path / "engines" / "kernels").mkdir(parents=True)
+    before = recipe(contract := read_contract(standin()), "CPU", "x", "")
+    (kernels / name).write_text("changed")
+    assert (recipe(contract, "CPU", "x", "") != before) == counts

@@ -19,7 +19,7 @@ from modeld.engines.jit.internals import default_device
 from modeld.engines.jit.memory import upload
 from modeld.engines.jit.network import Graph
 from modeld.engines.jit.sliceable import Sliceable
-from modeld.engines.ort import open_session
+from modeld.engines.ort import OrtEngine, open_session
 from modeld.models.chunks import Joined
 from modeld.models.contract import Family, Network, Role, Source
 from modeld.models.graph import load_graph
@@ -102,7 +102,7 @@ def test_a_driver_layout_publishes_its_fields(engine_for, layout, name):
 )
 def test_the_jit_agrees_with_onnxruntime(engine_for, layout, name, target, limit):
     contract = read_contract(layout(name))
-    assert_agree(engine_for(contract, target), engine_for(contract, "onnxruntime"), contract, limit)
+    assert_agree(engine_for(contract, target), OrtEngine(contract), contract, limit)
 
 
 @pytest.mark.parametrize("device", ["CPU", pytest.param("CUDA", marks=gpu)])

@@ -88,7 +88,9 @@ def test_driver_monitoring_publishes_and_cannot_hold_up_the_road(start, bus, soc
         cabin = Consumer(sockets, ["driverStateV2"])
         camera.send(2)
         event, image = cabin.until(2, "driverStateV2")[-1], camera.image(Stream.DRIVER, 2)
-        expected = OrtEngine(contract).step(image, image, driver_inputs(image.layout, World(calibration=calibration)))
+        expected = OrtEngine(contract, rewritten=True).step(
+            image, image, driver_inputs(image.layout, World(calibration=calibration))
+        )
         raw = np.frombuffer(event.driverStateV2.rawPredictions, np.float32)
         assert event.valid
         assert np.linalg.norm(raw - expected) < (2e-2 if device == "cuda" else 1e-5) * np.linalg.norm(expected)

@@ -31,7 +31,7 @@ FILE = "driving_supercombo.onnx"
 
 def raw_had_it_served(model, camera, last_id):
     contract, world = read_contract(model), World(calibration=(0, 0, 0))
-    engine, pipeline = OrtEngine(contract), Pipeline(contract.heads, contract.behaviour, Optics())
+    engine, pipeline = OrtEngine(contract, rewritten=True), Pipeline(contract.heads, contract.behaviour, Optics())
     for frame_id in range(1, last_id + 1):
         pair = Pair(*(Frame(stream, layout, frame_id, 0, 0) for stream, layout in camera.layouts.items()))
         raw = engine.step(*(camera.image(stream, frame_id) for stream in camera.layouts), pipeline.prepare(pair, world))

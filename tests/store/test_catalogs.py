@@ -65,11 +65,12 @@ def test_a_mistake_in_a_catalog_is_named(hub, old, new, message):
         read_catalog(hub.catalog)
 
 
-def test_catalogs_from_a_windows_editor(hub, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_catalogs_from_a_windows_editor(hub, tmp_path, encoding):
     hub.add_bundle("B", {})
     bundles = json.dumps(json.loads(hub.documents["/catalog/models.json"]), indent=2)
     (tmp_path / "bundles.json").write_text(bundles, "utf-16", newline="\r\n")
-    hub.catalog.write_text(hub.catalog.read_text(), "utf-8-sig", newline="\r\n")
+    hub.catalog.write_text(hub.catalog.read_text(), encoding, newline="\r\n")
     catalogs = Catalogs(hub.home, hub.settings(bundle_catalog=str(tmp_path / "bundles.json")).sources)
     assert [entry.id for entry in (*catalogs.official.models, *catalogs.bundles())] == ["one", "sp-b"]
 

@@ -69,7 +69,7 @@ def _try_onnxruntime(contract: Contract, wanted: EngineOptions) -> None:
     from modeld.engines.factory import warm_up
     from modeld.engines.ort import OrtEngine
 
-    with closing(OrtEngine(contract)) as engine:
+    with closing(OrtEngine(contract, rewritten=True)) as engine:
         warm_up(engine, contract.view)
     print(f"{printable(contract.name)} is ready for {engine.description}")
     print("onnxruntime runs the ONNX itself, so nothing was built; --engine tinygrad compiles the JIT for this CPU")

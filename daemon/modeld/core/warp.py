@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from modeld.core.arrays import Bytes, Floats, Indices
 from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole
@@ -39,15 +40,28 @@ class View:
 ROAD_VIEW = View(128, 256)
 
 
-def _nearest(matrix: Floats, rows: int, columns: int, width: int, height: int) -> tuple[Indices, Indices, Indices]:
-    """The column and row within the frame that each pixel takes, and which pixels lay outside it."""
-    x, y = np.arange(columns, dtype=np.float32), np.arange(rows, dtype=np.float32)[:, None]
+def _nearest(matrix: Floats, x: Floats, y: Floats) -> Floats:
+    """The column and the row of the frame that each pixel takes. They may lie outside it, or be NaN."""
     with np.errstate(all="ignore"):
-        a, b, c = (row[0] * x + row[1] * y + row[2] for row in matrix)
-        u, v = np.rint(a / c), np.rint(b / c)
+        points: Floats = matrix[:, 0, None, None] * x + matrix[:, 1, None, None] * y[:, None]
+        points += matrix[:, 2, None, None]
+        points[:2] /= points[2]
+    return np.rint(points[:2], out=points[:2])
+
+
+def _within(points: Floats, width: int, height: int) -> Floats:
+    """Each moved to the nearest edge, if it lies outside."""
+    if points.min() >= 0 and points[0].max() < width and points[1].max() < height:
+        return points
     # fmax, unlike clip, also turns the NaN of a degenerate matrix into a valid index.
-    column, row = np.fmin(np.fmax(u, 0), width - 1), np.fmin(np.fmax(v, 0), height - 1)
-    return column.astype(np.intp), row.astype(np.intp), np.flatnonzero((column != u) | (row != v))
+    inside: Floats = np.fmin(np.fmax(points, 0), np.array([width - 1, height - 1], np.float32)[:, None, None])
+    return inside
+
+
+def _offsets(points: Floats, row_bytes: int, column_bytes: int = 1) -> NDArray[np.int32]:
+    columns, rows = points.astype(np.int32)
+    offsets: NDArray[np.int32] = rows * row_bytes + columns * column_bytes
+    return offsets
 
 
 class Warp:
@@ -56,27 +70,36 @@ class Warp:
     def __init__(self, view: View) -> None:
         self._view = view
         self._key: tuple[bytes, Nv12] | None = None
-        self._offsets = self._outside = np.empty(0, np.intp)
+        self._offsets: Indices = np.empty(view.shape[1:], np.intp)
+        self._outside: Indices = np.empty(0, np.intp)
+
+    def aim(self, matrix: Floats, layout: Nv12) -> None:
+        """Call it before the frame comes, to spare the frame the work."""
+        matrix = matrix.copy()  # another process may be writing it
+        if (key := (matrix.tobytes(), layout)) != self._key:
+            self._key = key
+            self._locate(matrix, layout)
 
     def __call__(self, image: Image, matrix: Floats) -> Bytes:
-        if (key := (matrix.tobytes(), image.layout)) != self._key:
-            self._key = key
-            self._locate(matrix, image.layout)
+        self.aim(matrix, image.layout)
         planes = image.pixels.take(self._offsets, mode="wrap")  # the quickest mode; no offset is out of range
         if self._view.border is not None:
             planes.put(self._outside, self._view.border)
         return planes
 
     def _locate(self, matrix: Floats, layout: Nv12) -> None:
-        rows, columns, scale = self._view.rows, self._view.columns, 1 if self._view.luma_only else 2
-        u, v, self._outside = _nearest(matrix, scale * rows, scale * columns, layout.width, layout.height)
-        luma = v * layout.stride + u
+        """A plane at a time, so that the work stays in the cache."""
+        x, y = (np.arange(count, dtype=np.float32) for count in (self._view.columns, self._view.rows))
+        width, height = layout.width, layout.height
         if self._view.luma_only:
-            self._offsets = luma[None]
+            inside = _within(points := _nearest(matrix, x, y), width, height)
+            self._offsets[0], self._outside = _offsets(inside, layout.stride), np.flatnonzero((inside != points).any(0))
             return
-        u, v, _ = _nearest(matrix * _TO_CHROMA, rows, columns, layout.width // 2, layout.height // 2)
-        chroma = layout.uv_offset + v * layout.stride + 2 * u
-        self._offsets = np.stack([*(luma[row::2, column::2] for row, column in LUMA_PHASES), chroma, chroma + 1])
+        for plane, (row, column) in enumerate(LUMA_PHASES):
+            points = _within(_nearest(matrix, 2 * x + column, 2 * y + row), width, height)
+            self._offsets[plane] = _offsets(points, layout.stride)
+        chroma = _offsets(_within(_nearest(matrix * _TO_CHROMA, x, y), width // 2, height // 2), layout.stride, 2)
+        self._offsets[-2], self._offsets[-1] = chroma + layout.uv_offset, chroma + (layout.uv_offset + 1)
 
 
 def as_frame(planes: Bytes) -> Image:

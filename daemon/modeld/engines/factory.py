@@ -33,7 +33,7 @@ def _open(contract: Contract, target: Target, options: EngineOptions, building: 
     if target.engine == "onnxruntime":
         from modeld.engines.ort import OrtEngine
 
-        return OrtEngine(contract)
+        return OrtEngine(contract, rewritten=True)
 
     def building_alone() -> AbstractContextManager[object]:
         head_start.give_up()  # a GPU in exclusive mode would refuse the compiler

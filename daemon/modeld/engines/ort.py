@@ -1,9 +1,11 @@
 """The onnxruntime engine, with warp and history in NumPy. It serves CPUs, and is the reference for the JIT."""
 
+import logging
 import os
 import re
 from collections import deque
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,11 @@ from numpy.typing import NDArray
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.errors import InputError, first_line
 from modeld.core.inputs import StepInputs
-from modeld.core.nv12 import Image
+from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import Warp
+from modeld.engines.cpu.draft import Draft, has_subgraphs
+from modeld.engines.cpu.image_queues import unqueue_images
+from modeld.engines.cpu.patterns import apply_patterns
 from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, Signal
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import Loaded, load_graph, widen, widened
@@ -23,6 +28,8 @@ Values = dict[Signal, NDArray[Any]]
 
 # A status code, a source line and a C++ signature come before the cause, and would crowd it out of a one-line error.
 _CPP_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)? ")
+
+log = logging.getLogger(__name__)
 
 
 def open_session(graph: Loaded) -> Any:
@@ -47,6 +54,20 @@ def _session(network: Network) -> Any:
         raise _refusal(network, error) from error
 
 
+def _rewritten(network: Network) -> tuple[Network, Any]:
+    """The network as it is to be fed now, and its session."""
+    graph = load_graph(network)
+    try:
+        if not has_subgraphs(graph.model.graph):
+            apply_patterns(draft := Draft(graph))
+            return unqueue_images(draft, network, open_session), open_session(draft.finished())
+    except Exception as error:
+        session = _session(network)  # if the graph itself is at fault, this says how
+        log.warning("running %s as it is, since rewriting it failed: %s", network.path.name, first_line(error))
+        return network, session
+    return network, _session(network)
+
+
 def _refusal(network: Network, error: Exception) -> InputError:
     cause = first_line(RuntimeError(_CPP_NOISE.sub("", str(error))))
     return InputError(f"onnxruntime cannot run {network.path}: {cause.rstrip('.')}; check its export")
@@ -59,20 +80,25 @@ def _dtype(spec: Input) -> str:
 class OrtEngine:
     description = "onnxruntime on the CPU"
 
-    def __init__(self, contract: Contract) -> None:
-        self._sessions = [(network, _session(network)) for network in contract.networks]
+    def __init__(self, contract: Contract, *, rewritten: bool = False) -> None:
+        """A reference runs the graphs as they are. `rewritten` is the faster form, which serves."""
+        self._sessions = [_rewritten(net) if rewritten else (net, _session(net)) for net in contract.networks]
+        fed = replace(contract, networks=tuple(network for network, _ in self._sessions))
         self._warps = [Warp(contract.view) for _ in range(contract.view.shape[0])]
         self._kept_when_skipping = contract.kept_when_skipping
         self._past: dict[Signal, deque[NDArray[Any]]] = {
-            signal: deque(maxlen=depth) for signal, depth in contract.history_depths.items()
+            signal: deque(maxlen=depth) for signal, depth in fed.history_depths.items()
         }
         self._states: dict[tuple[str, str], NDArray[Any]] = {}
+        self._aims: list[tuple[Warp, Nv12, Floats]] = []
 
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """There is nothing to prepare: the warp reads any memory."""
 
     def limber(self) -> None:
-        """A step is too long for that to matter."""
+        """If the next step's matrices have been written where the last one's were, the warps follow them now."""
+        for warp, layout, matrix in self._aims:
+            warp.aim(matrix, layout)
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         now = self._signals(narrow, wide, inputs)
@@ -92,7 +118,8 @@ class OrtEngine:
         self._sessions.clear()
 
     def _signals(self, narrow: Image, wide: Image, inputs: StepInputs) -> Values:
-        cameras = zip(self._warps, (narrow, wide), inputs.warps, strict=False)
+        cameras = list(zip(self._warps, (narrow, wide), inputs.warps, strict=False))
+        self._aims = [(warp, image.layout, matrix) for warp, image, matrix in cameras]
         images = np.stack([warp(image, matrix) for warp, image, matrix in cameras])
         now: Values = {signal: images[at] for signal, at in IMAGE_SIGNALS.items()}
         return now | {signal: inputs.values[at].copy() for signal, at in HOST_SIGNALS.items()}

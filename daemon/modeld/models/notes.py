@@ -77,7 +77,7 @@ def _encoded(declared: Declared) -> dict[str, Any]:
 
 
 def _decoded(fields: dict[str, Any], path: Path, files: Files) -> Declared:
-    typed = {
+    typed: dict[str, Any] = {
         "path": path,
         "sources": tuple(files.source(name, sha256) for name, sha256 in fields["sources"].items()),
         "role": Role(fields["role"]),

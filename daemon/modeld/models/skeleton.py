@@ -16,7 +16,7 @@ from modeld.core.errors import InputError
 
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in a model, a graph and a tensor
 _VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
-_INLINE_BYTES = 1024  # shapes and indices stay in the graph, where shape inference needs them
+INLINE_BYTES = 1024  # shapes and indices stay in the graph, where shape inference needs them
 _MAX_FIELDS = 100_000
 _MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
 
@@ -49,7 +49,7 @@ def read_skeleton(name: str, blob_of: Callable[[str], Blob]) -> onnx.ModelProto:
         if place := place_of(tensor):
             if place.offset + place.size > len(blob := blob_of(place.file)):
                 raise InputError(f"its weights in {place.file} are truncated; fetch that file again")
-            if place.size <= _INLINE_BYTES or not is_weight:
+            if place.size <= INLINE_BYTES or not is_weight:
                 tensor.raw_data = bytes(blob[place.offset : place.offset + place.size])
                 tensor.ClearField("external_data")
                 tensor.ClearField("data_location")

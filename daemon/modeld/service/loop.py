@@ -131,7 +131,7 @@ class _Loop:
                 now_ns = clock()
             elif not news and now_ns < due_ns:
                 if self._crew.lead:
-                    self._crew.lead.pipeline.aim(listener.world)
+                    self._crew.lead.aim(listener.world)
                 continue
             if not pair:
                 listener.sample()

@@ -55,6 +55,13 @@ class Runner:
         self.pipeline, self.result, self._steps, self._entry = self._new_pipeline(), None, 0, None
         self.worker.attach(self._cameras.streams)
 
+    def aim(self, world: World) -> None:
+        """Between frames. A warp in NumPy takes milliseconds to follow a new calibration, so it is told at once."""
+        before = (warps := self.worker.mailbox.inputs.warps).tobytes()
+        self.pipeline.aim(world)
+        if self.worker.ready.target.engine == "onnxruntime" and warps.tobytes() != before:
+            self.worker.rouse(always=True)
+
     def begin(self, task: Task) -> None:
         begun_ns = time.monotonic_ns()
         self.pipeline.prepare(*task)

@@ -111,9 +111,9 @@ class Worker:
             self._send(channel.Map(buffers), buffers.descriptors)
         self._send(channel.Attach())
 
-    def rouse(self) -> None:
+    def rouse(self, *, always: bool = False) -> None:
         """A step is about to be asked for. The worker wakes while the frames are paired, and not after."""
-        if self._spin_ns:
+        if self._spin_ns or always:
             os.eventfd_write(self._roused, 1)
 
     def start_step(self, pair: Pair, *, skip: bool) -> None:
