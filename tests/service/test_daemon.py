@@ -31,10 +31,8 @@ LEVEL = ("--calibration", "0,0,0")
 def expected_plans(model, camera, frame_ids, world, optics=None):
     """What a fresh engine in this process makes of the same frames."""
     contract = read_contract(model)
-    engine, pipeline = (
-        OrtEngine(contract, rewritten=True),
-        Pipeline(contract.heads, contract.behaviour, optics or Optics()),
-    )
+    engine = OrtEngine(contract, rewritten=True)
+    pipeline = Pipeline(contract.heads, contract.behaviour, optics or Optics())
     streams = min(camera.layouts), max(camera.layouts)
     for frame_id in frame_ids:
         pair = Pair(*(Frame(stream, camera.layouts[stream], frame_id, 0, 0) for stream in streams))
