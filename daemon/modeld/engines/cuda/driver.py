@@ -11,6 +11,7 @@ import numpy as np
 
 from modeld.core.arrays import Bytes
 from modeld.core.errors import Absent, ModeldError
+from modeld.engines import head_start
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
 _MAX_SHARED_BYTES = 8
@@ -146,8 +147,9 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         with _device(ordinal) as device:
-            self._context = _get(c_void_p, "cuCtxCreate_v2", 0, device)
+            self._context = head_start.claim(ordinal) or _get(c_void_p, "cuCtxCreate_v2", 0, device)
             major = _get(c_int, "cuDeviceGetAttribute", _COMPUTE_MAJOR, device).value
+        self.activate()
         self.can_overlap = major >= _FIRST_TO_OVERLAP and hasattr(_library(), "cuGraphAddDependencies_v2")
         call("cuDeviceGetName", name := ctypes.create_string_buffer(128), len(name), device)
         self.name, self.stream = name.value.decode(), _get(c_void_p, "cuStreamCreate", 0)
