@@ -1,11 +1,13 @@
 """From the input services' messages to the `World` that a step sees."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import capnp
 import numpy as np
 
+from modeld.bus.glance import Glance
 from modeld.core.geometry import VIEW_FROM_DEVICE, Pinhole, euler_angles
 from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, MAX_DELAY_S, World
 from modeld_msgs import MessageError, decode, decode_car_params, schema, service_of
@@ -32,9 +34,15 @@ def _angles(values: Iterable[float], name: str) -> tuple[float, ...]:
     return tuple(_within(angle, name, -_MAX_ANGLE_RAD, _MAX_ANGLE_RAD) for angle in values)
 
 
-def _enum_name(value: Any, enum: Any) -> str:
+@cache
+def _enum_names(file: str, struct: str, enum: str) -> dict[int, str]:
+    enumerants = getattr(getattr(schema(file), struct), enum).schema.enumerants
+    return {number: name for name, number in enumerants.items()}
+
+
+def _enum_name(value: Any, *enum: str) -> str:
     """A value that is newer than our schema reads as unknown."""
-    return next((name for name, number in enum.schema.enumerants.items() if number == value.raw), "unknown")
+    return _enum_names(*enum).get(value if isinstance(value, int) else value.raw, "unknown")
 
 
 def _calibration(message: Any) -> Fields:
@@ -66,12 +74,12 @@ def _car_state(message: Any) -> Fields:
 
 
 def _camera_state(message: Any) -> Fields:
-    sensor = _enum_name(message.sensor, schema("camera").FrameData.ImageSensor)
+    sensor = _enum_name(message.sensor, "camera", "FrameData", "ImageSensor")
     return {"camera_frame_id": message.frameId, "sensor": sensor}
 
 
 def _device(message: Any) -> Fields:
-    device_type = _enum_name(message.deviceType, schema("device").InitData.DeviceType)
+    device_type = _enum_name(message.deviceType, "device", "InitData", "DeviceType")
     return {} if device_type == "unknown" else {"device_type": device_type}
 
 
@@ -103,6 +111,8 @@ _READERS: dict[str, Callable[[Any], Fields]] = {
     "modeldOptics": _optics,
 }
 INPUT_SERVICES = tuple(_READERS)
+_ONLY_SCALARS = {"deviceState", "roadCameraState", "carState", "carControl", "liveDelay", "driverMonitoringState"}
+_glance = cache(Glance)
 _OLD_SLOTS = {"driverMonitoringStateDEPRECATED": "driverMonitoringState"}
 
 
@@ -116,15 +126,21 @@ def apply_event(world: World, service: str, data: bytes) -> None:
     """Raises `MessageError`, and changes nothing, if the message is unsound."""
     if len(data) > MAX_INPUT_BYTES:
         raise MessageError(f"its {len(data)} bytes are over the limit of {MAX_INPUT_BYTES >> 20} MiB")
-    event = decode(data)
-    if input_service(event) != service:
-        raise MessageError(f"it holds {service_of(event) or 'an unknown service'}")
-    _apply(world, lambda: _READERS[service](getattr(event, event.which())))
+    _apply(world, lambda: _READERS[service](_payload(service, data)))
     world.calibrations += service == "liveCalibration"
 
 
 def apply_car_params(world: World, data: bytes) -> None:
     _apply(world, lambda: _car_params(decode_car_params(data)))
+
+
+def _payload(service: str, data: bytes) -> Any:
+    if service in _ONLY_SCALARS and (payload := _glance(service)(data)) is not None:
+        return payload
+    event = decode(data)
+    if input_service(event) != service:
+        raise MessageError(f"it holds {service_of(event) or 'an unknown service'}")
+    return getattr(event, event.which())
 
 
 def _apply(world: World, read: Callable[[], Fields]) -> None:

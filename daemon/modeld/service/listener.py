@@ -37,6 +37,7 @@ class Listener:
     def __init__(self, sockets: Sockets, poller: zmq.Poller, settings: Settings) -> None:
         self.world = settings.world
         self._sockets, self._poller, self._remote = sockets, poller, settings.remote_endpoints
+        self._sampler = sockets.poller()
         self._heard_ns: dict[str, int] = {}
         ignored = ("liveCalibration",) if settings.calibration or settings.calibrate else ()
         self._subscribers = {name: self._subscribe(name) for name in INPUT_SERVICES if name not in ignored}
@@ -69,8 +70,8 @@ class Listener:
             self._sample_only(self._sampled | {service})
 
     def sample(self) -> None:
-        for service in self._sampled:
-            self._read(service)
+        for subscriber, _ in self._sampler.poll(0):
+            self._read(self._services[subscriber])
         if self._auditing:
             self._auditing = False
             self._sample_only(self._sampled | (self._heard_ns.keys() & _PER_FRAME))
@@ -99,6 +100,7 @@ class Listener:
         self._services = {subscriber: name for name, subscriber in self._subscribers.items()}
         for subscriber, name in self._services.items():
             self._poller.register(subscriber, 0 if name in services else zmq.POLLIN)
+            self._sampler.register(subscriber, zmq.POLLIN if name in services else 0)
 
     def _freshness(self, service: str, now_ns: int) -> tuple[str, float]:
         if service not in self._heard_ns:
@@ -120,7 +122,8 @@ class Listener:
             log.warning("ignoring a %s message: %s", service, error, extra=repeats(service))
 
     def _resubscribe(self, service: str) -> None:
-        self._poller.register(self._subscribers[service], 0)
+        for poller in (self._poller, self._sampler):
+            poller.register(self._subscribers[service], 0)
         self._sockets.discard(self._subscribers[service])
         self._subscribers[service] = self._subscribe(service)
         self._sample_only(self._sampled)
