@@ -8,7 +8,7 @@ from modeld.store import keys
 from modeld.store.catalogs import Catalog
 from modeld.store.entry import Entry, Model
 from modeld.store.task import Step
-from modeld_msgs import encode
+from modeld_msgs import schema
 
 SERVICE = "modelManagerSP"
 _TYPES = {"vision": "vision", "policy": "policy", "on_policy": "onPolicy", "off_policy": "offPolicy"}
@@ -64,6 +64,8 @@ class Announcer:
         self._available: list[dict[str, Any]] = []
         self._transfer: Transfer | None = None
         self.active: Model | None = None
+        self._said: dict[str, Any] = {}
+        self._event: Any = None
 
     def list_bundles(self, bundles: Sequence[Entry]) -> None:
         driving = [entry for entry in (*bundles, *self._catalog.models) if entry.purpose == "driving"]
@@ -93,7 +95,12 @@ class Announcer:
             fields["activeBundle"] = self._fields(self.active) | {"status": "downloaded"}
         if self._transfer:
             fields["selectedBundle"] = self._fields(self._transfer.model) | self._transfer.fields
-        self._send(encode(SERVICE, fields))
+        if fields != self._said:  # building the list of bundles takes milliseconds, and it seldom changes
+            self._said, self._event = fields, schema().Event.new_message()
+            self._event.init(SERVICE).from_dict(fields)
+        self._event.logMonoTime = time.monotonic_ns()
+        self._event.clear_write_flag()
+        self._send(self._event.to_bytes())
 
     def _fields(self, model: Model) -> dict[str, Any]:
         return keys.bundle_of(model, self._catalog).wire_fields
