@@ -65,6 +65,8 @@ def test_older_versions_stop_by_the_plans_speed():
 def test_planplus_adds_to_the_means_only():
     plain, plus = (concluded(Behaviour(), World(), **extra).prediction for extra in ({}, {"planplus": np.ones(990)}))
     np.testing.assert_array_equal([plus.plan, plus.plan_std], [plain.plan + 1, plain.plan_std])
+    plain.fit_path()
+    plus.fit_path()
     assert plus.path[:, 0] == pytest.approx(plain.path[:, 0] + 1, abs=1e-5)
 
 

@@ -31,6 +31,11 @@ def test_a_camera_that_stamps_nothing_is_not_ignored_for_long():
     assert slips([(0, 0)] * 5) == [Slip.DUPLICATE] * 2 + [Slip.ID_REPEATS] * 2
 
 
+def test_a_rate_that_changes_after_a_steady_run():
+    steady = [(n, 50 * n) for n in range(100)]
+    assert set(slips(steady + [(100 + n, 5000 + 33 * n) for n in range(12)])) == {Slip.RATE}
+
+
 @pytest.mark.parametrize("period_ms", [33, 40, 67, 1000])
 def test_another_rate(period_ms):
     assert slips([(n, period_ms * n) for n in range(21)]) == [Slip.RATE]

@@ -44,6 +44,11 @@ def test_a_late_frames_cause(ledger, how, cause):
     assert ledger.late[cause] >= 1
 
 
+def test_a_budget_of_under_half_a_frame():
+    ledger = Ledger(2 * MS)
+    assert [publish(ledger, n, inference=n).cause for n in (1, 2)] == [Cause.NONE, Cause.WORKER]
+
+
 def test_a_frame_that_waited_for_the_one_before_shares_its_cause(ledger):
     publish(ledger, 11, inference=90)
     assert publish(ledger, 12, late_ms=40).cause is Cause.WORKER

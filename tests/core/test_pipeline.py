@@ -91,6 +91,13 @@ def test_a_non_finite_output_changes_nothing(poison):
     )
 
 
+def test_a_path_that_overflows_is_saturated():
+    pipeline, huge = Pipeline(HEADS, Behaviour(), Optics()), RAW.copy()
+    huge[SLICES["plan"]][:495:15] = 3e38 * np.sign(np.arange(33) - 8)
+    path = published(pipeline, pipeline.conclude(pair(), World(), huge))["drivingModelData"]["path"]
+    assert np.abs(path["xCoefficients"]).max() == np.finfo(np.float32).max
+
+
 def test_a_missing_optional_head_gives_empty_lists():
     optional = ("desire_state", "desire_pred", "road_transform", "wide_from_device_euler")
     pipeline = Pipeline({name: at for name, at in HEADS.items() if name not in optional}, Behaviour(), Optics())

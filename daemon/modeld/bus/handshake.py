@@ -5,9 +5,9 @@ from collections.abc import Collection, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from modeld.bus.visionipc import FRAME_ID, StreamBuffers, fetch_buffers, list_streams
+from modeld.bus.visionipc import StreamBuffers, fetch_buffers, list_streams
 from modeld.core.arrays import Bytes
 from modeld.core.geometry import Stream
 from modeld.core.pairing import Frame
@@ -16,14 +16,18 @@ from modeld.core.pairing import Frame
 class Mapped(NamedTuple):
     buffers: StreamBuffers
     pixels: list[Bytes]
+    labels: list[memoryview]
+    """Each buffer's frame id, as a sequence of one."""
+
+    @classmethod
+    def of(cls, buffers: StreamBuffers) -> Self:
+        pixels = buffers.map()
+        return cls(buffers, pixels, [each[buffers.length :].data.cast("Q") for each in pixels])
 
     def may_have_lost(self, frame: Frame) -> bool:
         """comma's server names a frame only once it is written, so a buffer whose turn has come is suspect too."""
-        pixels, length, frame_id = self.pixels, self.buffers.length, frame.frame_id
-        if FRAME_ID.unpack_from(pixels[frame.buffer].data, length)[0] != frame_id:
-            return True
-        before: int = FRAME_ID.unpack_from(pixels[frame.buffer - 1].data, length)[0]
-        return before == frame_id + len(pixels) - 1 > frame_id
+        labels, buffer, frame_id = self.labels, frame.buffer, frame.frame_id
+        return labels[buffer][0] != frame_id or labels[buffer - 1][0] == frame_id + len(labels) - 1 > frame_id
 
 
 Offer = dict[Stream, Mapped]
@@ -49,6 +53,6 @@ def _fetch(path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]) 
         streams = [stack.enter_context(closing(fetch_buffers(path, stream))) for stream in offered]
         if {buffers.stream: buffers.server_id for buffers in streams} == known:
             return None
-        offer = {buffers.stream: Mapped(buffers, buffers.map()) for buffers in streams}
+        offer = {buffers.stream: Mapped.of(buffers) for buffers in streams}
         stack.pop_all()
         return offer

@@ -2,12 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any, Self
 
-import numpy as np
-
 from modeld.bus.template import Given, Raw, Template
+from modeld.core.arrays import MAX_FLOAT32
 from modeld.core.causes import CAUSES, STAGES, Account, Cause
 from modeld.core.decode import T_IDXS, X_IDXS, Prediction
 from modeld.core.pipeline import Pipeline, Result
@@ -15,7 +13,6 @@ from modeld.models.contract import Contract
 
 TIMING_SERVICE = "modeldTiming"
 
-_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 _MAX_UINT32 = 2**32 - 1
 _DISENGAGE_FIELDS = (
     "gasDisengageProbs",
@@ -25,6 +22,8 @@ _DISENGAGE_FIELDS = (
     "brake4MetersPerSecondSquaredProbs",
     "brake5MetersPerSecondSquaredProbs",
 )
+_DROPPED_BY = {cause: f"by {name}" for name, cause in CAUSES.items()}
+_NONE_DROPPED = dict.fromkeys(_DROPPED_BY.values(), 0)
 
 Fields = dict[str, Any]
 
@@ -129,7 +128,7 @@ def _template(service: str, fields: Fields, raw_size: int = 0) -> Template:
 
 
 def _saturated(value: float) -> float:
-    return max(-_MAX_FLOAT32, min(value, _MAX_FLOAT32))
+    return max(-MAX_FLOAT32, min(value, MAX_FLOAT32))
 
 
 def scalars(result: Result, now_ns: int, execution_s: float) -> dict[str, float]:
@@ -162,7 +161,7 @@ class Messages:
         self._driving = _template("drivingModelData", _driving_model_data(positions) | {"big": big})
         self._odometry = _template("cameraOdometry", _camera_odometry(positions))
         counts = _given("frameId", "droppedFrames", "timestampEof", "receivedMonoTime", "sentMonoTime")
-        gap = {"droppedBy": {name: Given(f"by {name}") for name in CAUSES}}
+        gap = {"droppedBy": {name: Given(_DROPPED_BY[cause]) for name, cause in CAUSES.items()}}
         self._timing = _template(TIMING_SERVICE, counts | _given("latency", *STAGES, "cause", "tenure") | gap)
 
     @classmethod
@@ -174,6 +173,7 @@ class Messages:
         given = scalars(result, now_ns, execution_s)
         vector = result.prediction.flat
         yield "modelV2", self._model.fill(vector, given, result.raw)
+        result.prediction.fit_path()
         yield "drivingModelData", self._driving.fill(vector, given)
         given["valid"] = result.valid and not result.after_gap  # motion across a gap is not one frame's motion
         yield "cameraOdometry", self._odometry.fill(vector, given)
@@ -188,6 +188,7 @@ class Messages:
         main = result.pair.main
         cause, dropped = account or Account(Cause.NONE, Counter({Cause.CAMERA: result.dropped}))
         given: dict[str, float] = {
+            **_NONE_DROPPED,
             "logMonoTime": now_ns,
             "valid": True,
             "frameId": main.frame_id,
@@ -199,6 +200,8 @@ class Messages:
             "sentMonoTime": marks_ns[-1],
             "latency": (marks_ns[-1] - marks_ns[0]) / 1e9,
         }
-        given |= {stage: (end - start) / 1e9 for stage, (start, end) in zip(STAGES, pairwise(marks_ns), strict=True)}
-        given |= {f"by {name}": min(dropped[each], _MAX_UINT32) for name, each in CAUSES.items()}
+        for at, stage in enumerate(STAGES):
+            given[stage] = (marks_ns[at + 1] - marks_ns[at]) / 1e9
+        for each, count in dropped.items():
+            given[_DROPPED_BY[each]] = min(count, _MAX_UINT32)
         return self._timing.fill(result.prediction.flat, given)

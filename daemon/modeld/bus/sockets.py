@@ -51,6 +51,11 @@ def receive(subscriber: Socket) -> bytes | None:
         return None
 
 
+def waiting(subscriber: Socket) -> bool:
+    """Whether a message is. Where none is likely, asking costs a third of what a failed `receive` does."""
+    return subscriber.ready() if isinstance(subscriber, Queue) else bool(zmq.zmq_poll([(subscriber, zmq.POLLIN)], 0))
+
+
 def unfinished(subscriber: Socket) -> bool:
     """Whether what was just received is only a message's first part.
 

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Callable
 from typing import NamedTuple
 
 from modeld.core.behaviour import STEP_S, Behaviour
@@ -60,24 +61,19 @@ def _wanted(
         scale = speed**2 if behaviour.action_scale == "speed" else _FIXED_ACTION_SCALE
         return prediction.action.item(0) / scale, prediction.action.item(1)
 
-    def mean_rate(column: int, start: float, horizon_s: float) -> float:
-        # Over a shorter time the plan's noise would dominate.
-        horizon_s = max(horizon_s, _MIN_HORIZON_S)
-        return (_plan_at(prediction, column, horizon_s) - start) / horizon_s
-
-    now = prediction.plan[0].tolist()
-    acceleration = 2 * mean_rate(_SPEED, now[_SPEED], longitudinal_s) - now[_ACCELERATION]
+    plan_at = prediction.plan.item
+    acceleration = 2 * _mean_rate(plan_at, _SPEED, plan_at(0, _SPEED), longitudinal_s) - plan_at(0, _ACCELERATION)
     if prediction.curvature.size and behaviour.curvature == "head":
         return prediction.curvature.item(0), acceleration
-    return (2 * mean_rate(_YAW, 0.0, lateral_s) - now[_YAW_RATE]) / speed, acceleration
+    return (2 * _mean_rate(plan_at, _YAW, 0.0, lateral_s) - plan_at(0, _YAW_RATE)) / speed, acceleration
 
 
-def _plan_at(prediction: Prediction, column: int, time_s: float) -> float:
+def _mean_rate(plan_at: Callable[[int, int], float], column: int, start: float, horizon_s: float) -> float:
+    time_s = max(horizon_s, _MIN_HORIZON_S)  # over a shorter time the plan's noise would dominate
     after = min(bisect_right(_TIMES_S, time_s), len(_TIMES_S) - 1)
     share = min((time_s - _TIMES_S[after - 1]) / (_TIMES_S[after] - _TIMES_S[after - 1]), 1.0)
-    first: float = prediction.plan.item(after - 1, column)
-    second: float = prediction.plan.item(after, column)
-    return first + share * (second - first)
+    first, second = plan_at(after - 1, column), plan_at(after, column)
+    return (first + share * (second - first) - start) / time_s
 
 
 def _smooth(value: float, previous: float, time_constant_s: float) -> float:

@@ -7,3 +7,10 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 Indices = NDArray[np.intp]
+
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
+
+
+def all_finite(values: Floats) -> bool:
+    """Searching the bytes spares a reduction, whose code is long and has gone cold by each frame."""
+    return 0 not in np.isfinite(values).tobytes()

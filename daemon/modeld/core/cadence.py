@@ -13,6 +13,8 @@ _MAX_DUPLICATES = 2
 """A camera that goes on filling buffers under one id and one time simply does not stamp its frames."""
 _RATED_FRAMES, _LATEST_FRAMES = 20, 6
 _RATE_TOLERANCE = 0.15
+_USUAL_PERIODS_NS = range(STEP_NS * 9 // 10, STEP_NS * 11 // 10)
+"""Well within the tolerance, so that a run of these needs no rating."""
 
 
 class Slip(Enum):
@@ -28,7 +30,7 @@ class Slip(Enum):
 class Cadence:
     def __init__(self) -> None:
         self.latest: Frame | None = None
-        self._repeats = 0
+        self._repeats = self._usual = 0
         self._periods_ns: deque[int] = deque(maxlen=_RATED_FRAMES)
 
     def check(self, frame: Frame) -> tuple[Slip, str] | None:
@@ -40,7 +42,9 @@ class Cadence:
         period_ns = frame.sof_ns - last.sof_ns
         self._repeats = self._repeats + 1 if step == period_ns == 0 else 0
         if step == 1 and period_ns > 0:
-            return self._rate(period_ns)
+            self._periods_ns.append(period_ns)
+            self._usual = self._usual + 1 if period_ns in _USUAL_PERIODS_NS else 0
+            return None if self._usual >= _RATED_FRAMES else self._rate()
         if self._repeats and (self._repeats <= _MAX_DUPLICATES or frame.buffer == last.buffer):
             return Slip.DUPLICATE, f"announced frame {frame.frame_id} twice; ignoring the repeat"
         if step == 0:
@@ -55,8 +59,7 @@ class Cadence:
             return Slip.IDS_JUMP, f"jumped from frame {last.frame_id} to {frame.frame_id}; going on from there"
         return None
 
-    def _rate(self, period_ns: int) -> tuple[Slip, str] | None:
-        self._periods_ns.append(period_ns)
+    def _rate(self) -> tuple[Slip, str] | None:
         if len(self._periods_ns) < _RATED_FRAMES:
             return None
         periods_ns = self._periods_ns

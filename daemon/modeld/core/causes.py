@@ -30,6 +30,8 @@ STAGES = {
     "decode": Cause.PUBLISH,
     "publish": Cause.PUBLISH,
 }
+_NO_GAP = Counter[Cause]()
+"""Shared, so it is never changed."""
 
 
 class Account(NamedTuple):
@@ -62,7 +64,7 @@ class Ledger:
 
     def new_drive(self) -> None:
         self._last: Frame | None = None
-        self._gap = Counter[Cause]()
+        self._gap = _NO_GAP
         self._publishing = False
         self.starved_ns = 0
         """How long the loop has waited for a processor since the last frame."""
@@ -85,29 +87,34 @@ class Ledger:
     ) -> Account:
         """`marks_ns` bound the stages. `worker` is to blame for all of a slow step, where more is known of it."""
         cause = self._arrive(frame, heard)[0]
-        spent = Counter[Cause]()
-        for blamed, (start, end) in zip(STAGES.values(), pairwise(marks_ns), strict=True):
-            spent[worker if worker and blamed is Cause.WORKER else blamed] += end - start
+        if marks_ns[-1] - marks_ns[0] > min(self._budget_ns, HALF_FRAME_NS):  # or it neither is late nor delays another
+            cause = self._weigh(marks_ns, worker) or cause
         if overwritten:
             cause = Cause.OVERWRITTEN
-        elif marks_ns[-1] - marks_ns[0] > self._budget_ns:
-            cause = max(spent, key=spent.__getitem__)
-        del spent[Cause.PAIRING]
-        self.held_up(max(spent, key=spent.__getitem__), spent.total())
-        gap, self._gap, self._publishing = self._gap, Counter(), True
+        gap, self._gap, self._publishing = self._gap, _NO_GAP, True
         self.published += 1
         self.late[cause] += 1
         return Account(cause, gap)
 
+    def _weigh(self, marks_ns: Sequence[int], worker: Cause | None) -> Cause:
+        """Notes how long a step held the loop up, and says why it was over the budget, if it was."""
+        spent = Counter[Cause]()
+        for blamed, (start, end) in zip(STAGES.values(), pairwise(marks_ns), strict=True):
+            spent[worker if worker and blamed is Cause.WORKER else blamed] += end - start
+        cause = max(spent, key=spent.__getitem__) if spent.total() > self._budget_ns else Cause.NONE
+        del spent[Cause.PAIRING]
+        self.held_up(max(spent, key=spent.__getitem__), spent.total())
+        return cause
+
     def _arrive(self, frame: Frame, heard: Iterable[Frame]) -> tuple[Cause, Counter[Cause]]:
         """Why its packet was read late, if it was, and why those before it made no step."""
         last, self._last, held_ns, self._holdup_ns = self._last, frame, self._holdup_ns, 0
-        gap, starved_ns, self.starved_ns = Counter[Cause](), self.starved_ns, 0
+        gap, starved_ns, self.starved_ns = _NO_GAP, self.starved_ns, 0
         if not last:
             return Cause.NONE, gap
         if missing := ids_between(last, frame):
             unpaired, piled_up = passed_over(last, frame, heard)
-            gap[Cause.PAIRING], gap[Cause.CAMERA] = unpaired, missing - unpaired - piled_up
+            gap = Counter({Cause.PAIRING: unpaired, Cause.CAMERA: missing - unpaired - piled_up})
             gap[self._holdup if held_ns > HALF_FRAME_NS else Cause.PUBLISH] += piled_up
             self._drop(gap := +gap)
         delay_ns = frame.received_ns - last.received_ns - max(frame.sof_ns - last.sof_ns, STEP_NS)
@@ -119,5 +126,5 @@ class Ledger:
 
     def _drop(self, frames: Counter[Cause]) -> None:
         if self._publishing:  # before that, the status says what is awaited
-            self._gap += frames
+            self._gap = self._gap + frames
             self.dropped += frames

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modeld.core.arrays import Doubles, Floats, Indices
+from modeld.core.arrays import MAX_FLOAT32, Doubles, Floats, Indices
 from modeld.core.errors import InputError
 
 Heads = Mapping[str, range]
@@ -88,7 +88,11 @@ class Prediction:
     line_times: NDArray[Any]
     """When the plan reaches each of the 33 distances."""
     path: NDArray[Any]
-    """(x y z, 5): polynomials in time through the plan's positions, constant term first."""
+    """(x y z, 5): polynomials in time through the plan's positions, constant term first. See `fit_path`."""
+
+    def fit_path(self) -> None:
+        """Not part of decoding, because `modelV2` has no path and should not wait for one."""
+        np.maximum(np.minimum(self.plan[:, :3].T.dot(_PATH_FIT), MAX_FLOAT32), -MAX_FLOAT32, out=self.path)
 
 
 class _Choice(NamedTuple):
@@ -174,6 +178,8 @@ class Decoder:
         self._exponentials = self.prediction.flat[stds:]
         self._sigmoids = self.prediction.flat[sigmoids:softmaxes]
         self._softmaxes = self.prediction.flat[softmaxes:].reshape(-1, 8)
+        # NumPy takes longer to convert a scalar than to read a whole array.
+        self._max_logs, self._ones = np.full_like(self._exponentials, MAX_LOG), np.ones_like(self._sigmoids)
         self._choices = self._hypotheses(heads)
 
     def __call__(self, raw: Floats) -> Prediction:
@@ -183,17 +189,16 @@ class Decoder:
 
         exponentials, sigmoids, softmaxes = self._exponentials, self._sigmoids, self._softmaxes
         np.negative(sigmoids, out=sigmoids)
-        softmaxes -= softmaxes.max(axis=1, keepdims=True)
-        np.exp(np.minimum(exponentials, MAX_LOG, out=exponentials), out=exponentials)
-        np.reciprocal(sigmoids + 1, out=sigmoids)
-        softmaxes /= softmaxes.sum(axis=1, keepdims=True)
+        softmaxes -= np.maximum.reduce(softmaxes, axis=1, keepdims=True)
+        np.exp(np.minimum(exponentials, self._max_logs, out=exponentials), out=exponentials)
+        np.reciprocal(sigmoids + self._ones, out=sigmoids)
+        softmaxes /= np.add.reduce(softmaxes, axis=1, keepdims=True)
         prediction = self.prediction
         if prediction.plan_plus.size:
             prediction.plan[:] += prediction.plan_plus
         if prediction.line_times.size:
             prediction.line_times[1:] = _arrival_times(prediction.plan[:, 0])
             prediction.line_times[0] = 0
-        prediction.path[:] = prediction.plan[:, :3].T @ _PATH_FIT
         return prediction
 
     def _views(self, flat: NDArray[Any]) -> Prediction:

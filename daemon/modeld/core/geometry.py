@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -94,7 +95,12 @@ def projection(camera: Pinhole, rpy: Rpy) -> Doubles:
 
 def warp_matrix(camera: Pinhole, model_frame: Pinhole, rpy: Rpy) -> Floats:
     """From a pixel of the model frame to the camera's."""
-    return np.asarray(projection(camera, rpy) @ VIEW_FROM_DEVICE.T @ np.linalg.inv(model_frame.matrix), np.float32)
+    return np.asarray(projection(camera, rpy) @ VIEW_FROM_DEVICE.T @ _inverse(model_frame), np.float32)
+
+
+@lru_cache
+def _inverse(model_frame: Pinhole) -> Doubles:
+    return np.asarray(np.linalg.inv(model_frame.matrix), np.float64)
 
 
 def shifted(warp: Floats, camera: Pinhole, rpy: Rpy, shear: float) -> Floats:

@@ -1,6 +1,7 @@
 """Everything of a step but the network: `prepare` its inputs, run it elsewhere, `conclude` from its output."""
 
 import copy
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +9,18 @@ import numpy as np
 from modeld.core.action import Action, horizons_s, lateral_delay_s, next_action
 from modeld.core.aim import Aim
 from modeld.core.alerts import Confidence, ConfidenceMeter, HardBrakeWarning
-from modeld.core.arrays import Floats
+from modeld.core.arrays import Floats, all_finite
 from modeld.core.behaviour import STEP_S, Behaviour
 from modeld.core.decode import T_IDXS, Decoder, Heads, Prediction
-from modeld.core.inputs import StepInputs, World
+from modeld.core.inputs import DESIRES, StepInputs, World
 from modeld.core.lane_change import Desire, Direction, LaneChange, State
 from modeld.core.optics import Optics
 from modeld.core.pairing import DropMeter, Pair
 from modeld.core.warp import ROAD_VIEW, View
+
+_PULSES = {desire: [float(at == desire != Desire.NONE) for at in range(DESIRES)] for desire in Desire}
+_CONTROLS = struct.Struct(f"={DESIRES}f2f2f2f")
+"""The inputs that each step writes, in one call: desire, traffic convention, action times and lateral control."""
 
 
 class Result(NamedTuple):
@@ -50,6 +55,7 @@ class Pipeline:
         self._behaviour = behaviour
         self._inputs = inputs or StepInputs()
         self._inputs.planner_state.fill(0)
+        self._controls = self._inputs.values[StepInputs.DESIRE.start : StepInputs.LATERAL_CONTROL.stop].data
         self._pair: Pair | None = None
         self._aim = Aim(optics, view)
         self._dummy = np.zeros(max(head.stop for head in heads.values()), np.float32)
@@ -81,17 +87,14 @@ class Pipeline:
         """A model in the shadow is given the `desire` of the one that serves."""
         self._pair = pair
         self._aim.count_step()
-        self.aim(world)
-        inputs, behaviour, desire = self._inputs, self._behaviour, self.desire if desire is None else desire
-        inputs.desire.fill(0)
-        if desire not in (Desire.NONE, self._desire):  # the network wants a pulse, not a level
-            inputs.desire[desire] = 1
+        self._aim.update(self._inputs.warps, pair, world)
+        behaviour, desire = self._behaviour, self.desire if desire is None else desire
+        pulse = _PULSES[Desire.NONE if desire == self._desire else desire]  # the network wants no level
         self._desire = desire
-        inputs.traffic_convention[0], inputs.traffic_convention[1] = not world.right_hand_drive, world.right_hand_drive
-        inputs.action_t[0], inputs.action_t[1] = horizons_s(world, behaviour)
-        inputs.lateral_control[0] = max(world.speed_mps, 0.0)
-        inputs.lateral_control[1] = lateral_delay_s(world, behaviour) + behaviour.lateral_smoothing_s
-        return inputs
+        traffic = not world.right_hand_drive, world.right_hand_drive
+        lateral = max(world.speed_mps, 0.0), lateral_delay_s(world, behaviour) + behaviour.lateral_smoothing_s
+        _CONTROLS.pack_into(self._controls, 0, *pulse, *traffic, *horizons_s(world, behaviour), *lateral)
+        return self._inputs
 
     def skips(self, pair: Pair) -> bool:
         """Whether the prepared frame only joins the history, and is not concluded.
@@ -105,18 +108,18 @@ class Pipeline:
 
     def rehearse(self, world: World) -> None:
         """Runs the costly parts of `conclude` on a dummy, to bring their code into the CPU's caches."""
-        if np.isfinite(self._dummy).all():
+        if all_finite(self._dummy):
             next_action(self.decoder(self._dummy), world, self._behaviour, self._action)
 
     def conclude(self, pair: Pair, world: World, raw: Floats) -> Result | None:
         """None, with every filter untouched, if the output is not finite."""
-        if not np.isfinite(raw).all():
+        if not all_finite(raw):
             return None
         prediction, frame_id = self.decoder(raw), pair.main.frame_id
-        if not np.isfinite(prediction.flat).all():  # a huge output can overflow in decoding
+        if not all_finite(prediction.flat):  # a huge output can overflow in decoding
             return None
         self._action = next_action(prediction, world, self._behaviour, self._action)
-        self._lane_change.update(world, sum(prediction.desire_state[3:5].tolist()))
+        self._lane_change.update(world, sum(prediction.desire_state.tolist()[3:5]))
         if prediction.planner.size:
             self._inputs.planner_state[2:] = [np.interp(STEP_S, T_IDXS, yaw) for yaw in prediction.planner.T[2:]]
         after_gap, dropped, drop_percent = self._drops.update(frame_id)

@@ -57,6 +57,12 @@ def collect_by_hand() -> None:
     gc.disable()
 
 
+def collect_if_due() -> None:
+    """When Python itself would have. A step that leaves no cycle behind never makes it due."""
+    if gc.get_count()[0] > gc.get_threshold()[0]:
+        gc.collect()
+
+
 def core_count() -> int:
     return len(os.sched_getaffinity(0))
 

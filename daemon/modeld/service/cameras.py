@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 
-from modeld.bus.sockets import Socket, Sockets, receive
+from modeld.bus.sockets import Socket, Sockets, receive, waiting
 from modeld.bus.visionipc import Packet, StreamBuffers, parse_packet, socket_path
 from modeld.core.cadence import Cadence, Slip
 from modeld.core.causes import passed_over
@@ -74,8 +74,9 @@ class Cameras:
 
     def read(self, stream: Stream, now_ns: int) -> None:
         """Takes in the packets that are waiting, but never so many that a flood would keep it."""
+        subscriber = self.sockets[stream]
         for _ in range(_PACKETS_AT_ONCE):
-            if (data := receive(self.sockets[stream])) is None:
+            if (data := receive(subscriber)) is None:
                 return
             if (packet := parse_packet(data)) is None:
                 self.faults.report("packet", f"ignoring a frame packet of {len(data)} bytes; it should have 48")
@@ -83,6 +84,8 @@ class Cameras:
                 self._accept(stream, packet, now_ns)
             else:
                 self._link.hold(Arrival(stream, packet, now_ns))
+            if not waiting(subscriber):
+                return
         self._report(stream, "flood", f"floods us with over {_PACKETS_AT_ONCE} packets at once; taking the newest")
 
     def take(self) -> Pair | None:
@@ -102,7 +105,7 @@ class Cameras:
         return streams[main.stream].may_have_lost(main) or streams[extra.stream].may_have_lost(extra)
 
     def _accept(self, stream: Stream, packet: Packet, now_ns: int) -> None:
-        buffers, pixels = self._link.streams[stream]
+        buffers, pixels, _ = self._link.streams[stream]
         if packet.buffer >= len(pixels):
             self.faults.report("buffer", f"ignoring a packet for buffer {packet.buffer} of {len(pixels)}")
             return

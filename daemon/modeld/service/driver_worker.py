@@ -1,6 +1,5 @@
 """Driver monitoring: a process with its own camera stream, model and publisher, which the road model never meets."""
 
-import gc
 import logging
 import os
 import time
@@ -20,7 +19,7 @@ from modeld.core.nv12 import Image
 from modeld.core.turns import wait_ns
 from modeld.engines.base import Engine
 from modeld.engines.factory import open_engine, warm_up
-from modeld.engines.processes import collect_by_hand
+from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.models.contract import Contract
 from modeld.models.reader import read_contract
 from modeld.service import channel
@@ -50,7 +49,7 @@ class _Monitor:
         self._cameras.start(self._attach)
         collect_by_hand()
         while True:
-            gc.collect()
+            collect_if_due()
             if not self._cameras.sockets[Stream.DRIVER].poll(_CAMERA_CHECK_MS):
                 self._cameras.refresh()
                 continue

@@ -1,7 +1,6 @@
 """The frame loop: pair frames, request a step, decode, publish."""
 
 import copy
-import gc
 import logging
 import math
 import os
@@ -20,9 +19,9 @@ from modeld.core.crew import Member, Step
 from modeld.core.errors import Absent, ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.lane_change import Desire
-from modeld.core.pairing import Pair
+from modeld.core.pairing import Frame, Pair
 from modeld.core.pipeline import Result
-from modeld.engines.processes import collect_by_hand
+from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.service.cameras import Cameras
 from modeld.service.child import Child
 from modeld.service.listener import Listener
@@ -40,6 +39,9 @@ from modeld.settings import Settings
 
 _CAMERA_CHECK_NS = 500_000_000
 """How long frames may be absent before the camera server is asked whether it is there."""
+_ROUTINE_NS = 250_000_000
+"""While one model serves alone and all is well, the work between frames is done only this often."""
+_OVERDUE_NS = 100_000_000
 _RELAY_STOP_S = 1.0  # to remove its socket files
 
 log = logging.getLogger(__name__)
@@ -106,10 +108,10 @@ class _Loop:
         cameras.start(self._attach)
         collect_by_hand()
 
-        check_at_ns, due_ns, roused = clock() + _CAMERA_CHECK_NS, 0.0, False
+        check_at_ns, due_ns, routine_until_ns, roused = clock() + _CAMERA_CHECK_NS, 0.0, 0, False
         while True:
             events = self._poller.poll(math.ceil(max(0, due_ns - clock()) / 1e6))
-            now_ns, news = clock(), []
+            now_ns, news, heard = clock(), [], False
             for source, _ in events:
                 if source in streams:
                     roused = roused or self._rouse()
@@ -118,19 +120,23 @@ class _Loop:
                     news.append(source)
                 else:
                     listener.arrived(source)
+                    heard = True
             if self._stop in news:
                 return
 
             if pair := cameras.take():
-                self._step(pair)
+                routine = self._step(pair)
                 now_ns, check_at_ns, roused = clock(), now_ns + _CAMERA_CHECK_NS, False
+                if routine and not news and now_ns < routine_until_ns:
+                    due_ns = now_ns + _OVERDUE_NS
+                    continue
             elif now_ns >= check_at_ns:
                 check_at_ns = now_ns + _CAMERA_CHECK_NS
                 cameras.refresh()
                 self._ledger.held_up(Cause.CAMERA, clock() - now_ns)
                 now_ns = clock()
             elif not news and now_ns < due_ns:
-                if self._crew.lead:
+                if heard and self._crew.lead:
                     self._crew.lead.pipeline.aim(listener.world)
                 continue
             if not pair:
@@ -138,6 +144,7 @@ class _Loop:
             purpose = self._crew.busy_with
             self._tend(news)
             due_ns = min(check_at_ns, self._board.due_ns, self._crew.due_s * 1e9)
+            routine_until_ns = min(now_ns + _ROUTINE_NS, self._board.due_ns) if self._board.state == "serving" else 0
             self._ledger.held_up(purpose, clock() - now_ns)
 
     def _rouse(self) -> bool:
@@ -157,23 +164,27 @@ class _Loop:
             self._notifier.tell(self._board.summary, starting=self._board.state == "starting")
         if self._recording:
             self._recording.flush()
-        gc.collect()
+        if (lead := self._crew.lead) and lead.result:
+            self._describe(lead.result.pair.main)
+        collect_if_due()
 
     def _attach(self, _: Sequence[StreamBuffers]) -> None:
         self._crew.new_drive()
         self._ledger.new_drive()
 
-    def _step(self, pair: Pair) -> None:
+    def _step(self, pair: Pair) -> bool:
+        """Whether it was routine, and left nothing to tend."""
         crew, paired_ns = self._crew, time.monotonic_ns()
         task = self._as_met = Task(pair, self._listener.world, crew.lead.pipeline.desire if crew.lead else Desire.NONE)
-        failures = crew.failures
+        failures, alone, valid = crew.failures, len(crew.members) == 1, False
         if (member := crew.serve(task, self._meanwhile)) and member.last_step is not Step.SKIPPED:
-            self._publish(member, paired_ns, Cause.SWAP if crew.swapping and failures == crew.failures else None)
+            valid = self._publish(member, paired_ns, failures)
         else:
             self._ledger.unpublished(pair.main, self._cameras.heard, None if member else Cause.WORKER)
             self._ledger.held_up(Cause.WORKER, time.monotonic_ns() - paired_ns)
             self._keep_inputs()
         crew.shadow(self._as_met)
+        return alone and valid and not self._recording and not self._cameras.fault
 
     def _meanwhile(self) -> None:
         self._keep_inputs()
@@ -186,7 +197,8 @@ class _Loop:
         if self._as_met.world is self._listener.world and len(self._crew.members) > 1:
             self._as_met = self._as_met._replace(world=copy.copy(self._as_met.world))
 
-    def _publish(self, member: Member[Offer, Runner], paired_ns: int, slowed_by: Cause | None) -> None:
+    def _publish(self, member: Member[Offer, Runner], paired_ns: int, failures: int) -> bool:
+        """Whether the outputs were valid. `failures` is the crew's count from before the frame."""
         runner, clock, overwritten = member.runner, time.monotonic_ns, member.last_step is Step.OVERWRITTEN
         result = runner.result
         assert result
@@ -201,6 +213,7 @@ class _Loop:
         # Time spent on a worker that failed, or that had to catch up, counts as dispatch.
         frame = result.pair.main
         marks_ns = frame.received_ns, paired_ns, paired_ns + prepared_ns - begun_ns, *stepped_ns, decoded_ns, sent_ns
+        slowed_by = Cause.SWAP if self._crew.swapping and failures == self._crew.failures else None
         self._ledger.starved_ns = self._run_queue.waited_ns()
         account = self._ledger.account(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=overwritten)
         tenure = self._board.published(runner, member.seat.model.name, frame.frame_id, sent_ns, valid=result.valid)
@@ -210,6 +223,7 @@ class _Loop:
         elif member.valid:
             self._calibrate(result)
         self._remark(result.pair)
+        return result.valid
 
     def _calibrate(self, result: Result) -> None:
         pose, pose_std = result.prediction.pose, result.prediction.pose_std
@@ -217,16 +231,17 @@ class _Loop:
             log.info("estimated calibration: %.4f,%.4f,%.4f", *self._calibrator.estimate, extra=repeats("estimate"))
 
     def _remark(self, pair: Pair) -> None:
-        world = self._listener.world
         if pair.skewed:
             skew_ms = abs(pair.main.sof_ns - pair.extra.sof_ns) / 1e6
             self._cameras.faults.report("skew", f"the cameras are {skew_ms:.0f} ms out of step")
-        if world.calibration is None and not self._calibrator:
+        if self._listener.world.calibration is None and not self._calibrator:
             log.warning(
                 "outputs are marked invalid until a liveCalibration arrives; if none will, pass --calibration 0,0,0",
                 extra=repeats("calibration"),
             )
-        if (camera := self._optics.pinhole(pair.main, world)) != self._described:
+
+    def _describe(self, main: Frame) -> None:
+        if (camera := self._optics.pinhole(main, self._listener.world)) != self._described:
             self._described = camera
-            flag = "--wide-focal" if pair.main.stream is Stream.WIDE else "--focal"
+            flag = "--wide-focal" if main.stream is Stream.WIDE else "--focal"
             log.info("the main camera's focal length is taken to be %.0f px (%s sets it)", camera.fx, flag)

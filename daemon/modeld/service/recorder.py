@@ -58,7 +58,7 @@ class _Recorder:
                 self._streams.clear()
             case channel.Map(buffers):
                 with closing(replace(buffers, descriptors=descriptors)) as ours:
-                    self._streams[ours.stream] = Mapped(ours, ours.map())
+                    self._streams[ours.stream] = Mapped.of(ours)
             case Stepped():
                 self._keep(message)
             case Ended(worker, fault):

@@ -90,10 +90,11 @@ class Runner:
 
     def rehearse(self) -> None:
         """Decodes a dummy while the worker is busy: after 50 ms, that code has left the caches."""
-        if self.result:
+        if self.result and self.worker.silent():
             self.pipeline.rehearse(self.task.world)
-            self._cameras.overwritten(self.result.pair)
-            next(self.messages.outputs(self.result, 0, 0.0))
+            if self.worker.silent():
+                self._cameras.overwritten(self.task.pair)
+                next(self.messages.outputs(self.result, 0, 0.0))
 
     def inherit(self, other: Self) -> None:
         self.pipeline.inherit(other.pipeline)

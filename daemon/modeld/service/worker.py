@@ -3,7 +3,6 @@
 It is a process because a hung driver call cannot be interrupted: killing it has to be enough.
 """
 
-import gc
 import os
 import select
 import socket
@@ -23,7 +22,7 @@ from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import Engine
 from modeld.engines.devices import choose_target
 from modeld.engines.factory import open_engine, warm_up
-from modeld.engines.processes import collect_by_hand
+from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.models.reader import read_contract
 from modeld.service import channel
 from modeld.service.child import as_child
@@ -45,14 +44,16 @@ class _Server:
         for descriptor in (requested, self._loop, roused):
             poller.register(descriptor, select.POLLIN)
         while True:
-            if (source := poller.poll()[0][0]) == roused:
+            if roused in (ready := dict(poller.poll())):
                 os.eventfd_read(roused)
-                self._stand_ready(poller)
-            elif source == requested:
+                if requested not in ready:
+                    self._stand_ready(poller)
+                    continue
+            if requested in ready:
                 self._step()
-                os.eventfd_read(requested)
                 os.eventfd_write(finished, 1)
-                gc.collect()
+                os.eventfd_read(requested)  # it takes one request, so the next may already have come
+                collect_if_due()
             elif not self._obey(finished):
                 return
 

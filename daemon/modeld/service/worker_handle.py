@@ -24,8 +24,8 @@ _SPARE_PAUSE_S = 10.0
 _FINISHED = Finished()
 
 
-def _event(stack: ExitStack) -> int:
-    stack.callback(os.close, descriptor := os.eventfd(0))
+def _event(stack: ExitStack, flags: int = 0) -> int:
+    stack.callback(os.close, descriptor := os.eventfd(0, os.EFD_CLOEXEC | flags))
     return descriptor
 
 
@@ -84,7 +84,8 @@ class Worker:
         self._workers = workers
         with ExitStack() as stack:
             self._control, theirs = map(stack.enter_context, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            self._requested, self._finished, self._roused = events = [_event(stack) for _ in range(3)]
+            events = _event(stack, os.EFD_SEMAPHORE), _event(stack), _event(stack)
+            self._requested, self._finished, self._roused = events
             with theirs:
                 self._process = spawn("modeld.service.worker", (theirs.fileno(), *events))
             self._descriptors = stack.pop_all()
@@ -120,6 +121,9 @@ class Worker:
         main, extra = pair
         channel.REQUEST.pack_into(self.mailbox.request, 0, main.stream, main.buffer, extra.stream, extra.buffer, skip)
         os.eventfd_write(self._requested, 1)
+
+    def silent(self) -> bool:
+        return not self._poller.poll(0)
 
     def news(self, timeout_s: float) -> News | None:
         spin_until_ns = time.monotonic_ns() + self._spin_ns if timeout_s else 0
