@@ -28,7 +28,7 @@ _STALE_AFTER_MESSAGES, _SOONEST_STALE_S = 10, 1.0
 _FLOOD_MESSAGES, _FLOOD_NS = 25, 50_000_000
 _AUDIT_EVERY_NS = 10_000_000_000
 """Only the latest message is kept, so a flood shows only in a service that is read as it arrives. This often, all are,
-until the next frame."""
+for a moment."""
 
 log = logging.getLogger(__name__)
 
@@ -72,12 +72,14 @@ class Listener:
     def sample(self) -> None:
         for subscriber, _ in self._sampler.poll(0):
             self._read(self._services[subscriber])
-        if self._auditing:
-            self._auditing = False
-            self._sample_only(self._sampled | (self._heard_ns.keys() & _PER_FRAME))
-        elif (now_ns := time.monotonic_ns()) > self._audit_ns:
-            self._auditing, self._audit_ns = True, now_ns + _AUDIT_EVERY_NS
-            self._sample_only(set())
+
+    def audit(self, now_ns: int) -> None:
+        """Call it now and then, between frames."""
+        if now_ns < self._audit_ns:
+            return
+        self._auditing = not self._auditing
+        self._audit_ns = now_ns + (_FLOOD_NS if self._auditing else _AUDIT_EVERY_NS)
+        self._sample_only(set() if self._auditing else self._sampled | (self._heard_ns.keys() & _PER_FRAME))
 
     def engaged(self, now_ns: int) -> bool:
         """A car that has gone quiet may be doing anything."""

@@ -159,6 +159,7 @@ class _Loop:
                 self._supervisor.heard(child.receive())
             child.tend()
         now_ns = time.monotonic_ns()
+        self._listener.audit(now_ns)
         self._supervisor.tend(engaged=self._listener.engaged(now_ns))
         if self._board.update(now_ns):
             self._notifier.tell(self._board.summary, starting=self._board.state == "starting")
