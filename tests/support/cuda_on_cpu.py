@@ -1,5 +1,6 @@
 """Runs a fused plan's own CUDA source on the CPU, under the real engine. It shows what is computed, but no race."""
 
+import contextlib
 import ctypes
 import shutil
 import subprocess
@@ -84,6 +85,9 @@ class _Gpu:
 
     def allocate(self, size):
         return self.allocate_mapped(max(size, 1))[1]
+
+    def pinned(self, size):
+        return contextlib.nullcontext(np.empty(size, np.uint8))
 
     def upload(self, address, data):
         ctypes.memmove(address, address_of(data), data.size)

@@ -187,6 +187,13 @@ class Gpu:
         array = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(host.value))
         return array, int(_get(c_uint64, "cuMemHostGetDevicePointer_v2", host, 0).value)
 
+    @contextmanager
+    def pinned(self, size: int) -> Iterator[Bytes]:
+        """Host memory that uploads need not copy first."""
+        array, _ = self.allocate_mapped(size)
+        yield array
+        call("cuMemFreeHost", c_void_p(address_of(array)))
+
     def register(self, buffer: Bytes) -> int:
         """Lets kernels read existing host memory, at the address returned."""
         host = c_void_p(address_of(buffer))

@@ -8,7 +8,7 @@ import numpy as np
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import MAX_FRAME_BYTES, Image
-from modeld.engines.artifacts.pack import Pack
+from modeld.engines.artifacts.pack import STAGING_BYTES, Pack
 from modeld.engines.cuda.driver import CudaError, Gpu, Graph
 from modeld.engines.cuda.plan import Plan, Region
 from modeld.engines.jit.arguments import INTEGERS, Clocks, pack_integers
@@ -37,9 +37,10 @@ class CudaEngine:
         self._bases |= {region: address for region, (_, address) in mapped.items()}
         self._bases |= {region: gpu.allocate(plan.sizes[region]) for region in Region if region not in self._bases}
         self._staging = gpu.allocate(MAX_FRAME_BYTES), gpu.allocate(MAX_FRAME_BYTES)
-        for offset, piece in pack.pieces(0, pack.weights_bytes):
-            gpu.upload(self._bases[Region.WEIGHTS] + offset, np.frombuffer(piece, np.uint8))
-            gpu.synchronize()
+        with gpu.pinned(STAGING_BYTES) as staging:
+            for offset, piece in pack.staged(staging):
+                gpu.upload(self._bases[Region.WEIGHTS] + offset, piece)
+                gpu.synchronize()
         gpu.zero(self._bases[Region.SCRATCH], plan.sizes[Region.SCRATCH])  # kernels count arrivals there
         self._graphs = self._instantiate(overlapping=overlap and plan.fused and gpu.can_overlap)
         self.reset()
