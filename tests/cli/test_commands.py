@@ -59,7 +59,9 @@ def test_a_missing_compiler_is_named(modeld, standin):
 
 @pytest.mark.parametrize("stateful", [pytest.param(True, marks=pytest.mark.long), False])
 def test_bench_times_both_loops_on_the_same_outputs(modeld, standin, stateful):
-    report = json.loads(modeld("bench", "--model", standin(stateful=stateful), "--frames", 10, "--json").output)
+    report = json.loads(
+        modeld("bench", "--model", standin(stateful=stateful), "--frames", 10, "--starts", 0, "--json").output
+    )
     assert report["output_difference"] < 0.05
     assert report["speedup"] == pytest.approx(
         report["plain"]["latency"]["p50_ms"] / report["modeld"]["latency"]["p50_ms"], rel=0.01
@@ -70,7 +72,7 @@ def test_bench_times_both_loops_on_the_same_outputs(modeld, standin, stateful):
 
 
 def test_bench_prints_a_table(modeld, standin):
-    table = modeld("bench", "--model", standin(), "--frames", 3, "--no-plain").output
+    table = modeld("bench", "--model", standin(), "--frames", 3, "--no-plain", "--starts", 0).output
     assert all(text in table for text in ("random weights", "camera to consumer", "p99"))
 
 
@@ -91,7 +93,20 @@ def test_an_installed_copy_works_outside_the_checkout(tmp_path, source):
 
     run("site/bin/modeld", "standin", "tiny", "--out", "m.onnx")
     assert "latency" in run(
-        "site/bin/modeld", "bench", "--model", "m.onnx", "--device", "cpu", "--frames", "1", "--no-plain"
+        "site/bin/modeld",
+        "bench",
+        "--model",
+        "m.onnx",
+        "--device",
+        "cpu",
+        "--frames",
+        "1",
+        "--no-plain",
+        "--starts",
+        "0",
     )
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        run("site/bin/modeld", "bench", "--model", "m.onnx", "--against", "onnxruntime")
+    assert "clone modeld's repository" in refusal.value.stderr
     run("site/bin/modeld", "compile", "sample", "--device", "cpu")
     assert list((tmp_path / "site").glob("modeld/engines/jit/tuned/CUDA-sm_90-*.json"))

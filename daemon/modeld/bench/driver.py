@@ -4,6 +4,8 @@ import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from modeld.bus.camera_server import CameraServer
 from modeld.bus.outputs import TIMING_SERVICE
 from modeld.bus.sockets import Socket, Sockets
 from modeld.core.arrays import Floats
-from modeld.core.behaviour import STEP_NS
+from modeld.core.behaviour import STEP_NS, STEP_S
 from modeld.core.causes import STAGES
 from modeld.core.errors import ModeldError
 from modeld_msgs import Bus, decode, encode
@@ -20,6 +22,7 @@ from modeld_msgs import Bus, decode, encode
 MEASURES = (*STAGES, "latency", "camera_to_consumer")
 
 _ANSWER_MS = 30_000
+_HEARD = _MODEL, _TIMING = "modelV2", TIMING_SERVICE
 
 
 class Driver:
@@ -31,7 +34,7 @@ class Driver:
     def __init__(self, stack: ExitStack, daemon: subprocess.Popen[bytes], bus: Bus, history_steps: int) -> None:
         sockets = stack.enter_context(Sockets(bus))
         self._camera = stack.enter_context(CameraServer(sockets, dict.fromkeys(STREAMS, LAYOUT)))
-        self._model, self._timing = (sockets.subscriber(name) for name in ("modelV2", TIMING_SERVICE))
+        self._sockets, self._files = sockets, [Path(bus.endpoint(name).removeprefix("ipc://")) for name in _HEARD]
         self._car = {name: sockets.publisher(name) for name in _car_messages(0, 0)}
         self._daemon, self._history_steps = daemon, history_steps
         self._frame_id = self._picture = 0
@@ -42,11 +45,14 @@ class Driver:
         self._check_alive()
         self._prepare()
         self._announce()
-        return bool(self._model.poll(STEP_NS // 1_000_000))
+        if not all(map(Path.exists, self._files)):
+            time.sleep(STEP_S)
+            return False
+        return bool(self._subscribers[_MODEL].poll(STEP_NS // 1_000_000))
 
     def trial(self) -> Floats:
         """Fills the history, and returns parts of the last `modelV2`."""
-        while not (self.ready() and self._timing.poll(0)):
+        while not (self.ready() and self._subscribers[_TIMING].poll(0)):
             pass
         self._prepare()
         for _ in range(self._history_steps):
@@ -60,12 +66,17 @@ class Driver:
 
     def turn(self) -> dict[str, float]:
         announced_ns = self._announce()
-        self._last, arrived_ns = self._answer(self._model)
-        timing = decode(self._answer(self._timing)[0]).modeldTiming
+        self._last, arrived_ns = self._answer(_MODEL)
+        timing = decode(self._answer(_TIMING)[0]).modeldTiming
         self._picture += 1
         self._prepare()
         stages = {name: getattr(timing, name) for name in (*STAGES, "latency")}
         return stages | {"camera_to_consumer": (arrived_ns - announced_ns) / 1e9}
+
+    @cached_property
+    def _subscribers(self) -> dict[str, Socket]:
+        """Made once the daemon publishes, or ZeroMQ's pauses between retries would count towards its start."""
+        return {service: self._sockets.subscriber(service) for service in _HEARD}
 
     def _prepare(self) -> None:
         self._frame_id += 1
@@ -80,8 +91,9 @@ class Driver:
             self._camera.announce(stream, self._frame_id, self._frame_id * STEP_NS, now_ns)
         return now_ns
 
-    def _answer(self, subscriber: Socket) -> tuple[bytes, int]:
+    def _answer(self, service: str) -> tuple[bytes, int]:
         """The message about the current frame, and when it arrived."""
+        subscriber = self._subscribers[service]
         while subscriber.poll(_ANSWER_MS):
             data, arrived_ns = subscriber.recv(), time.monotonic_ns()
             event = decode(data)

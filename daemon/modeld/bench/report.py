@@ -89,6 +89,9 @@ def _percentiles(samples_s: list[float]) -> dict[str, float]:
 
 
 def _ratios(theirs: Report, ours: Report) -> dict[str, float]:
-    """Their median over ours."""
+    """Their medians over ours. A peer that has only a step is also set against our whole latency."""
     shared = (name for name in ("step", "latency") if name in theirs and name in ours)
-    return {f"{name}_ratio": theirs[name]["p50_ms"] / ours[name]["p50_ms"] for name in shared}
+    ratios = {f"{name}_ratio": theirs[name]["p50_ms"] / ours[name]["p50_ms"] for name in shared}
+    if "latency" not in theirs:
+        ratios["our_latency_over_step"] = ours["latency"]["p50_ms"] / theirs["step"]["p50_ms"]
+    return ratios

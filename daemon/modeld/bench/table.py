@@ -48,4 +48,7 @@ def _times(percentiles: dict[str, float]) -> str:
 
 def _comparison(name: str, result: Report) -> str:
     ratios = (f"{what} {ratio:.2f}" for what in ("latency", "step") if (ratio := result.get(f"{what}_ratio")))
-    return f"{name}: median {' and '.join(ratios)} times modeld's; outputs differ by {result['output_difference']:.2%}."
+    facts = [f"median {' and '.join(ratios)} times modeld's", f"outputs differ by {result['output_difference']:.2%}"]
+    if ratio := result.get("our_latency_over_step"):
+        facts.append(f"modeld's whole latency is {ratio:.2f} times this step")
+    return f"{name}: {'; '.join(facts)}."

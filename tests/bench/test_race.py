@@ -1,0 +1,105 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from modeld.bench.launching import Launcher
+from modeld.bench.lineup import MODELD, Entrant, lineup
+from modeld.bench.race import Race
+from modeld.bench.usage import cpu_ns
+from modeld.core.errors import InputError
+from modeld.engines.devices import Target
+from modeld.models.reader import read_contract
+from modeld.settings import Settings
+from tools.bench_report import bars, tables
+
+CPU = Target("onnxruntime", "CPU")
+
+FAULTY = """
+import os
+from modeld.bench.step_process import Ours
+
+class Faulty(Ours):
+    def __init__(self, contract, settings, memory, fault):
+        super().__init__(contract, settings, memory)
+        self.fault, self.steps_left = fault, contract.history_steps + 15
+
+    def staged(self, buffer, inputs):
+        self.steps_left -= 1
+        if self.fault == "dies" and not self.steps_left:
+            os._exit(1)
+        return super().staged(0 if self.fault == "stale" else buffer, inputs)
+"""
+
+
+@pytest.mark.parametrize(
+    ("against", "advice"),
+    [
+        ("pytorh", "did you mean pytorch"),
+        ("plain,", "no peer ''"),
+        ("plain:fast", "has no options"),
+        ("pytorch:cudnn+autotune", "no option 'autotune'"),
+    ],
+)
+def test_a_wrong_peer_is_refused(against, advice):
+    with pytest.raises(InputError, match=advice):
+        lineup([against], CPU)
+
+
+def test_peers_are_named_in_any_form_and_run_once():
+    assert [peer.name for peer in lineup(["plain, all", "plain"], CPU)] == ["plain", "onnxruntime"]
+
+
+def test_a_peer_that_cannot_run_the_model_is_refused(modeld, layout):
+    assert "merged and stateful" in modeld.refuses("bench", "--model", layout("split-2025-09"), "--against", "searched")
+
+
+def test_processor_time_includes_descendants_that_have_ended():
+    before_ns, own_ns = cpu_ns(os.getpid()), sum(os.times()[:2]) * 1e9
+    subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.2: pass"], check=True)
+    assert cpu_ns(os.getpid()) - before_ns - (sum(os.times()[:2]) * 1e9 - own_ns) > 0.15e9
+
+
+@pytest.mark.long
+def test_peers_that_fail_leave_the_others_their_figures(standin, home, tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text(FAULTY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    peers = [Entrant(fault, step=("faulty:Faulty", fault)) for fault in ("stale", "dies", "sound")]
+    launcher = Launcher(Settings(home=home, device="cpu"), standin(), read_contract(standin()))
+    with ExitStack() as stack:
+        race = Race(stack, launcher, [MODELD._replace(loop=()), Entrant("absent", loop=("absent",)), *peers])
+        race.run(5, patience_s=200)
+    assert race.failed.keys() == {"absent", "stale", "dies"}
+    assert "outputs differ" in race.failed["stale"]
+    assert {lane.name: len(lane.samples_s["step"]) for lane in race.lanes} == {"modeld": 5, "sound": 5}
+
+
+@pytest.mark.parametrize("stateful", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_a_bare_session_is_checked_and_timed_beside_the_whole_daemon(modeld, standin, tmp_path, stateful):
+    model, out, home = standin(stateful=stateful), tmp_path / "report.json", tmp_path / "home"
+    arguments = "--model", model, "--device", "cpu", "--frames", 3, "--against", "all", "--out", out
+    assert "first modelV2" in modeld("bench", *arguments, MODELD_HOME=home).output
+    report = json.loads(out.read_text())
+    ours, theirs = report["modeld"], report["peers"]["onnxruntime"]
+    assert theirs["output_difference"] < 1e-3
+    assert theirs["step_ratio"] == theirs["step"]["p50_ms"] / ours["step"]["p50_ms"]
+    assert min(ours["start_s"], ours["cpu_percent"]) > 0
+    assert [path.name for path in home.iterdir()] == ["cache"]  # the manager has left no choice behind
+    assert f"| onnxruntime, network alone | {theirs['step']['p50_ms']:.3f} / " in tables("tiny", report)
+
+
+@pytest.mark.long
+def test_the_searched_loop_and_the_general_path_agree_with_the_daemon(modeld, standin):
+    arguments = "--model", standin(), "--frames", 3, "--starts", 0, "--against", "searched,general", "--json"
+    peers = json.loads(modeld.start("bench", *arguments).wait(timeout_s=280).output)["peers"]
+    assert list(peers) == ["searched", "general"]
+    assert all(peer["output_difference"] < 0.02 and peer["latency_ratio"] > 0 for peer in peers.values())
+
+
+def test_the_chart_takes_a_peers_fastest_variant():
+    ours, slow, fast = ({"step": {"p50_ms": ms}} for ms in (2, 3, 1))
+    report = {"modeld": ours, "peers": {"pytorch": slow, "pytorch:cudnn": fast}}
+    assert list(bars(report).items()) == [("pytorch", fast["step"]), ("modeld", ours["step"])]
