@@ -12,6 +12,7 @@ from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.models.standin import save_standin
 from modeld_msgs import Bus
 from tests.support.comma import private_prefix
+from tests.support.frames import SMALL_CAMERAS
 from tests.support.processes import Processes
 
 _HOME = tempfile.TemporaryDirectory(prefix="modeld-home-")
@@ -21,7 +22,7 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the long checks, and the soaks at full size")
 
 
-def pytest_configure():
+def pytest_configure(config):
     for name in [name for name in os.environ if name.startswith("MODELD_") or name in ("OPENPILOT_PREFIX", "LOG_ROOT")]:
         del os.environ[name]
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes would compile our source
@@ -31,6 +32,8 @@ def pytest_configure():
     os.environ["MODELD_STEP_DEADLINE"] = "60"  # a busy machine must not look like a hung worker
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # as the command does
     os.environ["MODELD_SPARE_WORKER"] = "false"  # each costs over a second of processor time
+    if not config.getoption("--long"):
+        os.environ["MODELD_CAMERAS"] = ",".join(f"{width}x{height}" for width, height in SMALL_CAMERAS)
     prepare_tinygrad(Path(_HOME.name))
     # A background job starts with Ctrl-C ignored, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)

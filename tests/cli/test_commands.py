@@ -8,6 +8,7 @@ import pytest
 
 from modeld.bench.driver import MEASURES
 from tests.support.data import ROOT
+from tests.support.echo import layers
 
 
 def test_standin_overwrites_only_its_own_kind(modeld, tmp_path):
@@ -20,10 +21,10 @@ def test_standin_overwrites_only_its_own_kind(modeld, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_search_resumes_where_it_was_stopped(modeld, standin, tmp_path, device):
+def test_a_search_resumes_where_it_was_stopped(modeld, standin, tmp_path, device, long):
     command = (
         "compile",
-        standin(),
+        standin() if long or device == "cuda" else layers(tmp_path / "layers.onnx", 12),
         "--engine",
         "tinygrad",
         "--device",

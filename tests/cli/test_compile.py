@@ -38,7 +38,9 @@ def test_a_build_its_receipt_and_what_cannot_spoil_it(modeld, layout, tmp_path, 
     assert (receipt["validation"]["limit"], receipt["validation"]["limit_overridden"]) == (0.5, True)
 
     before = files(tmp_path)
-    killed = compile_model().expect("was tried on 640x480,320x200 and is now wanted for 1928x1208,1344x760")
+    killed = compile_model(MODELD_CAMERAS="").expect(
+        "was tried on 640x480,320x200 and is now wanted for 1928x1208,1344x760"
+    )
     killed.expect("compiling").popen.kill()
     killed.wait(-signal.SIGKILL)
     assert "over the limit of 1e-12" in compile_model("--max-error", 1e-12).wait(1).errors[0]

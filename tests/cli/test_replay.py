@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from modeld.replay.notes import Notes
 from modeld_msgs import decode, service_of
 from tests.cli.test_feed import play
 from tests.support.data import reference
-from tests.support.recordings import segment_events, write_log, write_segment, write_video
+from tests.support.recordings import write_route, write_segment, write_video
 
 OUTPUTS = ("modelV2", "drivingModelData", "cameraOdometry")
 
@@ -68,13 +67,7 @@ def test_a_real_segment_without_video_says_so(modeld, tmp_path):
 
 
 def test_a_full_size_route_is_repeatable_and_carries_its_history(replay, tmp_path):
-    for number in range(3):
-        write_segment(
-            tmp_path / "in" / f"a b|c--{number}",
-            range(70_000 + 12 * number, 70_012 + 12 * number),
-            number,
-            size=(1928, 1208),
-        )
+    write_route(tmp_path / "in" / "a b|c", 3, range(70_000, 70_012), (1928, 1208))
     assert replay(tmp_path / "in")["frames"] == replay(tmp_path / "in" / "a b|c", out="again")["frames"] == 36
     replay(tmp_path / "in" / "a b|c--2", out="alone")
     first, again, alone = (
@@ -178,12 +171,7 @@ def test_an_interrupted_replay_leaves_the_earlier_output_whole(replay, modeld, s
 @pytest.mark.timeout(1200)
 def test_memory_stays_flat_over_segments(standin, tmp_path, long):
     frames, size = (1200, (1928, 1208)) if long else (100, (964, 604))
-    first = write_segment(tmp_path / "in" / "r--0", range(frames), size=size)
-    for number in range(1, 10):
-        folder = shutil.copytree(
-            first, tmp_path / "in" / f"r--{number}", copy_function=os.link, ignore=lambda *_: ["rlog.zst"]
-        )
-        write_log(folder / "rlog.zst", segment_events(range(frames * number, frames * (number + 1)), number))
+    first = write_route(tmp_path / "in" / "r", 10, range(frames), size)
 
     def peak_kb(source):
         # A process inherits its parent's peak, so the replay reports its own high-water mark.

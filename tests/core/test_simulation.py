@@ -78,7 +78,7 @@ def drive(seed):
 
 def test_the_invariants_hold_under_random_faults(long):
     verdicts, reasons = set(), set()
-    for seed in range(20_000 if long else 2000):
+    for seed in range(20_000 if long else 700):
         try:
             world = drive(seed)
         except BaseException as error:

@@ -4,8 +4,10 @@ import pytest
 
 from modeld.engines.base import EngineOptions
 from modeld.engines.factory import open_engine
+from modeld.engines.jit.portable import PortableEngine, capture
 from modeld.models.contract import Contract
 from modeld.models.reader import read_contract
+from tests.support.frames import SMALL_CAMERAS
 
 TARGETS = {"onnxruntime": ("onnxruntime", "cpu"), "jit-cpu": ("tinygrad", "cpu"), "jit-cuda": ("tinygrad", "cuda")}
 
@@ -16,11 +18,15 @@ def target(request):
 
 
 @pytest.fixture
-def engine_for(home):
+def engine_for(home, long):
     with contextlib.ExitStack() as stack:
 
-        def make(model, target, **options):
+        def make(model, target, *, built=True, **options):
+            """Unless `built` or `--long`, the CPU's JIT is captured in this process, which takes a quarter as long."""
             contract = model if isinstance(model, Contract) else read_contract(model)
+            if target == "jit-cpu" and not (built or long):
+                return PortableEngine(contract, "CPU", capture(contract, "CPU", lambda kernel: kernel.ast)[0])
+            options = ({} if long or target == "jit-cuda" else {"cameras": SMALL_CAMERAS}) | options
             engine = open_engine(contract, EngineOptions(home, *TARGETS[target], **options))
             return stack.enter_context(contextlib.closing(engine))
 

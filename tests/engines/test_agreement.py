@@ -100,7 +100,7 @@ def test_what_other_exporters_write(engine_for, tmp_path):
         }
 
     model = with_graph(tmp_path / "odd.onnx", heads)
-    ours, reference = engine_for(model, "jit-cpu"), OrtEngine(read_contract(model))
+    ours, reference = engine_for(model, "jit-cpu", built=False), OrtEngine(read_contract(model))
     for step in steps(5):
         np.testing.assert_array_equal(ours.step(*step), reference.step(*step))
 

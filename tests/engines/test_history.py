@@ -114,7 +114,8 @@ def made_from(output, at, rows, first=1):
 def test_golden_history(engine_for, target, tmp_path, family, case, write, arguments, version):
     write(tmp_path, case := CASES[case], *arguments)
     contract = read_contract(tmp_path, behaviour=version)
-    engine, at, skip, rows = engine_for(contract, target), contract.heads, case["frame_skip"], case["desire_rows"]
+    engine = engine_for(contract, target, built=family is Family.SPLIT_OFF_POLICY)
+    at, skip, rows = contract.heads, case["frame_skip"], case["desire_rows"]
     checks = {check["step"]: check for check in case["checks"]}
     assert contract.family is family
 
@@ -151,7 +152,7 @@ def test_the_small_inputs_arrive_in_their_own_types(engine_for, target, tmp_path
     inputs["input_imgs"] = Port((1, 18, 4, 8), "float16")
     model = echo_model(tmp_path / "m.onnx", inputs, lambda b: {name: whole(b, inputs, name) for name in inputs})
     contract = read_contract(model, behaviour="frame_skip=2")
-    engine = engine_for(contract, target)
+    engine = engine_for(contract, target, built=False)
     for number in range(6):
         narrow, wide, given = frames(number)
         given.values[18:] = np.arange(18, given.SIZE)

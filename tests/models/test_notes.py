@@ -62,8 +62,8 @@ def test_changed_weights_are_noticed(model, tmp_path, hashed):
 
 def test_a_write_during_the_reading_is_noticed(model, tmp_path, hashed, monkeypatch):
     with monkeypatch.context() as patch:
-        keep = notes.Note.keep
-        patch.setattr(notes.Note, "keep", lambda *arguments: (flip(tmp_path / "m.data"), keep(*arguments)))
+        take = notes.Note.take
+        patch.setattr(notes.Note, "take", lambda *arguments: (flip(tmp_path / "m.data"), take(*arguments)))
         before = read_contract(model, home=tmp_path)
     assert before != read_contract(model, home=tmp_path) == read_contract(model)
 

@@ -15,8 +15,9 @@ def sockets(bus):
 
 
 @pytest.fixture
-def start(modeld, standin, sockets):
+def start(modeld, standin, sockets, long):
     def start_daemon(*flags, model=None, device="cpu", **environment):
+        environment = {"MODELD_MANAGER": long} | environment  # here it would only idle; `drive` has one
         daemon = modeld.start("run", "--model", model or standin(), "--device", device, *flags, **environment)
         return daemon.expect("ready: "), Consumer(sockets)
 

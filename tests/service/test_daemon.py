@@ -91,7 +91,7 @@ def test_the_gpu_reads_the_cameras_own_memory(start, bus, standin):
 
 
 def test_it_starts_before_the_camera_and_follows_its_restarts(start, bus, standin):
-    daemon, consumer = start(*LEVEL)
+    daemon, consumer = start(*LEVEL, MODELD_MANAGER=True)
     assert "waiting for a camera server" in daemon.log
     for layouts in (BOTH, {Stream.NARROW: Nv12.packed(640, 480)}):
         with Camera(bus, layouts) as camera:

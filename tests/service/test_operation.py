@@ -269,7 +269,7 @@ def test_only_the_frames_path_is_pinned_and_real_time(start, camera, sockets, st
 
     everywhere, permitted, watch = os.sched_getaffinity(0), may_be_real_time(), Watch(sockets, timings=False)
     core = {max(everywhere)}
-    settings = {"MODELD_CORES": f"{max(core)},9999", "MODELD_REALTIME_PRIORITY": 3}
+    settings = {"MODELD_CORES": f"{max(core)},9999", "MODELD_REALTIME_PRIORITY": 3, "MODELD_MANAGER": True}
     daemon, consumer = start(*LEVEL, "--fallback", standin(), **settings)
     assert "warning: cannot run on core 9999; choose `cores` from" in daemon.log
     assert ("real-time priority is not permitted" in daemon.log) != permitted

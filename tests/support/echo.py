@@ -50,3 +50,16 @@ def image_echo(path):
         return {name: whole(b, inputs, name) for name in inputs}
 
     return echo_model(path, inputs, heads, extra_outputs={"next_state_count": inputs["state_count"]})
+
+
+def layers(path, count):
+    """Small linear layers on the image, no two of one shape, so that each is a kernel of its own."""
+    inputs = {"new_img": Port((2, 6, 2, 2), "uint8"), "desire": Port((8,), "float32")}
+
+    def heads(b):
+        x, width = b.reshape(b.cast("new_img", "float16"), 1, -1), 48
+        for out in range(2, count + 2):
+            x, width = b.linear(x, width, out), out
+        return {"last": (b.cast(x, "float32"), width)}
+
+    return echo_model(path, inputs, heads)

@@ -6,6 +6,9 @@ from modeld.core.geometry import AR_OX, NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, wa
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Nv12
 
+SMALL_CAMERAS = ((482, 302), (336, 190))
+"""What builds are validated on, unless the tests run with `--long`."""
+
 
 def pattern_image(layout, s, size=None):
     """The golden vectors' frame: every pixel differs from its neighbours, and padding is 255."""

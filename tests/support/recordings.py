@@ -1,6 +1,8 @@
 """Writes recordings as a comma device does."""
 
 import bz2
+import os
+import shutil
 from fractions import Fraction
 
 import av
@@ -93,3 +95,17 @@ def write_segment(
     if log:
         write_log(folder / log, segment_events(frame_ids, number) if events is None else events)
     return folder
+
+
+def write_route(route, segments, first_ids, size):
+    """Returns its first segment. Encoding is slow, so every video repeats one run of at most 20 pictures."""
+    count = len(first_ids)
+    first = write_segment(route.with_name(f"{route.name}--0"), first_ids[:20], size=size)
+    for video in first.glob("*.hevc"):
+        video.write_bytes(video.read_bytes() * -(-count // 20))
+    for number in range(segments):
+        folder, start = route.with_name(f"{route.name}--{number}"), first_ids.start + number * count
+        if number:
+            shutil.copytree(first, folder, copy_function=os.link, ignore=lambda *_: ["rlog.zst"])
+        write_log(folder / "rlog.zst", segment_events(range(start, start + count), number))
+    return first

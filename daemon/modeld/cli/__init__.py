@@ -1,5 +1,7 @@
 """The `modeld` command. Each subcommand is a thin module that imports its machinery only when it runs."""
 
+import atexit
+import gc
 import os
 
 
@@ -10,6 +12,7 @@ def main() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     # pydantic would read the entry points of every installed package, in search of plug-ins.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    atexit.register(gc.freeze)  # or Python would search all that was imported for garbage, only to exit
     from modeld.cli import app
 
     app.main()

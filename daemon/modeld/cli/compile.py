@@ -45,7 +45,8 @@ def compile(
 
     flags = {"cameras": cameras, "max_error": max_error, "behaviour": behaviour, "engine": engine, "device": device}
     settings = options.settings_from(config, **flags)
-    contract, wanted = options.contract_of(model, settings, behaviour), replace(settings.engine_options, chunked=chunk)
+    contract = options.contract_of(model, settings, behaviour, settings.home)
+    wanted = replace(settings.engine_options, chunked=chunk)
     if (target := choose_target(wanted)).engine != "tinygrad":
         if flag := "--tune" if tune else "--chunk" if chunk else "--json" if as_json else None:
             raise InputError(f"{flag} is for tinygrad's JIT, but the engine here is onnxruntime; add --engine tinygrad")

@@ -62,13 +62,13 @@ def model_path(settings: "Settings") -> Path:
     return fetch_model(settings.model, settings)
 
 
-def contract_of(names: Sequence[str], settings: "Settings", flag: str | None) -> "Contract":
+def contract_of(names: Sequence[str], settings: "Settings", flag: str | None, home: Path | None = None) -> "Contract":
     """As in `run`, the settings' behaviour is the driving model's. The `--behaviour` flag counts for any."""
     from modeld.cli.fetching import fetch_model
     from modeld.models.reader import read_contract
 
     paths = [fetch_model(name, settings) for name in names]
-    contract = read_contract(*paths, behaviour=settings.behaviour, home=settings.home)
+    contract = read_contract(*paths, behaviour=settings.behaviour, home=home)
     return read_contract(*paths) if contract.view.luma_only and settings.behaviour and not flag else contract
 
 

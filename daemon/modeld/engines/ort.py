@@ -28,6 +28,8 @@ Values = dict[Signal, NDArray[Any]]
 
 # A status code, a source line and a C++ signature come before the cause, and would crowd it out of a one-line error.
 _CPP_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)? ")
+_WEIGHTS_FOR_THREADS = 2_000_000
+"""A smaller network takes a few milliseconds. On a busy machine, threads would spend as long waiting for each other."""
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,8 @@ def open_session(graph: Loaded) -> Any:
     """In float32. Raises one of onnxruntime's errors, which share no base class."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors also arrive as exceptions
-    options.intra_op_num_threads = min(len(os.sched_getaffinity(0)), 8)
+    slight = sum(array.size for array in graph.weights.values()) < _WEIGHTS_FOR_THREADS
+    options.intra_op_num_threads = 1 if slight else min(len(os.sched_getaffinity(0)), 8)
     # Its threads may spin within a step, but not through the 50 ms between two.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # The weights go beside the graph: in float32, a big model is more than one protobuf can hold.

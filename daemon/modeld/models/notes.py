@@ -39,7 +39,7 @@ class Note:
     """Make it before the files are opened."""
 
     def __init__(self, home: Path, path: Path) -> None:
-        self._path, self._begun_ns = path, time.time_ns()
+        self._path, self._begun_ns, self._unsaved = path, time.time_ns(), ""
         self._file = (
             home / "cache" / "declared" / f"{hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:16]}.json"
         )
@@ -54,12 +54,16 @@ class Note:
                     return declared
         return None
 
-    def keep(self, declared: Declared, identities: Sequence[Identity]) -> None:
+    def take(self, declared: Declared, identities: Sequence[Identity]) -> None:
         """`identities` are from before the files were read, so a write during the reading breaks the seal."""
         if all(settled(identity, self._begun_ns) for identity in identities):
             fields = _encoded(declared)
+            self._unsaved = json.dumps({"format": FORMAT, "seal": _seal(fields, identities), "declared": fields})
+
+    def save(self) -> None:
+        if self._unsaved:
             with suppress(OSError), replacing(self._file) as staged:  # all goes on without one
-                staged.write_text(json.dumps({"format": FORMAT, "seal": _seal(fields, identities), "declared": fields}))
+                staged.write_text(self._unsaved)
 
 
 def _seal(fields: dict[str, Any], identities: Sequence[Identity]) -> str:

@@ -24,7 +24,8 @@ def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None,
 
     With a `home`, files that are unchanged since they were last read are neither parsed nor hashed again.
     """
-    graphs = _one_model([_declared(path, home) for path in model_files(paths, driver=bool(driver))])
+    notes = {path: Note(home, path) if home else None for path in model_files(paths, driver=bool(driver))}
+    graphs = _one_model([_declared(path, note) for path, note in notes.items()])
     chosen = overridden(_with_sidecar(families.usual_behaviour(graphs), graphs), parse_overrides(behaviour))
     try:
         contract = families.contract_of(graphs, chosen)
@@ -37,11 +38,12 @@ def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None,
     except InputError as error:
         name = " + ".join([str(graphs[0].path), *(graph.path.name for graph in graphs[1:])])
         raise InputError(f"cannot use the model {name}: {error}") from error
+    for note in filter(None, notes.values()):  # only now, so that a model that is refused leaves nothing
+        note.save()
     return contract
 
 
-def _declared(path: Path, home: Path | None) -> Declared:
-    note = Note(home, path) if home else None
+def _declared(path: Path, note: Note | None) -> Declared:
     if note and (declared := note.recall()):
         return declared
     from modeld.models.declaration import read_declaration  # onnx is slow to import
@@ -49,7 +51,7 @@ def _declared(path: Path, home: Path | None) -> Declared:
     with Files(path) as files:
         declared = read_declaration(path, files)
         if note:
-            note.keep(declared, files.identities)
+            note.take(declared, files.identities)
     return declared
 
 
