@@ -34,7 +34,7 @@ def test_a_kernel_waits_only_for_what_it_must():
 def test_the_shipped_results_cover_the_real_architecture(standin, tmp_path, kind, stateful, tracing):
     winners, trace = Winners(tmp_path, "CUDA-sm_90"), tracing(read_contract(standin(kind, stateful=stateful)), "CUDA")
     assert len(trace.searchable) > 50
-    assert [key for key in trace.searchable if key not in winners] == [], "see docs/performance.md on searching again"
+    assert [key for key in trace.searchable if key not in winners] == [], "see docs/kernels.md on searching again"
 
 
 def in_shared_memory(image):
