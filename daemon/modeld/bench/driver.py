@@ -21,7 +21,7 @@ from modeld_msgs import Bus, decode, encode
 
 MEASURES = (*STAGES, "latency", "camera_to_consumer")
 
-_ANSWER_MS = 30_000
+_ANSWER_MS, _SETTLING_MS = 30_000, 250
 _HEARD = _MODEL, _TIMING = "modelV2", TIMING_SERVICE
 
 
@@ -52,8 +52,11 @@ class Driver:
 
     def trial(self) -> Floats:
         """Fills the history, and returns parts of the last `modelV2`."""
-        while not (self.ready() and self._subscribers[_TIMING].poll(0)):
-            pass
+        # Frames offered so far may still be queued, and a daemon that is behind passes over some.
+        patience_ms = _SETTLING_MS
+        while not all(self._heard(service, patience_ms) for service in _HEARD):
+            self.ready()
+            patience_ms = min(2 * patience_ms, _ANSWER_MS)
         self._prepare()
         for _ in range(self._history_steps):
             self.turn()
@@ -76,7 +79,7 @@ class Driver:
     @cached_property
     def _subscribers(self) -> dict[str, Socket]:
         """Made once the daemon publishes, or ZeroMQ's pauses between retries would count towards its start."""
-        return {service: self._sockets.subscriber(service) for service in _HEARD}
+        return {service: self._sockets.subscriber(service, latest_only=False) for service in _HEARD}
 
     def _prepare(self) -> None:
         self._frame_id += 1
@@ -92,15 +95,20 @@ class Driver:
         return now_ns
 
     def _answer(self, service: str) -> tuple[bytes, int]:
+        if answer := self._heard(service, _ANSWER_MS):
+            return answer
+        self._check_alive()
+        raise ModeldError(f"frame {self._frame_id} got no answer in {_ANSWER_MS // 1000} s; see the daemon's log above")
+
+    def _heard(self, service: str, patience_ms: int) -> tuple[bytes, int] | None:
         """The message about the current frame, and when it arrived."""
         subscriber = self._subscribers[service]
-        while subscriber.poll(_ANSWER_MS):
+        while subscriber.poll(patience_ms):
             data, arrived_ns = subscriber.recv(), time.monotonic_ns()
             event = decode(data)
             if getattr(event, event.which()).frameId == self._frame_id:
                 return data, arrived_ns
-        self._check_alive()
-        raise ModeldError(f"frame {self._frame_id} got no answer in {_ANSWER_MS // 1000} s; see the daemon's log above")
+        return None
 
     def _check_alive(self) -> None:
         if (code := self._daemon.poll()) is not None:
