@@ -30,7 +30,7 @@ class CudaEngine:
             region: gpu.allocate_mapped(plan.sizes[region])
             for region in (Region.FLOATS, Region.INTEGERS, Region.OUTPUT)
         }
-        self._floats = mapped[Region.FLOATS][0].view(np.float32)[: StepInputs.SIZE]
+        self._floats = mapped[Region.FLOATS][0].view(np.float32)[: StepInputs.SIZE].data
         self._integers = mapped[Region.INTEGERS][0][: INTEGERS.zeros().nbytes].data
         self._output = mapped[Region.OUTPUT][0].view(np.float32)[: contract.output_size]
         self._bases = {Region.FRAMES: 0, Region.WEIGHTS: gpu.allocate(pack.weights_bytes)}
@@ -79,11 +79,12 @@ class CudaEngine:
         self._gpu.close()
 
     def _launch(self, name: str, narrow: Image, wide: Image, inputs: StepInputs) -> None:
+        """All of this is cold when a frame comes, so it keeps out of NumPy."""
         gpu, clocks = self._gpu, self._clocks
         gpu.activate()
         first = self._locate(narrow, self._staging[0])
         second = first if wide.pixels is narrow.pixels else self._locate(wide, self._staging[1])
-        self._floats[:] = inputs.values
+        self._floats[:] = inputs.values.data
         self._integers[:] = pack_integers(first, narrow.layout, second, wide.layout, clocks.runs, clocks.frames)
         self._graphs[name].launch(gpu.stream)
         clocks.advance(ran=name == "step")
