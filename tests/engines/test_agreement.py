@@ -43,13 +43,20 @@ def assert_agree(engine, reference, contract, limit, count=150):
         pytest.param("tiny", False, "jit-cpu", CPU, marks=[long, pytest.mark.xdist_group("tiny")]),
         pytest.param("small", False, "jit-cpu", CPU, marks=[long, pytest.mark.timeout(900)]),
         pytest.param("tiny", True, "jit-cuda", GPU, marks=gpu),
-        pytest.param("small", True, "jit-cuda", GPU, marks=gpu),
-        pytest.param("small", False, "jit-cuda", GPU, marks=gpu),
     ],
 )
 def test_over_150_steps(engine_for, standin, kind, stateful, target, limit):
     contract = read_contract(standin(kind, stateful=stateful))
     assert_agree(engine_for(contract, target), OrtEngine(contract), contract, limit)
+
+
+@gpu
+@pytest.mark.parametrize(("stateful", "kernels"), [(True, "auto"), (False, "auto"), (True, "general")])
+def test_the_real_architecture_on_the_gpu(engine_for, standin, stateful, kernels):
+    contract = read_contract(standin("small", stateful=stateful))
+    engine = engine_for(contract, "jit-cuda", kernels=kernels)
+    assert ("hand-written" in engine.description) == (kernels == "auto")
+    assert_agree(engine, OrtEngine(contract), contract, GPU)
 
 
 @pytest.mark.timeout(900)

@@ -1,0 +1,37 @@
+"""The real architectures as PyTorch exports them, with other weights, names and nodes than the stand-ins'."""
+
+import onnx
+import pytest
+
+from modeld.engines.fused.trace import FusedTrace
+from modeld.engines.jit.winners import Winners
+from modeld.engines.ort import OrtEngine
+from modeld.models.reader import read_contract
+from tests.engines.test_agreement import GPU, assert_agree
+
+pytest.importorskip("torch")
+
+from tools.networks.export import EXPORTERS, export
+
+pytestmark = pytest.mark.long
+SHAPES = {"small": {}, "big": {"depths": (1, 1, 1, 1), "layers": 1}}  # repeated layers add no kernels
+
+
+@pytest.fixture(params=[(kind, exporter) for kind in SHAPES for exporter in EXPORTERS], ids="-".join)
+def exported(request, tmp_path):
+    kind, exporter = request.param
+    onnx.save(export(kind, exporter, 1, **SHAPES[kind]), tmp_path / "exported.onnx")
+    return read_contract(tmp_path / "exported.onnx")
+
+
+def test_the_shipped_results_cover_it(exported, tmp_path):
+    keys, winners = FusedTrace(exported, "CUDA").searchable, Winners(tmp_path, "CUDA-sm_90")
+    assert {key.partition("-")[0] for key in keys} >= {"product", "depthwise", "norm", "attention"}
+    assert [key for key in keys if key not in winners] == []
+
+
+@pytest.mark.gpu
+def test_it_agrees_with_onnxruntime(exported, engine_for):
+    engine = engine_for(exported, "jit-cuda")
+    assert "hand-written" in engine.description
+    assert_agree(engine, OrtEngine(exported), exported, GPU)
