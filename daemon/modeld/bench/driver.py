@@ -76,7 +76,8 @@ class Driver:
     @cached_property
     def _subscribers(self) -> dict[str, Socket]:
         """Made once the daemon publishes, or ZeroMQ's pauses between retries would count towards its start."""
-        return {service: self._sockets.subscriber(service) for service in _HEARD}
+        # One that keeps only the latest loses a message that comes while it reads the one before.
+        return {service: self._sockets.subscriber(service, latest_only=False) for service in _HEARD}
 
     def _prepare(self) -> None:
         self._frame_id += 1
