@@ -151,6 +151,19 @@ def test_the_newest_frame_wins(start, bus):
     assert not all(event.valid for event in consumer.until(50, "cameraOdometry"))
 
 
+def test_a_calibration_while_the_worker_is_down(start, bus):
+    daemon, consumer = start(MODELD_SPARE_WORKER=False)
+    with Camera(bus) as camera, Handshaking(bus) as sockets:
+        (car := Car(sockets)).send("liveCalibration", {"rpyCalib": [0, 0, 0]})
+        serve(camera.await_daemon(), consumer, [1])
+        os.kill(child_named(daemon.pid, "modeld.worker"), signal.SIGKILL)
+        daemon.expect("was killed by SIGKILL")
+        car.send("liveCalibration", {"rpyCalib": [0, 0.01, 0]})
+        daemon.expect("now serving")
+        assert serve(camera, consumer, [2])[0].modelV2.frameId == 2
+        assert len(daemon.stop().errors) == 1
+
+
 def test_bad_packets_and_overwritten_frames_are_never_valid(start, bus):
     daemon, consumer = start(*LEVEL)
     with Camera(bus, {Stream.NARROW: SMALL}) as camera:

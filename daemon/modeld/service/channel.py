@@ -35,6 +35,8 @@ REQUEST = struct.Struct("=5q")
 """The stream and buffer of the main frame, then of the extra frame, and whether to skip the network."""
 REPLY = struct.Struct("=2q")
 """When the engine started and finished, in monotonic nanoseconds."""
+ROUSED_NS = 1_000_000
+"""The longest that a worker spins for a request. What rouses it is a count of the nanoseconds to spin."""
 
 _MAX_MESSAGE_BYTES = 1 << 18
 

@@ -1,7 +1,7 @@
 """Keeps the `World` current, and keeps that work out of a frame's latency.
 
 Services that the network needs are read as they arrive, between frames. The others arrive at up to 100 Hz, so they
-are read once per frame, while the worker is busy. So is one that floods.
+are sampled: just before a frame is due, and again while the worker is busy. So is one that floods.
 """
 
 import logging

@@ -13,6 +13,7 @@ import zmq
 from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
 from modeld.bus.sockets import Sockets
 from modeld.bus.visionipc import StreamBuffers
+from modeld.core.behaviour import STEP_NS
 from modeld.core.calibrator import Calibrator
 from modeld.core.causes import Cause, Ledger
 from modeld.core.crew import Member, Step
@@ -41,7 +42,8 @@ _CAMERA_CHECK_NS = 500_000_000
 """How long frames may be absent before the camera server is asked whether it is there."""
 _ROUTINE_NS = 250_000_000
 """While one model serves alone and all is well, the work between frames is done only this often."""
-_OVERDUE_NS = 100_000_000
+_AHEAD_NS = 3_000_000
+"""How long before a frame is due the loop prepares for it. The timer may be 1 ms late, and the work as long."""
 _RELAY_STOP_S = 1.0  # to remove its socket files
 
 log = logging.getLogger(__name__)
@@ -108,9 +110,10 @@ class _Loop:
         cameras.start(self._attach)
         collect_by_hand()
 
-        check_at_ns, due_ns, routine_until_ns, roused = clock() + _CAMERA_CHECK_NS, 0.0, 0, False
+        check_at_ns, due_ns, prepare_at_ns = clock() + _CAMERA_CHECK_NS, 0.0, math.inf
+        routine_until_ns, roused = 0, False
         while True:
-            events = self._poller.poll(math.ceil(max(0, due_ns - clock()) / 1e6))
+            events = self._poller.poll(math.ceil(max(0, min(due_ns, prepare_at_ns) - clock()) / 1e6))
             now_ns, news, heard = clock(), [], False
             for source, _ in events:
                 if source in streams:
@@ -126,9 +129,10 @@ class _Loop:
 
             if pair := cameras.take():
                 routine = self._step(pair)
-                now_ns, check_at_ns, roused = clock(), now_ns + _CAMERA_CHECK_NS, False
+                check_at_ns, prepare_at_ns = now_ns + _CAMERA_CHECK_NS, pair.main.received_ns + STEP_NS - _AHEAD_NS
+                now_ns, roused = clock(), False
                 if routine and not news and now_ns < routine_until_ns:
-                    due_ns = now_ns + _OVERDUE_NS
+                    due_ns = now_ns + 2 * STEP_NS
                     continue
             elif now_ns >= check_at_ns:
                 check_at_ns = now_ns + _CAMERA_CHECK_NS
@@ -136,8 +140,12 @@ class _Loop:
                 self._ledger.held_up(Cause.CAMERA, clock() - now_ns)
                 now_ns = clock()
             elif not news and now_ns < due_ns:
-                if heard and self._crew.lead:
-                    self._crew.lead.aim(listener.world)
+                if now_ns >= prepare_at_ns:
+                    prepare_at_ns = math.inf
+                    if not roused:
+                        self._anticipate()
+                if heard and (runner := self._incumbent):
+                    runner.aim(listener.world)
                 continue
             if not pair:
                 listener.sample()
@@ -146,6 +154,20 @@ class _Loop:
             due_ns = min(check_at_ns, self._board.due_ns, self._crew.due_s * 1e9)
             routine_until_ns = min(now_ns + _ROUTINE_NS, self._board.due_ns) if self._board.state == "serving" else 0
             self._ledger.held_up(purpose, clock() - now_ns)
+
+    @property
+    def _incumbent(self) -> Runner | None:
+        """The one that served the last frame, if it is also to serve the next."""
+        seat, lead = self._crew.roster.serving, self._crew.lead
+        return lead if seat and self._crew.members[seat].runner is lead else None
+
+    def _anticipate(self) -> None:
+        """A frame is nearly due. After 50 ms of sleep, all that it needs has left the caches."""
+        self._listener.sample()
+        if runner := self._incumbent:
+            runner.worker.limber()
+            runner.aim(self._listener.world)
+            runner.rehearse(self._cameras.silent)
 
     def _rouse(self) -> bool:
         if seat := self._crew.roster.serving:
@@ -190,8 +212,8 @@ class _Loop:
     def _meanwhile(self) -> None:
         self._keep_inputs()
         self._listener.sample()
-        if self._crew.lead:
-            self._crew.lead.rehearse()
+        if lead := self._crew.lead:
+            lead.rehearse(lead.worker.silent)
 
     def _keep_inputs(self) -> None:
         """For the models in the shadow, which step later."""

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from modeld.bus.outputs import Messages
@@ -60,7 +61,7 @@ class Runner:
         before = (warps := self.worker.mailbox.inputs.warps).tobytes()
         self.pipeline.aim(world)
         if self.worker.ready.target.engine == "onnxruntime" and warps.tobytes() != before:
-            self.worker.rouse(always=True)
+            self.worker.limber(always=True)
 
     def begin(self, task: Task) -> None:
         begun_ns = time.monotonic_ns()
@@ -95,11 +96,11 @@ class Runner:
         self.result = result
         return Step.OVERWRITTEN if self._cameras.overwritten(pair) else Step.GOOD
 
-    def rehearse(self) -> None:
-        """Decodes a dummy while the worker is busy: after 50 ms, that code has left the caches."""
-        if self.result and self.worker.silent():
+    def rehearse(self, idle: Callable[[], bool]) -> None:
+        """Decodes a dummy, to bring that code into the caches, for as long as there is nothing better to do."""
+        if self.result and idle():
             self.pipeline.rehearse(self.task.world)
-            if self.worker.silent():
+            if idle():
                 self._cameras.overwritten(self.task.pair)
                 next(self.messages.outputs(self.result, 0, 0.0))
 

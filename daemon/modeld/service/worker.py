@@ -30,7 +30,6 @@ from modeld.store.fetch import fetched
 from modeld.store.task import Task
 
 _HEARTBEAT_S, _LONGEST_COMPILE_S = 0.5, 3600
-_ROUSED_NS = 1_000_000
 
 
 class _Server:
@@ -45,9 +44,9 @@ class _Server:
             poller.register(descriptor, select.POLLIN)
         while True:
             if roused in (ready := dict(poller.poll())):
-                os.eventfd_read(roused)
+                spin_ns = min(os.eventfd_read(roused), channel.ROUSED_NS)
                 if requested not in ready:
-                    self._stand_ready(poller)
+                    self._stand_ready(poller, spin_ns)
                     continue
             if requested in ready:
                 self._step()
@@ -57,9 +56,9 @@ class _Server:
             elif not self._obey(finished):
                 return
 
-    def _stand_ready(self, poller: "select.poll") -> None:
+    def _stand_ready(self, poller: "select.poll", spin_ns: int) -> None:
         self._engine.limber()
-        until_ns = time.monotonic_ns() + _ROUSED_NS
+        until_ns = time.monotonic_ns() + spin_ns
         while not poller.poll(0) and time.monotonic_ns() < until_ns:
             pass
 

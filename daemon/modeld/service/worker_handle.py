@@ -112,10 +112,15 @@ class Worker:
             self._send(channel.Map(buffers), buffers.descriptors)
         self._send(channel.Attach())
 
-    def rouse(self, *, always: bool = False) -> None:
-        """A step is about to be asked for. The worker wakes while the frames are paired, and not after."""
+    def limber(self, *, always: bool = False) -> None:
+        """A step will soon be asked for. The worker limbers its engine, and sleeps again."""
         if self._spin_ns or always:
             os.eventfd_write(self._roused, 1)
+
+    def rouse(self) -> None:
+        """A step is about to be asked for. The worker wakes while the frames are paired, and not after."""
+        if self._spin_ns:
+            os.eventfd_write(self._roused, channel.ROUSED_NS)
 
     def start_step(self, pair: Pair, *, skip: bool) -> None:
         main, extra = pair
@@ -123,6 +128,7 @@ class Worker:
         os.eventfd_write(self._requested, 1)
 
     def silent(self) -> bool:
+        """Whether it has no news."""
         return not self._poller.poll(0)
 
     def news(self, timeout_s: float) -> News | None:
