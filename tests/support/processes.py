@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 TIMEOUT_S = 120
@@ -109,5 +110,10 @@ def cpu_seconds(pid):
 
 
 def child_named(pid, name):
-    (child,) = (child for child in children(pid) if title(child) == name)
+    """A helper takes its title once it has imported, which may be after the daemon is ready."""
+    deadline_s = time.monotonic() + TIMEOUT_S
+    while not (named := [child for child in children(pid) if title(child) == name]):
+        assert time.monotonic() < deadline_s, f"no {name} came"
+        time.sleep(0.01)
+    (child,) = named
     return child
