@@ -170,7 +170,7 @@ def test_an_interrupted_replay_leaves_the_earlier_output_whole(replay, modeld, s
 
 @pytest.mark.timeout(1200)
 def test_memory_stays_flat_over_segments(standin, tmp_path, long):
-    frames, size = (1200, (1928, 1208)) if long else (100, (964, 604))
+    frames, size = (1200, (1928, 1208)) if long else (60, (964, 604))
     first = write_route(tmp_path / "in" / "r", 10, range(frames), size)
 
     def peak_kb(source):

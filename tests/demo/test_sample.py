@@ -26,6 +26,8 @@ from tests.support.data import reference
 
 LANE_LIMIT_M, LEAD_LIMIT = 0.2, 0.1
 
+pytestmark = pytest.mark.xdist_group("sample")  # so that the roads are rendered once
+
 
 def unseen(count):
     scenes = random_scenes(np.random.default_rng(2026), count)  # training seeds are pairs, so this is none of them

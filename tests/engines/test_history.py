@@ -11,6 +11,8 @@ from modeld.models.reader import read_contract
 from tests.support.data import golden
 from tests.support.echo import echo_model, whole
 
+pytestmark = pytest.mark.xdist_group("history")  # its JITs share one warp kernel, which is slow to compile
+
 CASES = {case["name"]: case for case in golden("history")["cases"]}
 DESIRES = golden("history")["desire"]
 IMAGE, LAYOUT = Port((1, 12, 4, 8), "uint8"), Nv12.packed(16, 8)

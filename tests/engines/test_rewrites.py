@@ -173,7 +173,6 @@ def test_each_family_agrees_with_its_plain_graph(layout, name, caplog):
     assert not caplog.text
 
 
-@pytest.mark.xdist_group("small")
 def test_every_rewrite_fires_on_the_real_architecture(standin, long):
     (network,) = (contract := read_contract(standin("small"))).networks
     assert len(set(apply_patterns(draft := Draft(load_graph(network))))) == 5
