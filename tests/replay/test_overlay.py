@@ -57,9 +57,9 @@ def test_a_real_cars_lines_lie_on_the_roads_markings():
     notes, profiles, offsets_m = Notes(), [], np.linspace(-0.8, 0.8, 17)
     (drive,) = find_drives([str(reference("data/real/demo--0"))], notes)
     for tick, world, *_ in moments_of(ticks_of(drive, Footage(), notes), World()):
-        if (frame := tick.pair.main).frame_id not in tick.recorded:
+        if not (recorded := tick.recorded.model((frame := tick.pair.main).frame_id)):
             continue
-        model, camera = decode(tick.recorded[frame.frame_id]).modelV2, Optics().pinhole(frame, world)
+        model, camera = decode(recorded).modelV2, Optics().pinhole(frame, world)
         luma = frame.layout.planes(tick.shots[0].image.pixels)[0]
         for line in (model.laneLines[side] for side in (1, 2) if model.laneLineProbs[side] > 0.5):
             for i in range(7, 12):  # 9 to 23 m

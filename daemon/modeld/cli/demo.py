@@ -25,7 +25,7 @@ def demo(
     from modeld.demo.scene import demo_scene
     from modeld.engines.devices import choose_target
     from modeld.models.reader import read_contract
-    from modeld.replay.job import caption_of
+    from modeld.replay.choice import caption_of
     from modeld.replay.log_writer import LOG_NAME, check_destination
     from modeld.replay.sources import OVERLAY
 

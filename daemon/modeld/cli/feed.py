@@ -46,9 +46,8 @@ def feed(
     settings, notes = options.settings_from(config, transport=transport, bus=bus), Notes()
     if send and settings.transport != "zmq":
         raise InputError("--send is for another machine, which msgq cannot reach; add --transport zmq")
-    footage = Footage(
-        fov, focal, pitch, yaw, speed, parse_size(size) if size else None, options.parse_frames(frames), driver=driver
-    )
+    scaled, part = parse_size(size) if size else None, options.parse_frames(frames)
+    footage = Footage(fov, focal, pitch, yaw, speed, scaled, part, settings.calibration, driver)
     drives = find_drives(sources, notes)
     setproctitle("modeld.feed")
     with Sockets(settings.endpoints) as sockets, progress_bar() as bar:

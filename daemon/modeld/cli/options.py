@@ -44,6 +44,13 @@ Yaw = Annotated[float | None, Option(metavar="RAD", help="Positive if the road v
 Speed = Annotated[float | None, Option(metavar="M/S", help="The car's speed.")]
 Frames = Annotated[str | None, Option(metavar="FIRST:STOP", help="Only these frame ids. A plain video's start at 0.")]
 
+Jobs = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="Share the segments among so many workers.")]
+Ray = Annotated[
+    str | None, Option(metavar="ADDRESS", help="Run the workers on Ray: HOST:PORT, auto, or local to start one.")
+]
+Exact = Annotated[bool, Option("--exact", help="Share out whole routes, for exactly a serial run's results.")]
+Redo = Annotated[bool, Option("--redo", help="Also do the segments that an earlier run finished.")]
+
 
 def settings_from(config: Path | None, **flags: Any) -> Settings:
     return load_settings(flags, os.environ, config)

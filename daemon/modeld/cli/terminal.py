@@ -4,7 +4,11 @@ import contextlib
 import logging
 import os
 import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from modeld.core.behaviour import STEP_S
+from modeld.core.errors import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -31,3 +35,19 @@ def progress_bar() -> "Progress":
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+
+
+@contextlib.contextmanager
+def segment_progress(total: int) -> Iterator[Callable[[str, float], None]]:
+    """Takes a segment's name, and how many are done."""
+    with progress_bar() as bar:
+        task = bar.add_task("", total=total)
+        yield lambda name, done: bar.update(task, description=printable(name), completed=done)
+
+
+def pace_line(pace: Mapping[str, Any]) -> str:
+    if not pace["replayed_frames"]:
+        return "nothing new was replayed"
+    rate = pace["frames_per_second"]
+    speed = f"{rate:.0f} a second, {rate * STEP_S:.1f} times real time"
+    return f"{pace['replayed_frames']} frames in {pace['seconds']:.1f} s: {speed}"

@@ -11,7 +11,7 @@ from modeld.core.inputs import World
 _TIMES_S: list[float] = T_IDXS.tolist()
 _SPEED, _ACCELERATION, _YAW, _YAW_RATE = 3, 6, 11, 14  # columns of the plan
 _MIN_HORIZON_S = 0.3
-_STANDSTILL_MPS = 0.3
+STANDSTILL_MPS = 0.3
 _PULL_AWAY_MPS2 = 0.1
 _FIXED_ACTION_SCALE = 100
 _SOFTWARE_DELAY_S = 0.2  # what openpilot added to the car's own delay, before it learned the whole
@@ -45,11 +45,11 @@ def next_action(prediction: Prediction, world: World, behaviour: Behaviour, prev
     speed = max(world.speed_mps, 0.0)
     curvature, acceleration = _wanted(prediction, behaviour, max(speed, 1.0), *horizons_s(world, behaviour))
     planned = behaviour.stop_speed == "plan" and not prediction.action.size
-    moving = speed > _STANDSTILL_MPS
+    moving = speed > STANDSTILL_MPS
     return Action(
         _smooth(curvature, previous.curvature, behaviour.lateral_smoothing_s) if moving else previous.curvature,
         _smooth(acceleration, previous.acceleration, behaviour.longitudinal_smoothing_s),
-        (prediction.plan.item(0, _SPEED) if planned else speed) < _STANDSTILL_MPS and acceleration < _PULL_AWAY_MPS2,
+        (prediction.plan.item(0, _SPEED) if planned else speed) < STANDSTILL_MPS and acceleration < _PULL_AWAY_MPS2,
     )
 
 

@@ -7,22 +7,29 @@ from contextlib import closing
 from modeld.core.errors import InputError
 from modeld.engines.processes import reuse_freed_frames
 from modeld.replay.clip import clip_ticks
+from modeld.replay.lead_in import LeadIn
 from modeld.replay.notes import Notes
 from modeld.replay.route import route_ticks
 from modeld.replay.sources import Clip, Drive
 from modeld.replay.ticks import ALL_FRAMES, Footage, Tick, prefetched
 
+OUT_OF_RANGE = "no frame has an id in the range of --frames"
+
 log = logging.getLogger(__name__)
 
 
-class _OutOfRange(InputError):
+class OutOfRange(InputError):
     pass
 
 
-def ticks_of(drive: Drive, footage: Footage, notes: Notes) -> Generator[Tick, None, None]:
+def ticks_of(
+    drive: Drive, footage: Footage, notes: Notes, lead_in: LeadIn | None = None
+) -> Generator[Tick, None, None]:
     """Decoded a few frames ahead. Raises `InputError` if there is none."""
     reuse_freed_frames()
-    ticks = clip_ticks(drive, footage, notes) if isinstance(drive, Clip) else route_ticks(drive, footage, notes)
+    ticks = (
+        clip_ticks(drive, footage, notes) if isinstance(drive, Clip) else route_ticks(drive, footage, notes, lead_in)
+    )
     with closing(prefetched(ticks)) as ahead:
         if first := next(ahead, None):
             yield first
@@ -30,7 +37,7 @@ def ticks_of(drive: Drive, footage: Footage, notes: Notes) -> Generator[Tick, No
         elif footage.frames == ALL_FRAMES:
             raise InputError(f"{', '.join(drive.names)} has no video that can be decoded")
         else:
-            raise _OutOfRange("no frame has an id in the range of --frames")
+            raise OutOfRange(OUT_OF_RANGE)
 
 
 def for_each(drives: Sequence[Drive], action: Callable[[Drive], None]) -> list[str]:
@@ -39,7 +46,7 @@ def for_each(drives: Sequence[Drive], action: Callable[[Drive], None]) -> list[s
     for drive in drives:
         try:
             action(drive)
-        except _OutOfRange as error:
+        except OutOfRange as error:
             missed.append(str(error))
         except InputError as error:
             errors.append(str(error))

@@ -131,8 +131,8 @@ def write_csv(found: Iterable[Record], out: TextIO) -> None:
         if isinstance(value, dict | list):
             for key, child in value.items() if isinstance(value, dict) else enumerate(value):
                 yield from cells(child, f"{name}.{key}" if name else str(key))
-        else:  # a spreadsheet would run text that looks like a formula
-            yield name, f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+        else:
+            yield name, as_cell(value) if isinstance(value, str) else value
 
     def row(record: Record) -> Record:
         data = record.pop("data", {})
@@ -142,3 +142,8 @@ def write_csv(found: Iterable[Record], out: TextIO) -> None:
     writer = csv.DictWriter(out, list(dict.fromkeys(chain(_ENVELOPE, *rows))), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
+
+
+def as_cell(text: str) -> str:
+    """A spreadsheet would run text that looks like a formula."""
+    return f"'{text}" if text.startswith(tuple("=+-@\t\r")) else text

@@ -10,6 +10,7 @@ from PIL import ImageDraw, ImageFont
 from modeld.core.arrays import Bytes, Doubles
 from modeld.core.errors import printable
 from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, Rpy, projection, warp_matrix
+from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.optics import Optics
 from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, Warp
@@ -18,10 +19,9 @@ from modeld.replay.lockstep import Moment
 WIDTH = 1024
 _MAX_HEIGHT = 768
 _VIEW_HEIGHT = 256
-_CAMERA_HEIGHT_M = 1.22
 _NEAREST_M, _FARTHEST_M = 1.5, 100.0
 _PATH_HALF_WIDTH_M, _LINE_HALF_WIDTH_M, _LEAD_HALF_WIDTH_M = 0.7, 0.05, 0.9
-_MIN_LEAD_PROB = 0.5
+MIN_LEAD_PROB = 0.5
 _PATH, _LANE, _EDGE, _LEAD = (40, 140, 255), (50, 255, 90), (255, 60, 50), (255, 210, 0)
 
 Pixels = list[tuple[float, float]]
@@ -35,14 +35,24 @@ def project(points: Doubles, camera: Pinhole, rpy: Rpy) -> Pixels:
 
 
 def _points(line: Any, farthest_m: float = _FARTHEST_M) -> Doubles:
-    """A line's points at even distances ahead."""
     if not len(line.x) == len(line.y) == len(line.z) > 0:
         return np.empty((0, 3))
-    x = np.maximum.accumulate(np.nan_to_num(np.array(line.x), posinf=0))
+    return visible(np.array([list(line.x), list(line.y), list(line.z)]).T, farthest_m)
+
+
+def visible(line: Doubles, farthest_m: float = _FARTHEST_M) -> Doubles:
+    """A line's points at even distances ahead."""
+    x = np.maximum.accumulate(np.nan_to_num(line[:, 0], posinf=0))
     if (farthest_m := min(farthest_m, x[-1])) <= _NEAREST_M:
         return np.empty((0, 3))
     ahead = np.geomspace(_NEAREST_M, farthest_m, 48)
-    return np.stack([ahead, np.interp(ahead, x, np.array(line.y)), np.interp(ahead, x, np.array(line.z))], axis=1)
+    return np.stack([ahead, np.interp(ahead, x, line[:, 1]), np.interp(ahead, x, line[:, 2])], axis=1)
+
+
+def lead_box(x: float, y: float, path: Doubles) -> Doubles:
+    """The corners of a car's back, from the bottom left. It stands on `path`, which is at the road's height."""
+    z = np.interp(x, path[:, 0], path[:, 2]) if len(path) else DEFAULT_CAMERA_HEIGHT_M
+    return np.array([(x, y + side * _LEAD_HALF_WIDTH_M, z - up) for side, up in ((-1, 0), (1, 0), (1, 1.5), (-1, 1.5))])
 
 
 class Overlay:
@@ -61,7 +71,7 @@ class Overlay:
         tick, world = moment.tick, moment.world
         rpy, shots = world.calibration or (0.0, 0.0, 0.0), (tick.shots[0], tick.shots[-1])
         cameras = [self._optics.pinhole(shot.frame, world) for shot in shots]
-        picture = _rgb(shots[0].image, self._frame_size)
+        picture = rgb(shots[0].image, self._frame_size)
         if model is not None:
             self._draw_model(ImageDraw.Draw(picture, "RGBA"), model, cameras[0].scaled(*self._frame_size), rpy)
 
@@ -69,7 +79,7 @@ class Overlay:
         canvas.paste(picture, ((WIDTH - picture.width) // 2, 0))
         pen = ImageDraw.Draw(canvas, "RGBA")
         for left, shot, camera, (name, frame, warp) in zip((0, WIDTH // 2), shots, cameras, self._views, strict=True):
-            canvas.paste(_rgb(_unpacked(warp(shot.image, warp_matrix(camera, frame, rpy)))), (left, picture.height))
+            canvas.paste(rgb(_unpacked(warp(shot.image, warp_matrix(camera, frame, rpy)))), (left, picture.height))
             self._label(pen, (left + 8, picture.height + 8), f"the network's {name} view")
         self._label(pen, (8, 8), caption)
         self._label(pen, (8, 34), f"{tick.segment}   frame {tick.pair.main.frame_id}   {world.speed_mps:.1f} m/s")
@@ -85,9 +95,9 @@ class Overlay:
         leads = [
             lead
             for lead in model.leadsV3
-            if lead.prob > _MIN_LEAD_PROB and lead.x and lead.y and lead.x[0] > _NEAREST_M
+            if lead.prob > MIN_LEAD_PROB and lead.x and lead.y and lead.x[0] > _NEAREST_M
         ]
-        path = _points(model.position, leads[0].x[0] if leads else _FARTHEST_M) + np.array([0, 0, _CAMERA_HEIGHT_M])
+        path = _points(model.position, leads[0].x[0] if leads else _FARTHEST_M) + np.array([0, 0, DEFAULT_CAMERA_HEIGHT_M])
         ribbon(path, _PATH_HALF_WIDTH_M, _PATH, 0.35)
         for line, probability in zip(model.laneLines, model.laneLineProbs, strict=False):
             ribbon(_points(line), _LINE_HALF_WIDTH_M, _LANE, 0.85 * probability)
@@ -96,14 +106,7 @@ class Overlay:
 
         # The later slots are the leads in 2 and 4 s: usually the same car.
         for lead in leads[:1] + [lead for lead in leads[1:2] if abs(lead.x[0] - leads[0].x[0]) > 3]:
-            x, y, z = (
-                lead.x[0],
-                lead.y[0],
-                np.interp(lead.x[0], path[:, 0], path[:, 2]) if len(path) else _CAMERA_HEIGHT_M,
-            )
-            box = np.array(
-                [(x, y + side * _LEAD_HALF_WIDTH_M, z - up) for side, up in ((-1, 0), (1, 0), (1, 1.5), (-1, 1.5))]
-            )
+            box = lead_box(x := lead.x[0], lead.y[0], path)
             if len(corners := project(box, camera, rpy)) == len(box):
                 pen.polygon(corners, outline=_LEAD, width=2)
                 self._label(pen, (corners[3][0], corners[3][1] - 24), f"{x:.0f} m")
@@ -125,7 +128,7 @@ def _unpacked(planes: Bytes) -> Image:
     return Image(pixels, layout)
 
 
-def _rgb(image: Image, size: tuple[int, int] | None = None) -> Pillow.Image:
+def rgb(image: Image, size: tuple[int, int] | None = None) -> Pillow.Image:
     frame = VideoFrame.from_ndarray(np.concatenate(image.layout.planes(image.pixels)), format="nv12")
     width, height = size or (frame.width, frame.height)
     return Pillow.fromarray(frame.to_ndarray(width=width, height=height, format="rgb24"))

@@ -11,6 +11,7 @@ from modeld.core.errors import InputError
 from modeld.core.inputs import World
 from modeld.replay.logs import OverLimit, read_log
 from modeld.replay.notes import Notes
+from modeld.replay.recorded import Recorded
 from modeld.replay.sources import QLOGS, RLOGS, Segment
 from modeld.replay.stamps import IndexEntry, Stamp
 from modeld.replay.ticks import Logged
@@ -29,7 +30,7 @@ class SegmentLog:
     """What `initData` tells of the time before the route began."""
     indexes: dict[str, list[IndexEntry]] = field(default_factory=lambda: defaultdict(list))
     states: dict[str, dict[int, Stamp]] = field(default_factory=lambda: defaultdict(dict))
-    recorded: dict[int, bytes] = field(default_factory=dict)
+    recorded: Recorded = field(default_factory=Recorded)
     latest_ns: int = -1
 
     def add(self, data: bytes, after_ns: int) -> None:
@@ -44,13 +45,12 @@ class SegmentLog:
         elif name in _STATES:
             state = getattr(event, name)
             self.states[name][state.frameId] = _stamp(state, event.logMonoTime)
-        elif name == "modelV2":
-            self.recorded[event.modelV2.frameId] = data
         elif name == "initData":
             self._add_start(event.initData)
         if (service := input_service(event)) and service != _OUR_OWN:
             apply_event(World(), service, data)
             self.events.append(Logged(event.logMonoTime, service, data))
+        self.recorded.add(name, event, data)  # last, so that it gets no unsound speed
 
     def _add_start(self, start: Any) -> None:
         self.at_start.append(Logged.made(0, "deviceState", {"deviceType": start.deviceType.raw}))

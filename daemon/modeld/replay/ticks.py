@@ -6,13 +6,13 @@ import threading
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any, NamedTuple, TypeVar
 
 from modeld.core.errors import InputError
 from modeld.core.geometry import Rpy, Stream
 from modeld.core.nv12 import Image, Nv12, Size
 from modeld.core.pairing import Frame, Pair
+from modeld.replay.recorded import Recorded
 from modeld.replay.stamps import Stamp
 from modeld_msgs import encode
 
@@ -49,8 +49,8 @@ class Tick(NamedTuple):
     """Those since the previous tick that were logged before this frame ended."""
     shots: tuple[Shot, ...]
     """The main camera's, then the wide camera's if that is another."""
-    recorded: Mapping[int, bytes] = MappingProxyType({})
-    """The segment's own `modelV2` messages, by frame id."""
+    recorded: Recorded = Recorded()
+    """From the whole segment's log."""
     expected_frames: int | None = None
     """In the whole segment."""
     live: bool = False

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeAlias, cast
 
 import av
 import numpy as np
@@ -20,6 +20,8 @@ _NETWORK_TIMEOUT_S = 10.0
 _RAW_FORMATS = ("hevc", "h264")
 _DEFAULT_RATE_HZ = 20
 _END_SLACK_S = 1.0  # an audio track may run on a little
+
+Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
 
 class Picture(NamedTuple):
@@ -57,15 +59,18 @@ class Video:
         self.upright_size: Size = (0, 0)
         """The size of the source's pictures as a player shows them. It is known once one has been converted."""
 
-    def pictures(self, *, by_packet: bool = False) -> Iterator[Picture]:
-        """With `by_packet`, a raw stream's positions count packets, so that a damaged one does not shift the rest."""
+    def pictures(self, *, by_packet: bool = False, start: int = 0) -> Iterator[Picture]:
+        """With `by_packet`, a raw stream's positions count packets, so that a damaged one does not shift the rest.
+
+        Such a stream is decoded only from the keyframe before position `start`.
+        """
         stream, raw = self._stream, self._container.format.name in _RAW_FORMATS
         step_s = 1 / float((stream.codec_context.framerate if raw else stream.guessed_rate) or _DEFAULT_RATE_HZ)
         if raw and not by_packet:
             self._notes.assume(f"{self._source} carries no times; taking it as {1 / step_s:g} frames a second")
         by_packet = by_packet and raw and not stream.codec_context.has_b_frames
         position, time_s, start_s = -1, -step_s, None
-        for frame in self._frames(number_packets=by_packet):
+        for frame in self._frames(self._numbered_packets(start) if by_packet else self._container.demux(stream)):
             position = max(position + 1, frame.pts or 0) if by_packet else position + 1
             time_s = time_s + step_s if raw or frame.pts is None else frame.time
             start_s = time_s if start_s is None else start_s
@@ -100,16 +105,32 @@ class Video:
             target.view(unit)[:] = np.rot90(rows.view(unit), turns)
         return Image(pixels, layout)
 
+    def count(self) -> int:
+        """How many pictures it holds, without decoding them. It uses the video up."""
+        count = 0
+        with suppress(av.FFmpegError, OSError):
+            for packet in self._container.demux(self._stream):
+                count += packet.size > 0
+        return count
+
     def close(self) -> None:
         self._container.close()
         vars(self).pop("_stream", None)  # closing does not free the decoder's frames; dropping it does
 
-    def _frames(self, *, number_packets: bool) -> Iterator[av.VideoFrame]:
+    def _numbered_packets(self, start: int) -> Iterator[Packet]:
+        held: list[Packet] = []
+        for number, packet in enumerate(self._container.demux(self._stream)):
+            if packet.size:
+                packet.pts = packet.dts = number
+            held = [packet] if packet.is_keyframe else [*held, packet]
+            if number >= start or not packet.size:
+                yield from held
+                held = []
+
+    def _frames(self, packets: Iterator[Packet]) -> Iterator[av.VideoFrame]:
         decoder = self._stream.codec_context
         try:
-            for number, packet in enumerate(self._container.demux(self._stream)):
-                if number_packets and packet.size:
-                    packet.pts = packet.dts = number
+            for packet in packets:
                 if packet.is_corrupt:
                     self._damaged("a packet is incomplete")
                 try:

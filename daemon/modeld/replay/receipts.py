@@ -1,0 +1,107 @@
+"""A receipt says that a segment's files are whole, and what they were made from. It is written after them."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+import modeld
+from modeld.core.errors import InputError
+from modeld.core.geometry import Rpy
+from modeld.models.files import replacing
+from modeld.replay.comma2k19 import ARRAYS
+from modeld.replay.sources import Clip, Drive
+from modeld.store.documents import Document, parse_json, read_limited, validated
+
+RECEIPT = "receipt.json"
+_SAMPLED_BYTES = 1 << 16
+
+
+class Receipt(Document):
+    format: Literal[1] = 1
+    key: str
+    reach: int = Field(ge=0)
+    """How many segments before this one it depends on. The drive's start counts as one."""
+    files: dict[str, str]
+    """The SHA-256 of each."""
+    engines: list[str]
+    frames: int
+    first_frame_id: int
+    last_frame_id: int
+    estimated_calibration: Rpy | None = None
+    assumptions: list[str]
+    warnings: list[str]
+
+
+class Keys:
+    """For one drive's segments, from the inputs as they are now."""
+
+    def __init__(self, recipe: str, drive: Drive) -> None:
+        self._recipe = recipe
+        inputs = zip(drive.names, input_files(drive), strict=True)
+        self._inputs = ["start", *(digest([name, *map(_fingerprint, files)]) for name, files in inputs)]
+
+    def key(self, at: int, reach: int) -> str:
+        is_last = at + 2 == len(self._inputs)  # a log says so
+        return digest([self._recipe, self._inputs[max(at + 1 - reach, 0) : at + 2], reach, is_last])
+
+    def fit(self, receipt: Receipt, at: int, *, exact: bool) -> bool:
+        return receipt.key == self.key(at, receipt.reach) and (receipt.reach > at or not exact)
+
+
+def input_files(drive: Drive) -> list[list[Path]]:
+    """Of each segment."""
+    if isinstance(drive, Clip):
+        return [[Path(drive.source)]]
+    return [
+        sorted([*segment.files.values(), *filter(Path.exists, (segment.folder / name for name in ARRAYS))])
+        for segment in drive.segments
+    ]
+
+
+def _fingerprint(path: Path) -> Sequence[object]:
+    """Hashing all of a fleet's video would take as long as decoding it."""
+    status: list[object] = []
+    with suppress(OSError):
+        status = [path.stat().st_size, path.stat().st_mtime_ns]
+        if path.is_file():  # a pipe can be read only once
+            with path.open("rb") as file:
+                status.append(hashlib.sha256(file.read(_SAMPLED_BYTES)).hexdigest())
+    return path.name, status
+
+
+def digest(value: Sequence[object] | Mapping[str, object]) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
+
+
+@cache
+def program_digest() -> str:
+    """A fork that changes the code and not the version must not get the old results."""
+    return digest(sorted(hashes(Path(modeld.__file__).parent.rglob("*.py"))))
+
+
+def hashes(paths: Iterable[Path]) -> list[str]:
+    def sha256(path: Path) -> str:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return list(map(sha256, paths))
+
+
+def write_receipt(folder: Path, receipt: Receipt) -> None:
+    with replacing(folder / RECEIPT) as staged:
+        staged.write_bytes(receipt.encode())
+
+
+def read_receipt(folder: Path) -> Receipt | None:
+    """None unless it is sound, and the files are still those that it lists."""
+    with suppress(OSError, ValueError, InputError):
+        receipt = validated(Receipt, parse_json(read_limited(folder / RECEIPT)))
+        if receipt.files and hashes(folder / name for name in receipt.files) == list(receipt.files.values()):
+            return receipt
+    return None

@@ -1,0 +1,181 @@
+"""Loads a job's models once, and then does one piece of work after another."""
+
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+from modeld.core.calibrator import Calibrator
+from modeld.core.errors import InputError, first_line
+from modeld.replay.choice import Choice
+from modeld.replay.drives import OutOfRange, ticks_of
+from modeld.replay.lead_in import LeadIn, find_lead_in
+from modeld.replay.lockstep import Model, Moment, moments_of
+from modeld.replay.notes import Notes
+from modeld.replay.pieces import Piece
+from modeld.replay.receipts import Keys, Receipt, hashes, input_files, program_digest, write_receipt
+from modeld.replay.sources import Clip, Drive, Route
+from modeld.replay.ticks import ALL_FRAMES, Footage, Tick
+from modeld.settings import Settings
+
+_CALIBRATIONS_SO_FAR = 1000
+"""In mid-drive, enough of them have been heard to have eased a camera offset in."""
+
+
+class Ticked(Protocol):
+    @property
+    def tick(self) -> Tick: ...
+
+
+Item = TypeVar("Item", bound=Ticked)
+
+
+@dataclass(frozen=True)
+class Job(ABC, Generic[Item]):
+    """What is to be made of each segment. It is plain data, so that it can be sent to a worker."""
+
+    out: Path
+    """It gets a folder for each segment."""
+    settings: Settings
+    footage: Footage
+    choices: Mapping[str, Choice]
+    """The models, by their role."""
+
+    @property
+    @abstractmethod
+    def variant(self) -> Sequence[object]:
+        """What else decides the results."""
+
+    @property
+    def calibrates(self) -> bool:
+        return self.settings.calibrate and bool(self.choices)
+
+    @abstractmethod
+    def run(
+        self, moments: Iterator[Moment], models: Mapping[str, Model], calibrator: Calibrator | None, notes: Notes
+    ) -> Iterator[Item]:
+        """One item for each moment, those of the lead-in included."""
+
+    @abstractmethod
+    def write(self, drive: Drive, items: Iterator[Item], notes: Notes) -> list[Path]:
+        """One segment's files. Raises `InputError` if there can be none."""
+
+
+class Order(NamedTuple):
+    piece: Piece
+    keys: Keys
+
+
+Outcomes = dict[str, Receipt | Notes]
+"""By segment. Notes without a failure mean that it has no frame in the range."""
+
+
+class Worker:
+    def __init__(
+        self,
+        job: Job[Any],
+        program: str,
+        cores: int | None,
+        notes: Notes | None = None,
+        on_tick: Callable[[Tick], None] = lambda _: None,
+    ) -> None:
+        """`program` is the coordinator's digest. `cores` limits the threads of an engine on the CPU."""
+        if program != program_digest():
+            raise InputError(f"{socket.gethostname()} has another modeld than the command; install the same everywhere")
+        self._job, self._notes, self._on_tick = job, notes, on_tick
+        with ExitStack() as stack:
+            self._models = {role: stack.enter_context(choice.open(cores)) for role, choice in job.choices.items()}
+            self.close = stack.pop_all().close
+
+    def __call__(self, order: Order) -> Outcomes:
+        notes, written, failure = Notes(self._notes), dict[str, Receipt](), None
+        try:
+            for name, receipt in self._receipts(order, notes):
+                write_receipt(self._job.out / name, receipt)
+                written[name] = receipt
+        except OSError:
+            raise  # a full disk would fail every other segment too
+        except Exception as error:  # whatever is wrong with one recording, the others go on
+            failure = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
+        return {name: written.get(name) or self._unwritten(name, notes, failure) for name in order.piece.names}
+
+    def _unwritten(self, name: str, notes: Notes, failure: str | None) -> Notes:
+        found, own = Notes(), notes.about(name)
+        found.warnings = own.warnings
+        found.failure = own.failure or (failure and f"{name} could not be replayed: {failure}")
+        if not found.failure and self._job.footage.frames == ALL_FRAMES:
+            found.failure = f"{name} has no video that can be decoded"
+        return found
+
+    def _receipts(self, order: Order, notes: Notes) -> Iterator[tuple[str, Receipt]]:
+        """Yields each once its segment's files are in place."""
+        job, (piece, keys), names = self._job, order, order.piece.drive.names
+        stretch, lead_in = self._stretch(piece, notes)
+        calibrator = Calibrator() if job.calibrates else None
+        heard = 0 if lead_in.from_start else _CALIBRATIONS_SO_FAR
+        world = replace(job.settings.world, calibration=None, calibrations=heard)  # a fixed one comes with the ticks
+        origin = -1 if lead_in.from_start else names.index(stretch.names[0])
+
+        with closing(self._ticks(stretch, lead_in, notes)) as ticks:
+            items = job.run(moments_of(ticks, world, calibrator), self._models, calibrator, notes)
+            for name, segment in groupby(items, lambda item: item.tick.segment):
+                if (at := names.index(name)) not in piece.wanted:
+                    continue
+                own, frame_ids = notes.about(name), list[int]()
+                try:
+                    files = job.write(piece.drive, self._counted(segment, frame_ids), own)
+                except InputError as error:
+                    own.failure = str(error)
+                    continue
+                if calibrator and not calibrator.count and name == names[-1]:
+                    own.warn(
+                        f"{names[0]}: the model saw no straight, fast driving, so there is no calibration estimate"
+                    )
+                yield (
+                    name,
+                    Receipt(
+                        key=keys.key(at, at - origin),
+                        reach=at - origin,
+                        files=dict(zip((file.name for file in files), hashes(files), strict=True)),
+                        engines=[model.engine.description for model in self._models.values()],
+                        frames=len(frame_ids),
+                        first_frame_id=frame_ids[0],
+                        last_frame_id=frame_ids[-1],
+                        estimated_calibration=calibrator.estimate if calibrator and calibrator.count else None,
+                        assumptions=own.assumptions,
+                        warnings=own.warnings,
+                    ),
+                )
+
+    def _stretch(self, piece: Piece, notes: Notes) -> tuple[Drive, LeadIn]:
+        """All that is read for a piece."""
+        if isinstance(piece.drive, Clip):
+            return piece.drive, LeadIn()
+        segments, first = piece.drive.segments, 0 if piece.exact else piece.wanted[0]
+        history_steps = max((model.contract.history_steps for model in self._models.values()), default=0)
+        lead_in = find_lead_in(segments[:first], history_steps, notes) if self._models else LeadIn(from_start=not first)
+        stretch = Route((*lead_in.segments, *segments[first : piece.wanted[-1] + 1]))
+        # The readers would go on without a file, and the result would pass for that of the whole segment.
+        if absent := next((path for files in input_files(stretch) for path in files if not path.exists()), None):
+            raise InputError(f"{socket.gethostname()} does not have {absent}; keep it on a path that all nodes see")
+        return stretch, lead_in
+
+    def _ticks(self, stretch: Drive, lead_in: LeadIn, notes: Notes) -> Generator[Tick, None, None]:
+        """They end quietly, so that the segment being written is kept."""
+        own = notes.about(stretch.names[0]) if isinstance(stretch, Clip) else notes
+        try:
+            yield from ticks_of(stretch, self._job.footage, own, lead_in)
+        except OutOfRange:
+            pass
+        except InputError as error:
+            own.failure = str(error)  # a route's segments have each been given their own
+
+    def _counted(self, items: Iterator[Item], frame_ids: list[int]) -> Iterator[Item]:
+        for item in items:
+            frame_ids.append(item.tick.pair.main.frame_id)
+            yield item
+            self._on_tick(item.tick)
