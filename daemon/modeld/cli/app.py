@@ -10,6 +10,7 @@ import typer
 
 from modeld.cli import (
     bench,
+    compare,
     compile,
     demo,
     doctor,
@@ -30,7 +31,8 @@ from modeld.core.errors import ModeldError
 from modeld.service.logs import logging_to
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for module in (demo, run, feed, replay, log, inspect, compile, standin, bench, status, top, doctor, install_service):
+_DRIVING = demo, run, feed, replay, compare, log
+for module in (*_DRIVING, inspect, compile, standin, bench, status, top, doctor, install_service):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 app.add_typer(models.app, name="models")
 app.add_typer(params.app, name="params")

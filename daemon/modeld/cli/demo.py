@@ -14,13 +14,16 @@ log = logging.getLogger(__name__)
 def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Where to leave the video and the log.")] = Path("demo"),
     seconds: Annotated[float, Option(min=1, max=60, help="How long to drive.")] = 15,
+    record: Annotated[
+        bool, Option("--record", help="Only save the road as a recording, for replay and compare.")
+    ] = False,
     engine: Engine = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
     """Drive a rendered road through the real daemon with `sample`, a teaching model. It needs nothing else."""
     from modeld.core.behaviour import STEP_S
-    from modeld.demo import show
+    from modeld.demo import recording, show
     from modeld.demo.road import road_ticks
     from modeld.demo.scene import demo_scene
     from modeld.engines.devices import choose_target
@@ -29,6 +32,12 @@ def demo(
     from modeld.replay.log_writer import LOG_NAME, check_destination
     from modeld.replay.sources import OVERLAY
 
+    if record:
+        folder, frames = out / recording.SEGMENT, round(seconds / STEP_S)
+        with progress_bar() as bar:
+            list(bar.track(recording.record(folder, frames), frames, description="rendering"))
+        print(json.dumps({"segment": str(folder), "frames": frames}) if as_json else f"{frames} frames: {folder}")
+        return
     settings = show.preferring_the_jit(settings_from(None, model="sample", engine=engine, device=device))
     model, target = model_path(settings), choose_target(settings.engine_options)
     caption = caption_of(read_contract(model))

@@ -93,11 +93,11 @@ class Overlay:
                 pen.polygon(corners, (*colour, int(255 * min(opacity, 1))))
 
         leads = [
-            lead
-            for lead in model.leadsV3
-            if lead.prob > MIN_LEAD_PROB and lead.x and lead.y and lead.x[0] > _NEAREST_M
+            lead for lead in model.leadsV3 if lead.prob > MIN_LEAD_PROB and lead.x and lead.y and lead.x[0] > _NEAREST_M
         ]
-        path = _points(model.position, leads[0].x[0] if leads else _FARTHEST_M) + np.array([0, 0, DEFAULT_CAMERA_HEIGHT_M])
+        path = _points(model.position, leads[0].x[0] if leads else _FARTHEST_M) + np.array(
+            [0, 0, DEFAULT_CAMERA_HEIGHT_M]
+        )
         ribbon(path, _PATH_HALF_WIDTH_M, _PATH, 0.35)
         for line, probability in zip(model.laneLines, model.laneLineProbs, strict=False):
             ribbon(_points(line), _LINE_HALF_WIDTH_M, _LANE, 0.85 * probability)

@@ -1,0 +1,78 @@
+"""A camera frame with both sides drawn over it."""
+
+import io
+import math
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ImageDraw, ImageFont
+
+from modeld.compare.outlook import Outlook
+from modeld.core.arrays import Doubles
+from modeld.core.decode import X_IDXS
+from modeld.core.geometry import Pinhole, Rpy
+from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M
+from modeld.core.nv12 import Image
+from modeld.replay.overlay import MIN_LEAD_PROB, lead_box, project, rgb, visible
+
+MAX_BYTES = 100_000
+"""It bounds the report's size, whatever the footage."""
+_MAX_WIDTH, _MAX_HEIGHT = 960, 720
+_SKY = 0.25
+"""How much of the picture's height is kept above the horizon."""
+_HALF_PATH = np.array([0, 0.6, 0])
+
+
+class _Style(NamedTuple):
+    label: str
+    colour: tuple[int, int, int]
+    width: int
+
+
+_STYLES = _Style("A", (60, 165, 255), 9), _Style("B", (255, 150, 20), 4)
+"""B is thin and on top, so that both show where they agree."""
+
+
+class View(NamedTuple):
+    image: Image
+    camera: Pinhole
+    rpy: Rpy
+    sides: tuple[Outlook, Outlook]
+
+
+def draw(view: View) -> bytes:
+    """As a JPEG."""
+    layout = view.image.layout
+    scale = min(_MAX_WIDTH / layout.width, _MAX_HEIGHT / layout.height)
+    size = max(2, round(layout.width * scale)), max(2, round(layout.height * scale))
+    picture, camera = rgb(view.image, size), view.camera.scaled(*size)
+    for side, style in zip(view.sides, _STYLES, strict=True):
+        _draw_side(ImageDraw.Draw(picture, "RGBA"), side, style, camera, view.rpy)
+    horizon = camera.cy - camera.fy * math.tan(view.rpy[1])
+    picture = picture.crop((0, round(min(max(horizon - _SKY * size[1], 0), size[1] / 2)), *size))
+    while True:
+        picture.save(jpeg := io.BytesIO(), "JPEG", quality=78)
+        if jpeg.tell() <= MAX_BYTES:
+            return jpeg.getvalue()
+        picture = picture.resize((max(1, picture.width * 3 // 4), max(1, picture.height * 3 // 4)))
+
+
+def _draw_side(pen: ImageDraw.ImageDraw, side: Outlook, style: _Style, camera: Pinhole, rpy: Rpy) -> None:
+    def line(points: Doubles) -> None:
+        pen.line(project(points, camera, rpy), style.colour, style.width, "curve")
+
+    path = visible(side.path) + np.array([0, 0, DEFAULT_CAMERA_HEIGHT_M])
+    outline = np.concatenate([path - _HALF_PATH, path[::-1] + _HALF_PATH])
+    if len(corners := project(outline, camera, rpy)) > 2:
+        pen.polygon(corners, (*style.colour, 45))
+        line(outline)
+    for lane in side.lanes:
+        line(visible(np.column_stack([X_IDXS, lane])))
+    probability, x, y = side.lead.tolist()
+    if probability > MIN_LEAD_PROB and len(box := project(lead_box(x, y, path), camera, rpy)) == 4:
+        pen.line([*box, box[0]], style.colour, style.width, "curve")
+        corner, anchor, gap = (box[3], "rs", -8) if style.label == "A" else (box[2], "ls", 8)
+        at, text, font = (corner[0] + gap, corner[1] - 14), f"{style.label} {x:.1f} m", ImageFont.load_default(26)
+        left, top, right, bottom = pen.textbbox(at, text, font, anchor)
+        pen.rectangle((left - 5, top - 5, right + 5, bottom + 5), style.colour)
+        pen.text(at, text, (0, 0, 0), font, anchor)
