@@ -10,10 +10,11 @@ import av
 import numpy as np
 import pytest
 
-from modeld.bus.sockets import Sockets
+from modeld.bus.sockets import Sockets, receive
 from modeld.bus.visionipc import fetch_buffers, parse_packet, socket_path
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Image, Nv12
+from modeld_msgs import decode
 from tests.support.data import reference
 from tests.support.recordings import eof_ns, number_in, write_segment, write_video
 from tests.support.stage import TIMEOUT_MS, Consumer
@@ -27,6 +28,14 @@ def play(modeld, bus, run, feed, last_id):
         events = {service: consumer.until(last_id, service) for service in consumer.subscribers}
     daemon.stop()
     return events, daemon.log
+
+
+def test_a_configured_calibration_counts_over_the_log(modeld, bus, tmp_path):
+    with Sockets(bus) as sockets:
+        subscriber = sockets.subscriber("liveCalibration", latest_only=False)
+        modeld("feed", write_segment(tmp_path / "r--0", range(10)), MODELD_CALIBRATION="0,0.25,-0.125")
+        heard = [decode(data).liveCalibration.rpyCalib for data in iter(lambda: receive(subscriber), None)]
+        assert {tuple(rpy) for rpy in heard} == {(0, 0.25, -0.125)}
 
 
 @pytest.mark.xdist_group("tiny")

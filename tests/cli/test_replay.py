@@ -166,7 +166,7 @@ def test_an_interrupted_replay_leaves_the_earlier_output_whole(replay, modeld, s
     process = modeld.start("replay", clip, "--model", standin(), "--video", "--out", tmp_path / "out").expect(
         "no wide camera"
     )
-    while len(list((tmp_path / "out/clip").iterdir())) < 3 and process.popen.poll() is None:
+    while len(list((tmp_path / "out/clip").iterdir())) <= len(before) and process.popen.poll() is None:
         os.sched_yield()
     process.popen.send_signal(stop)
     process.wait(-stop if stop == signal.SIGKILL else 128 + stop)

@@ -199,6 +199,13 @@ def test_comma2k19(tmp_path):
     assert [world.speed_mps for world in played.worlds] == list(range(20, 30))
     assert (played.worlds[0].device_type, played.worlds[0].calibration) == ("neo", pytest.approx((0, 0.05, -0.02)))
 
+    half_turns = half_turn + 0.3 * times / 2  # to the right, and every other quaternion negated
+    turning = np.column_stack([np.cos(half_turns), 0 * times, 0 * times, np.sin(half_turns)])
+    with (folder / "global_pose/frame_orientations").open("wb") as file:
+        np.save(file, turning * (-1) ** np.arange(10)[:, None])
+    recorded = Played(tmp_path).ticks[0].recorded
+    assert [rate for _, rate in recorded.yaw_rates[recorded.turning]] == pytest.approx([0.3] * 9, rel=1e-3)
+
 
 def test_frames_after_a_hole_keep_their_ids(tmp_path):
     path = write_segment(tmp_path / "r--0", range(3000, 3060), videos=["qcamera.ts"]) / "qcamera.ts"

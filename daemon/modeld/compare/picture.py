@@ -59,7 +59,7 @@ def draw(view: View) -> bytes:
 
 def _draw_side(pen: ImageDraw.ImageDraw, side: Outlook, style: _Style, camera: Pinhole, rpy: Rpy) -> None:
     def line(points: Doubles) -> None:
-        pen.line(project(points, camera, rpy), style.colour, style.width, "curve")
+        pen.line(project(points, camera, rpy), style.colour, style.width)
 
     path = visible(side.path) + np.array([0, 0, DEFAULT_CAMERA_HEIGHT_M])
     outline = np.concatenate([path - _HALF_PATH, path[::-1] + _HALF_PATH])
@@ -70,7 +70,7 @@ def _draw_side(pen: ImageDraw.ImageDraw, side: Outlook, style: _Style, camera: P
         line(visible(np.column_stack([X_IDXS, lane])))
     probability, x, y = side.lead.tolist()
     if probability > MIN_LEAD_PROB and len(box := project(lead_box(x, y, path), camera, rpy)) == 4:
-        pen.line([*box, box[0]], style.colour, style.width, "curve")
+        pen.line([*box, box[0]], style.colour, style.width)
         corner, anchor, gap = (box[3], "rs", -8) if style.label == "A" else (box[2], "ls", 8)
         at, text, font = (corner[0] + gap, corner[1] - 14), f"{style.label} {x:.1f} m", ImageFont.load_default(26)
         left, top, right, bottom = pen.textbbox(at, text, font, anchor)

@@ -61,7 +61,8 @@ def closer_text(summary: Fields) -> str:
 def gate_text(check: Fields) -> str:
     limit = f"{check['signal']} at most {check['limit']:g}"
     found = "" if check["value"] is None else f"its {check['statistic']} is {check['value']:g}"
-    return f"{'Passed' if check['passed'] else 'FAILED'}: {limit}; {', and '.join(filter(None, (found, check['failure'])))}."
+    reasons = ", and ".join(filter(None, (found, check["failure"])))
+    return f"{'Passed' if check['passed'] else 'FAILED'}: {limit}; {reasons}."
 
 
 def incomplete_text(summary: Fields) -> str:

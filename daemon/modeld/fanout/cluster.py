@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import socket
 import tempfile
 from collections import Counter
@@ -19,8 +20,6 @@ from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.fanout.base import ATTEMPTS, Host, Lost, Make, Result, Task, after_death, checked
 
 _PATIENCE_S = 30
-_CHILD_VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
-"""As the command sets them for itself."""
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class RayPool:
         self._folder.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.NamedTemporaryFile(prefix=".shared-", dir=self._folder) as witness,
-            closing(_Actors(partial(_where_shared, Path(witness.name), make), share)) as actors,
+            closing(_Actors(partial(_on_node, Path(witness.name), make), share)) as actors,
         ):
             for _ in range(count):
                 actors.add()
@@ -75,7 +74,7 @@ class _Actors:
 
     def __init__(self, make: Make[Any, Any], gpus: float) -> None:
         self._make, self._pool = make, ActorPool([])
-        self._class: Any = ray.remote(num_cpus=1, num_gpus=gpus, runtime_env={"env_vars": _CHILD_VARIABLES})(Host)
+        self._class: Any = ray.remote(num_cpus=1, num_gpus=gpus)(Host)
         self._all: list[Any] = []
         self._starting: dict[Any, Any] = {}
         self._running: dict[Any, tuple[int, Any]] = {}
@@ -143,7 +142,8 @@ def _cause(error: RayError) -> str:
     return f"died ({first_line(error).rstrip('.')})"
 
 
-def _where_shared(witness: Path, make: Make[Task, Result], cores: int) -> Callable[[Task], Result]:
+def _on_node(witness: Path, make: Make[Task, Result], cores: int) -> Callable[[Task], Result]:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # as the command does; an actor does not inherit it
     if not witness.exists():
         raise InputError(f"{socket.gethostname()} does not share {witness.parent}; choose an --out that all nodes see")
     return make(cores)

@@ -2,11 +2,13 @@
 
 import logging
 import os
+import secrets
 import site
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -38,14 +40,15 @@ def connected(address: str) -> Iterator[None]:
     with ExitStack() as stack:
         if address == "local":
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True))
-            # Anyone on this machine can reach loopback, so it asks for a token, which is kept in that home.
-            stack.enter_context(_variables(private_variables(Path(folder)) | {"RAY_AUTH_MODE": "token"}))
+            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}  # other users can reach loopback
+            stack.enter_context(_variables(private_variables(Path(folder)) | token))
             options = {"include_dashboard": False, "object_store_memory": _OBJECT_STORE_BYTES, "_temp_dir": folder}
         else:
             _check_reachable(address)
             stack.enter_context(_variables(_QUIET))
         import ray  # only now, because it reads its variables when it is imported
 
+        stack.enter_context(redirect_stdout(sys.stderr))  # it prints about dead workers, which would spoil --json
         stack.callback(ray.shutdown)
         try:
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)

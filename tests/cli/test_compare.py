@@ -1,0 +1,231 @@
+import csv
+import fcntl
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import av
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from modeld.cli.app import app
+from modeld.core.errors import InputError
+from modeld.demo import recording
+from modeld.models.standin import save_standin
+from modeld.replay import video
+from modeld.replay.logs import read_log
+from modeld.replay.notes import Notes
+from modeld_msgs import decode, encode, service_of
+from tests.support.data import reference
+from tests.support.recordings import eof_ns, segment_events, write_log, write_segment, write_video
+
+pytestmark = pytest.mark.xdist_group("compare")
+
+HISTORY, IDS = 105, range(1000, 1112)
+
+
+def run(*arguments, code=0):
+    """In this process, which saves its start."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def segment(tmp_path_factory):
+    return write_segment(tmp_path_factory.mktemp("drives") / "r--0", IDS, size=(96, 64))
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def call(*arguments, code=0):
+        summary = json.loads(
+            run("compare", *arguments, "--device", "cpu", "--out", tmp_path / "out", "--json", code=code)
+        )
+        assert summary == json.loads((tmp_path / "out/summary.json").read_text())
+        return summary
+
+    return call
+
+
+def table(folder):
+    with (folder / "frames.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def maxima(summary):
+    return {name: signal["max"] for name, signal in summary["signals"].items() if name != "step_time"}
+
+
+def test_a_model_against_itself_is_exactly_zero_and_each_video_is_decoded_once(compare, standin, segment, monkeypatch):
+    opened, real_open = [], av.open
+    monkeypatch.setattr(video.av, "open", lambda path, **options: opened.append(path) or real_open(path, **options))
+    summary = compare(standin(), standin(), segment, "--fail-above", "path=0")
+    assert sorted(opened) == [f"file:{segment}/ecamera.hevc", f"file:{segment}/fcamera.hevc"]
+    assert (set(maxima(summary).values()), summary["identical"], summary["complete"]) == ({0}, True, True)
+    assert {signal["frames"] for signal in summary["signals"].values()} == {len(IDS) - HISTORY}
+    assert summary["frames"]["left_out"] == {"unfilled_history": HISTORY, "not_finite": 0, "no_output": 0}
+
+
+def test_two_models_differ_as_their_own_replays_do(compare, modeld, standin, segment, tmp_path):
+    said = []
+    save_standin("tiny", other := tmp_path / "other.onnx", seed=1)
+    for number, model in enumerate(models := (standin(), other)):
+        run("replay", segment, "--model", model, "--device", "cpu", "--out", tmp_path / str(number))
+        events = map(decode, read_log(tmp_path / str(number) / "r--0/rlog.zst", Notes()))
+        said.append([event.modelV2.action.desiredCurvature for event in events if service_of(event) == "modelV2"])
+    expected = abs(np.subtract(*said))[HISTORY:]
+
+    found = compare(*models, segment)["signals"]["curvature"]
+    assert (found["max"], found["mean"], found["p50"]) == pytest.approx(
+        (max(expected), expected.mean(), np.median(expected))
+    )
+    worst = found["worst"][0]
+    assert (worst["drive"], worst["segment"], worst["frame"]) == ("r", "r--0", IDS[HISTORY + expected.argmax()])
+    rows = table(tmp_path / "out")
+    assert [int(row["frame"]) for row in rows] == list(IDS[HISTORY:])
+    assert [float(row["curvature_b"]) for row in rows] == pytest.approx(said[1][HISTORY:])
+
+    limits = "--fail-above", f"curvature={max(expected) * 0.99}", "--fail-above", f"curvature:p50={max(expected)}"
+    gated = modeld.start("compare", *models, segment, "--device", "cpu", "--out", tmp_path / "out", *limits).wait(1)
+    assert all(text in gated.output for text in ("FAILED: curvature", "Passed: curvature", "nothing new was replayed"))
+
+    # What a replay wrote is a recording of that model, and so matches it exactly.
+    for name in ("fcamera.hevc", "ecamera.hevc"):
+        shutil.copy(segment / name, tmp_path / "1/r--0")
+    logs = (message for folder in (segment, tmp_path / "1/r--0") for message in read_log(folder / "rlog.zst", Notes()))
+    write_log(tmp_path / "1/r--0/rlog.zst", list(logs))
+    summary = compare("recorded", other, tmp_path / "1")
+    assert (set(maxima(summary).values()), summary["frames"]["compared"]) == ({0}, len(IDS) - HISTORY)
+    assert "low-resolution video (96x64) cannot match" in summary["warnings"][0]
+
+
+def test_each_side_has_its_own_behaviour(compare, standin, segment):
+    summary = compare(standin(), standin(), segment, "--behaviour-b", "action_scale=fixed")
+    assert [name for name, value in maxima(summary).items() if value] == ["curvature"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param(("--engine", "tinygrad"), marks=pytest.mark.long),
+        pytest.param(("--engine-b", "tinygrad"), marks=pytest.mark.long),
+        pytest.param(("--device-b", "cuda"), marks=pytest.mark.gpu),
+        pytest.param(("--device-a", "cuda", "--device-b", "cuda", "--jobs", 2), marks=pytest.mark.gpu),
+    ],
+    ids=["jit twice", "across engines", "across devices", "gpu twice"],
+)
+def test_one_model_across_engines_and_devices(compare, standin, segment, flags):
+    summary = compare(standin(), standin(), segment, *flags)
+    same = summary["a"]["engine"] == summary["b"]["engine"]
+    assert "tinygrad" in summary["b"]["engine"]
+    assert same == summary["identical"] == (flags[0] in ("--engine", "--device-a"))
+    assert summary["signals"]["path"]["max"] < (0.2 if "cuda" in flags else 1e-3)
+
+
+def logged_drive(folder, ids, number, *, planned_mps):
+    """A car at 20 m/s, whose qlog has a plan for every other frame."""
+    events = list(segment_events(ids, number))
+    for frame_id in ids[::2]:
+        path = {"xCoefficients": [0, planned_mps], "yCoefficients": [0, 0], "zCoefficients": [0, 0]}
+        events.append(encode("drivingModelData", {"frameId": frame_id, "path": path}, time_ns=eof_ns(frame_id)))
+        events.append(encode("carControl", {"angularVelocity": [0, 0, 1e-9]}, time_ns=eof_ns(frame_id)))
+    return write_segment(folder, ids, size=(96, 64), videos=["qcamera.ts"], log="qlog.zst", events=events)
+
+
+def test_the_cars_motion_runs_on_into_the_next_segment_and_a_broken_one_fails_alone(compare, tmp_path, caplog):
+    for number, ids in enumerate((range(10), range(10, 100), range(100, 104), range(104, 108))):
+        logged_drive(tmp_path / "in" / f"=r--{number}", ids, number, planned_mps=21)
+    (broken := tmp_path / "in/=r--2/qcamera.ts").rename(tmp_path / "aside.ts")
+    broken.write_text("rubbish")
+    summary = compare("recorded", "recorded", tmp_path / "in", "--fail-above", "path=1", code=2)
+    assert (summary["complete"], summary["identical"], summary["failed_segments"]) == (False, False, ["=r--2"])
+    assert [(check["value"], check["passed"]) for check in summary["gate"]] == [(0, False)]
+    assert "=r--2 has no video that can be decoded" in caplog.text
+    assert (summary["frames"]["compared"], summary["frames"]["left_out"]["no_output"]) == (52, 52)
+    errors = {(row["quantity"], row["horizon_s"]): row["a_error"] for row in summary["closer"]}
+    assert [errors[name, horizon] for name in ("path", "speed") for horizon in (1, 2, 4)] == pytest.approx(
+        [1, 2, 4, 1, 1, 1], abs=1e-4
+    )
+    first = table(tmp_path / "out")[0]
+    assert (first["segment"], float(first["path_error_4s_a"])) == ("'=r--0", pytest.approx(4, abs=1e-4))
+
+    (tmp_path / "aside.ts").replace(broken)
+    summary = compare("recorded", "recorded", tmp_path / "in", "--fail-above", "path=1")
+    assert (summary["complete"], summary["skipped_segments"], summary["frames"]["compared"]) == (True, 2, 54)
+
+
+def test_what_cannot_be_compared_is_an_error(compare, standin, tmp_path):
+    clip = write_video(tmp_path / "clip.mp4", range(3))
+    assert "(3 with unfilled history)" in compare(standin(), standin(), clip, code=2)["errors"][0]
+    assert "no log of a model's outputs" in compare("recorded", standin(), clip, code=2)["errors"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--device-a", "cpu"), "leave out --device-a"),
+        (("--fail-above", "paht=1"), "did you mean path"),
+        (("--ray", "nowhere"), "write local, auto"),
+        (("--ray", "local", "--device-b", "cuda:1"), "Ray chooses"),
+        (("--frames", "5:9"), "range of --frames"),
+    ],
+)
+def test_bad_usage(compare, segment, flags, cause):
+    with pytest.raises(InputError, match=cause):
+        compare("recorded", "sample", segment, *flags)
+
+
+def test_other_files_and_other_runs_are_left_alone(compare, segment, tmp_path):
+    (tmp_path / "out").mkdir()
+    (mine := tmp_path / "out/report.html").write_text("my thesis")
+    with pytest.raises(InputError, match="is not from `modeld compare`"):
+        compare("sample", "sample", segment)
+    assert mine.read_text() == "my thesis"
+    mine.unlink()
+    fcntl.flock(descriptor := os.open(tmp_path / "out", os.O_RDONLY), fcntl.LOCK_EX)
+    with pytest.raises(InputError, match="another comparison"):
+        compare("sample", "sample", segment)
+    os.close(descriptor)
+
+
+@pytest.mark.parametrize("name", ["snow--1", pytest.param("demo--0", marks=pytest.mark.long)])
+def test_a_real_cars_plans_foretell_its_motion(compare, name):
+    """A wrong sign or clock in the dead reckoning would put these out by metres."""
+    closer = compare("recorded", "recorded", reference(f"data/real/{name}"))["closer"]
+    errors = {(row["quantity"], row["horizon_s"]): row["a_error"] for row in closer}
+    assert errors["path_lateral", 2] < 0.4
+    assert errors["speed", 1] < 1.5
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_a_hundred_segments_take_no_more_memory_than_ten(standin, tmp_path):
+    """Of real footage and full length. The coordinator reports its own peak, which a child would inherit."""
+    for drive in range(10):
+        for number in range(10):
+            (folder := tmp_path / "in" / f"d{drive}" / f"r{drive}--{number}").mkdir(parents=True)
+            (folder / "qcamera.ts").symlink_to(reference("data/real/demo--0/qcamera.ts"))
+            if drive:
+                os.link(tmp_path / "in/d0" / f"r0--{number}/rlog.zst", folder / "rlog.zst")
+            else:
+                ids = range(1200 * number, 1200 * (number + 1))
+                write_log(folder / "rlog.zst", (event for frame_id in ids for event in recording.events(frame_id)))
+
+    def peak_kb(source, out):
+        script = "import modeld.cli\ntry: modeld.cli.main()\nfinally: print(open('/proc/self/status').read())"
+        arguments = "compare", "recorded", standin(), source, "--device", "cpu", "--jobs", "2", "--exact", "--out", out
+        output = subprocess.run([sys.executable, "-c", script, *arguments], check=True, capture_output=True, text=True)
+        return int(output.stdout.split("VmHWM:")[1].split()[0])
+
+    ten, hundred = peak_kb(tmp_path / "in/d0", tmp_path / "ten"), peak_kb(tmp_path / "in", tmp_path / "hundred")
+    size = (tmp_path / "hundred/report.html").stat().st_size
+    print(
+        f"peak memory: {ten / 1024:.0f} MB for 10 segments, {hundred / 1024:.0f} MB for 100; report {size / 1e6:.1f} MB"
+    )
+    assert json.loads((tmp_path / "hundred/summary.json").read_text())["frames"]["total"] == 120_000
+    assert hundred < 1.2 * ten
+    assert size < 20e6

@@ -1,0 +1,178 @@
+import io
+import math
+
+import numpy as np
+import pytest
+from PIL import Image as Pillow
+
+from modeld.compare import picture, series
+from modeld.compare.gate import Limit, judge, parse_limit
+from modeld.compare.motion import driven, plan_errors
+from modeld.compare.outlook import Outlook, outlooks
+from modeld.compare.part import Part
+from modeld.compare.signals import NAMES, SIGNALS, readings
+from modeld.compare.tally import MOMENTS, distribution
+from modeld.compare.worst import Peak, Worst
+from modeld.core.decode import T_IDXS, X_IDXS
+from modeld.core.errors import InputError
+from modeld.core.geometry import Pinhole
+from modeld.core.nv12 import Image, Nv12
+from modeld.replay.recorded import Recorded, Turning
+from modeld_msgs import decode, encode
+
+
+def said(speed=20.0, drift=0.0, lane=0.0, lead=(0.9, 30, 0), brake=False, action=(0.01, 0.5), pose=(20, 0, 0)):
+    def line(y):
+        return {"y": (y + lane * X_IDXS).tolist(), "z": [1.2] * 33}
+
+    model = {
+        "position": {"x": (speed * T_IDXS).tolist(), "y": (drift * T_IDXS).tolist(), "z": [0] * 33},
+        "velocity": {"x": [speed] * 33, "y": [0] * 33},
+        "laneLines": [line(y) for y in (-5.4, -1.8, 1.8, 5.4)],
+        "leadsV3": [{"prob": lead[0], "x": [lead[1]], "y": [lead[2]]}],
+        "meta": {"hardBrakePredicted": brake},
+        "action": dict(zip(("desiredCurvature", "desiredAcceleration"), action, strict=True)),
+        "modelExecutionTime": 0.01,
+    }
+    odometry = {"trans": list(pose), "rot": [0, 0, 0.1]}
+    return {"modelV2": encode("modelV2", model), "cameraOdometry": encode("cameraOdometry", odometry)}
+
+
+def differences(a, b):
+    return {name: reading[2] for name, reading in zip(NAMES, readings(*outlooks(a, b)), strict=True)}
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        ({}, {}),
+        ({"speed": 20.75, "drift": -1}, {"path": 5, "path_lateral": 4, "speed": 0.75}),
+        ({"lane": 0.01}, {"lane_lines": 0.3675}),  # at 36.75 m, the last point within 40
+        ({"lead": (0.4, 33, 4)}, {"leads": 5, "lead_probability": 0.5}),
+        ({"brake": True}, {"hard_brake": 1}),
+        ({"action": (-0.01, 1.5)}, {"curvature": 0.02, "acceleration": 1}),
+        ({"pose": (23, 0, 4)}, {"pose": 5}),
+    ],
+)
+def test_each_change_shows_in_its_own_signals(change, expected):
+    assert differences(said(), said(**change)) == pytest.approx(dict.fromkeys(NAMES, 0) | expected, abs=1e-5)
+
+
+def test_leads_that_neither_believes_in_do_not_differ():
+    assert differences(said(lead=(0.1, 10, 0)), said(lead=(0.1, 90, 0)))["leads"] == 0
+
+
+def test_what_a_log_lacks_is_unknown_and_not_zero():
+    def known(a, b):
+        return {name for name, value in differences(a, b).items() if not math.isnan(value)}
+
+    assert set(NAMES) - known(said(), said(action=(0, 0))) == {"curvature", "acceleration"}
+    assert known(said(), {"cameraOdometry": said()["cameraOdometry"]}) == {"pose", "pose_rotation"}
+    assert known(said(), {"modelV2": encode("modelV2", {"position": {"x": [1, 2]}})}) == {"hard_brake"}
+    assert "path" not in known(said(), said(speed=math.nan))
+
+
+def test_against_a_qlog_both_sides_are_read_as_a_qlog_has_them():
+    def brief(acceleration, left):
+        path = {"xCoefficients": [0, 20, acceleration / 2], "yCoefficients": [0] * 3, "zCoefficients": [0] * 3}
+        fields = {"path": path, "laneLineMeta": {"leftY": left, "rightY": 2}}
+        return {"drivingModelData": encode("drivingModelData", fields)}
+
+    found = differences(said(speed=5) | brief(0, -2), brief(1, -1.5))
+    assert [found[name] for name in ("path", "speed", "lane_lines")] == pytest.approx([8, 4, 0.5], abs=0.02)
+    assert math.isnan(found["leads"])
+
+
+def test_the_worst_moments_are_separate_events():
+    worst = Worst(3)
+    for frame_id, difference in {10: 1, 11: 5, 12: 4, 100: 2, 200: 0, 300: 3, 301: math.nan, 400: 2}.items():
+        worst.offer(Peak(difference, 0, frame_id, None))
+    assert [peak.frame_id for peak in worst.peaks] == [11, 300, 100]
+    worst.offer(Peak(4, 1, 12, None))
+    assert [(peak.drive, peak.frame_id) for peak in worst.peaks] == [(0, 11), (1, 12), (0, 300)]
+
+
+def steady(value, times_s):
+    return np.column_stack([times_s, np.full(len(times_s), value)])
+
+
+def test_a_car_on_a_circle():
+    times_s, horizons_s = np.arange(100, 110, 0.1), np.array([1, 2, 4])
+    (course,) = driven(np.array([103.0]), steady(10, times_s), steady(0.2, times_s))
+    circle = [50 * np.sin(0.2 * horizons_s), 50 * (1 - np.cos(0.2 * horizons_s)), [10] * 3]
+    assert pytest.approx(np.array(circle), abs=1e-3) == course.T
+
+
+def test_motion_is_not_made_up_across_a_gap_or_past_the_end():
+    times_s = np.r_[0:2.55:0.1, 3.9:10:0.1]
+    course = driven(np.array([0.0, 7.0]), steady(10, times_s), steady(0, times_s))
+    assert np.isnan(course[..., 0]).tolist() == [[False, False, True]] * 2
+    assert np.isnan(driven(np.array([0.0]), steady(10, times_s), steady(0, []))[..., :2]).all()
+
+
+def test_errors_count_only_where_both_sides_have_one():
+    times_s, plans = np.arange(0, 9, 0.5), np.zeros((2, 2, 3, 3), np.float32)
+    plans[:, 0], plans[:, 1], plans[1, 1] = (3, 4, 1), (0, 0, 2), np.nan
+    errors = plan_errors(np.array([1.0, 2.0]), plans, steady(0, times_s), steady(0, times_s))
+    assert errors[0, :, 0].tolist() == [[5, 0], [4, 0], [1, 2]]
+    assert np.isnan(errors[1]).all()
+
+
+def test_the_best_yaw_rate_that_says_anything_is_used():
+    recorded = Recorded()
+
+    def hear(service, **fields):
+        recorded.add(service, decode(data := encode(service, fields, time_ns=5)), data)
+        return recorded.turning, recorded.yaw_rates.get(recorded.turning, [None])[-1]
+
+    assert hear("carState", vEgo=2, gearShifter="reverse") == (None, None)
+    assert hear("cameraOdometry", rot=[0, 0, 0.25]) == (Turning.ODOMETRY, (5, 0.25))
+    assert hear("carState", vEgo=3, yawRate=0.5) == (Turning.CAR, (5, -0.5))  # a car's is positive to the left
+    assert hear("carControl", angularVelocity=[0, 0, 1]) == (Turning.LOCALIZER, (5, 1))
+    assert recorded.speeds == [(5, -2), (5, 3)]
+
+
+def test_a_distribution():
+    found = distribution(np.arange(101, dtype=np.float32)[::-1].copy())
+    assert sum(found.pop("histogram")) == 101
+    assert found == {"frames": 101, "differing": 100, "mean": 50, "p50": 50, "p95": 95, "p99": 99, "max": 100}
+
+
+def test_limits():
+    assert parse_limit("Lane-Lines : p99 = 1e-1") == Limit("lane_lines", "p99", 0.1)
+    signals = {"path": {"max": 0.5}, "leads": {"max": None}}
+    limits = [parse_limit(text) for text in ("path=0.5", "path=0.49", "leads=9")]
+    assert [check["passed"] for check in judge(limits, signals, None)] == [True, False, False]
+    assert judge(limits, signals, "it is partial")[0]["failure"] == "it is partial"
+
+
+@pytest.mark.parametrize("text", ["path", "=1", "path=", "path=0,5", "path=nan", "path=inf", "path=-1", "path:p9=1"])
+def test_what_is_no_limit(text):
+    with pytest.raises(InputError, match="write "):
+        parse_limit(text)
+
+
+def test_thinning_keeps_each_signals_peak():
+    values = np.zeros((7, 2, 3), np.float32)
+    values[1, 0], values[6, 0], values[0, 1], values[5, 1] = (1, 3, 2), (0, 1, 1), np.nan, (9, 4, 5)
+    points = series.thinned(Part(np.arange(50, 57), None, values, *[None] * 5), 40, 4)
+    assert points.tolist() == [[[11, 1, 3, 2], [11, 0, 0, 0]], [[16, 0, 1, 1], [15, 9, 4, 5]]]
+
+
+def test_the_report_is_under_20_mb_whatever_the_footage():
+    layout = Nv12.packed(960, 720)
+    noise = Image(np.random.default_rng(0).integers(0, 256, layout.used_bytes, np.uint8), layout)
+    jpeg = picture.draw(picture.View(noise, Pinhole.centred(960, 720, 900), (0, 0, 0), (Outlook(), Outlook())))
+    assert len(jpeg) <= picture.MAX_BYTES
+    assert len(SIGNALS) * (MOMENTS * picture.MAX_BYTES + series.MAX_POINTS * 16) * 4 / 3 < 17e6
+
+
+def test_each_side_is_drawn_in_its_colour_where_it_goes():
+    layout = Nv12.packed(96, 64)
+    grey = Image(np.full(layout.used_bytes, 128, np.uint8), layout)
+    sides = outlooks(said(drift=-4), said(drift=4))
+    for side in sides:
+        side.lanes[:] = side.lead[:] = np.nan
+    jpeg = picture.draw(picture.View(grey, Pinhole.centred(96, 64, 90), (0, 0, 0), sides))
+    red, _, blue = np.asarray(Pillow.open(io.BytesIO(jpeg)), int).transpose(2, 0, 1)
+    assert np.nonzero(blue - red > 120)[1].mean() < 400 < 560 < np.nonzero(red - blue > 120)[1].mean()

@@ -1,0 +1,81 @@
+"""The report in a real browser, with no network."""
+
+import json
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.cli.test_compare import run
+from tests.support.recordings import write_video
+
+BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+MODEL = "<img src=x onerror=alert(1)>{{7*7}}&amp;"
+CLIP = "\"'><script>alert(2)<!-- é"
+
+
+@pytest.fixture
+def page():
+    if not (path := next(filter(None, map(shutil.which, BROWSERS)), None)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no browser; install one of {BROWSERS}")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        yield browser.new_page(offline=True)
+        browser.close()
+
+
+def test_the_report_as_its_reader_uses_it(page, standin, tmp_path):
+    (folder := tmp_path / "<" / "script>").mkdir(parents=True)
+    model = shutil.copy(standin(), folder / f"{MODEL}.onnx")
+    sources = write_video(folder / f"{CLIP}.mp4", range(115), (96, 64)), folder / "bad.mp4"
+    sources[1].write_text("rubbish")
+    run("compare", model, "sample", *sources, "--device", "cpu", "--out", tmp_path / "out", code=2)
+    summary = json.loads((tmp_path / "out/summary.json").read_text())
+    report = shutil.move(tmp_path / "out/report.html", tmp_path / "alone.html")
+
+    trouble, requests = [], []
+    for event in ("console", "pageerror", "dialog"):
+        page.on(event, lambda happening: trouble.append(happening))
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(report.as_uri())
+
+    assert page.title() == f"{model} against sample"
+    assert page.inner_text(".side.a strong") == str(model)
+    assert str(sources[1]) in page.inner_text("#incomplete")
+    assert "105 with unfilled history" in page.inner_text("#frames")
+    assert page.locator("#range option").all_inner_texts() == ["all drives", CLIP]
+    assert page.locator("script").count() == 3
+
+    leads = summary["signals"]["leads"]
+    row, panel = page.locator("tr[data-signal=leads]"), page.locator("#worst-leads")
+    assert float(row.locator(".max").inner_text()) == pytest.approx(leads["max"], rel=0.01)
+    expect(panel).to_be_hidden()
+    row.get_by_role("link").click()
+    assert f"{CLIP}, frame\xa0{leads['worst'][0]['frame']}" in panel.inner_text()
+    assert panel.locator("img").evaluate("image => image.naturalWidth") > 500
+    panel.locator("img").click()
+    page.locator("dialog[open] img").click()
+
+    panel.get_by_role("button", name="show in time").click()
+    chart = page.locator(".chart[data-signal=leads]")
+    expect(chart.locator("output")).to_contain_text(f"apart: frame {leads['worst'][0]['frame']} of {CLIP}")
+    box = (canvas := page.locator(".chart[data-signal=curvature] canvas")).bounding_box()
+    canvas.hover(position={"x": box["width"] - 2, "y": 50})
+    expect(chart.locator("output")).to_contain_text("frame 114 of")
+    coloured = """canvas => {
+        const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height), counts = [0, 0];
+        for (let at = 0; at < data.length; at += 4) {
+            if (Math.abs(data[at] - data[at + 2]) > 150) counts[Number(data[at] > data[at + 2])]++;
+        }
+        return counts;
+    }"""
+    whole = canvas.evaluate(coloured)
+    canvas.drag_to(
+        canvas, source_position={"x": box["width"] - 2, "y": 50}, target_position={"x": box["width"] - 60, "y": 50}
+    )
+    assert all(0 < before < after for before, after in zip(whole, canvas.evaluate(coloured), strict=True))
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert (trouble, [url for url in requests if not url.startswith("data:")]) == ([], [report.as_uri()])

@@ -1,0 +1,158 @@
+"""Lead-ins, and what a rerun may skip."""
+
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from modeld.models.reader import read_contract
+from modeld.replay import lead_in
+from modeld.replay.batch import Spread, run_batch
+from modeld.replay.choice import Choice
+from modeld.replay.drives import ticks_of
+from modeld.replay.job import ROAD, Replay
+from modeld.replay.lockstep import Model, moments_of, run_model
+from modeld.replay.notes import Notes
+from modeld.replay.pieces import Split, pieces_of
+from modeld.replay.sources import Route, Segment, find_drives
+from modeld.replay.ticks import Footage
+from modeld.replay.video import Video
+from modeld.settings import Settings
+from tests.support.recordings import number_in, segment_events, write_segment, write_video
+
+SIZE = (96, 64)
+
+
+@pytest.mark.parametrize(
+    ("split", "wanted"),
+    [(Split.SEGMENTS, [(0,), (2,), (3,)]), (Split.RUNS, [(0,), (2, 3)]), (Split.ROUTES, [(0, 2, 3)])],
+)
+def test_only_what_is_unfinished_is_shared_out(tmp_path, split, wanted):
+    route = Route(tuple(Segment("r", number, tmp_path) for number in range(5)))
+    assert [piece.wanted for piece in pieces_of(route, {"r--1", "r--4"}, split)] == wanted
+
+
+def write_route(folder, lengths, *, speed=lambda _: 20.0, unlogged=()):
+    for number, length in enumerate(lengths):
+        ids = range(first := 7 + sum(lengths[:number]), first + length)
+        log, events = None if number in unlogged else "rlog", segment_events(ids, number, speed=speed)
+        write_segment(folder / f"r--{number}", ids, size=SIZE, log=log, events=events)
+    return folder
+
+
+def lead_in_ids(folder):
+    """For the last segment, with a history of 10 steps. Each picture shows its frame id."""
+    (route,) = find_drives([str(folder)], notes := Notes())
+    found = lead_in.find_lead_in(route.segments[:-1], 10, notes)
+    ticks = list(ticks_of(Route((*found.segments, route.segments[-1])), Footage(), notes, found))
+    assert [[number_in(shot.image) for shot in tick.shots] for tick in ticks] == [
+        [tick.pair.main.frame_id] * 2 for tick in ticks
+    ]
+    assert not notes.warnings
+    return [tick.pair.main.frame_id for tick in ticks if tick.segment != route.names[-1]], found.from_start
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options", "expected"),
+    [
+        ((5, 50, 2), {}, (range(47, 62), False)),
+        ((20, 4, 4, 2), {}, (range(20, 35), False)),
+        ((4, 4, 2), {}, (range(7, 15), True)),
+        ((5, 5, 20, 2), {"unlogged": (1, 2, 3)}, (range(22, 37), False)),
+        ((30, 20, 2), {"speed": lambda frame_id: float(frame_id <= 30)}, (range(16, 57), False)),
+        ((5, 20, 2), {"speed": lambda _: 0.0}, (range(17, 32), False)),
+    ],
+    ids=["within one", "across short ones", "from the start", "without logs", "standing", "never moved"],
+)
+def test_a_lead_in(tmp_path, monkeypatch, lengths, options, expected):
+    monkeypatch.setattr(lead_in, "FILTER_FRAMES", 5)
+    assert lead_in_ids(write_route(tmp_path, lengths, **options)) == (list(expected[0]), expected[1])
+
+
+def test_a_raw_video_is_decoded_only_from_the_keyframe_that_is_needed(tmp_path):
+    path = write_video(tmp_path / "v.hevc", range(40), SIZE, codec="libx265", container="hevc")
+    # A car writes the parameter sets once, and x265 before each keyframe.
+    units = path.read_bytes().split(b"\0\0\1")
+    path.write_bytes(
+        b"\0\0\1".join(unit for at, unit in enumerate(units) if at < 4 or unit[0] >> 1 not in (32, 33, 34))
+    )
+    video = Video(path, Notes())
+    pictures = [(each.position, number_in(video.image(each))) for each in video.pictures(by_packet=True, start=33)]
+    assert 15 < pictures[0][0] <= 33
+    assert pictures == [(number, number) for number in range(pictures[0][0], 40)]
+
+
+def test_the_history_is_unfilled_again_after_a_gap_or_a_bad_output(standin, tmp_path):
+    write_segment(tmp_path / "r--0", [*range(12), *range(50, 54)], size=SIZE)
+    real = read_contract(standin())
+    contract = SimpleNamespace(
+        **{name: getattr(real, name) for name in ("heads", "behaviour", "view", "big")}, history_steps=3
+    )
+    values = iter([0] * 5 + [np.nan] + [0] * 10)
+    engine = SimpleNamespace(reset=lambda: None, step=lambda *_: np.full(real.output_size, next(values), np.float32))
+    moments = moments_of(ticks_of(find_drives([str(tmp_path)], Notes())[0], Footage(), Notes()), Settings().world)
+    states = [
+        "x" if not each.finite else "#" if each.filled else "."
+        for each in run_model(moments, Model(contract, engine), Settings(), None, Notes())
+    ]
+    assert "".join(states) == "...##x...###...#"
+
+
+@pytest.fixture
+def rerun(standin, tmp_path, monkeypatch):
+    """Replays three short segments, and returns the numbers of those that were not skipped."""
+    monkeypatch.setattr(lead_in, "FILTER_FRAMES", 2 - read_contract(standin()).history_steps)
+    write_route(tmp_path / "in", (3, 3, 3))
+
+    def run(source="in", model=None, footage=None, spread=None, **settings):
+        settings, notes = Settings(device="cpu", **settings), Notes()
+        choice = Choice.of(read_contract(model or standin(), behaviour=settings.behaviour), settings.engine_options)
+        job = Replay(tmp_path / "out", settings, footage or Footage(), {ROAD: choice})
+        run.batch = run_batch(
+            job, find_drives([str(tmp_path / source)], notes), spread or Spread(), notes, lambda *_: None
+        )
+        run.notes = notes
+        return sorted(int(name[-1]) for name in run.batch.receipts.keys() - run.batch.skipped)
+
+    assert run() == [0, 1, 2]
+    return run
+
+
+def test_a_rerun_is_keyed_by_model_and_settings(rerun, standin):
+    assumed = rerun.notes.assumptions
+    assert rerun(metrics_port=9) == []
+    assert rerun.notes.assumptions == assumed != []
+    changes = {}
+    for change in (
+        {"model": standin(stateful=False)},
+        {"behaviour": "lateral_smoothing=0.2"},
+        {"lateral_delay": 0.3},
+        {"footage": Footage(pitch_rad=0.1)},
+        {"spread": Spread(redo=True)},
+    ):
+        assert rerun(**(changes := changes | change)) == [0, 1, 2], change
+
+
+def test_a_rerun_is_keyed_by_what_each_segment_was_made_from(rerun, tmp_path):
+    os.utime(tmp_path / "in/r--1/rlog", (5, 5))
+    assert rerun() == [1, 2]
+    assert rerun() == []
+    assert rerun(spread=Spread(exact=True)) == [1, 2]  # they had only a lead-in
+    assert rerun(spread=Spread(exact=True)) == rerun() == []
+    assert rerun("in/r--2") == [2]
+    assert rerun() == [2]  # alone, it had no history
+
+
+@pytest.mark.parametrize("damage", ["rlog.zst", "receipt.json"])
+def test_a_partial_result_is_not_taken_for_a_whole_one(rerun, tmp_path, damage):
+    (path := tmp_path / "out/r--1" / damage).write_bytes(path.read_bytes()[:-9])
+    assert rerun() == [1]
+
+
+def test_a_broken_segment_is_reported_each_time_and_stops_no_other(rerun, tmp_path):
+    for name in ("fcamera.hevc", "ecamera.hevc"):
+        (tmp_path / "in/r--1" / name).write_text("rubbish")
+    for redone in ([2], []):
+        assert rerun() == redone
+        assert (rerun.batch.failures, rerun.batch.exit_code) == ({"r--1": "r--1 has no video that can be decoded"}, 2)
