@@ -38,8 +38,8 @@ def said(speed=20.0, drift=0.0, lane=0.0, lead=(0.9, 30, 0), brake=False, action
     return {"modelV2": encode("modelV2", model), "cameraOdometry": encode("cameraOdometry", odometry)}
 
 
-def differences(a, b):
-    return {name: reading[2] for name, reading in zip(NAMES, readings(*outlooks(a, b)), strict=True)}
+def differences(a, b, logged=(False, False)):
+    return {name: reading[2] for name, reading in zip(NAMES, readings(*outlooks(a, b, logged)), strict=True)}
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,7 @@ def differences(a, b):
         ({"lead": (0.4, 33, 4)}, {"leads": 5, "lead_probability": 0.5}),
         ({"brake": True}, {"hard_brake": 1}),
         ({"action": (-0.01, 1.5)}, {"curvature": 0.02, "acceleration": 1}),
+        ({"action": (0, 0)}, {"curvature": 0.01, "acceleration": 0.5}),
         ({"pose": (23, 0, 4)}, {"pose": 5}),
     ],
 )
@@ -64,7 +65,7 @@ def test_leads_that_neither_believes_in_do_not_differ():
 
 def test_what_a_log_lacks_is_unknown_and_not_zero():
     def known(a, b):
-        return {name for name, value in differences(a, b).items() if not math.isnan(value)}
+        return {name for name, value in differences(a, b, (False, True)).items() if not math.isnan(value)}
 
     assert set(NAMES) - known(said(), said(action=(0, 0))) == {"curvature", "acceleration"}
     assert known(said(), {"cameraOdometry": said()["cameraOdometry"]}) == {"pose", "pose_rotation"}

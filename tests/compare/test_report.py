@@ -5,10 +5,12 @@ import os
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests.cli.test_compare import run
 from tests.support.recordings import write_video
+
+api = pytest.importorskip("playwright.sync_api")
+expect = api.expect
 
 BROWSERS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
 MODEL = "<img src=x onerror=alert(1)>{{7*7}}&amp;"
@@ -19,7 +21,7 @@ CLIP = "\"'><script>alert(2)<!-- é"
 def page():
     if not (path := next(filter(None, map(shutil.which, BROWSERS)), None)):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"there is no browser; install one of {BROWSERS}")
-    with sync_playwright() as playwright:
+    with api.sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
         yield browser.new_page(offline=True)
         browser.close()

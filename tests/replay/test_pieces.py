@@ -156,3 +156,15 @@ def test_a_broken_segment_is_reported_each_time_and_stops_no_other(rerun, tmp_pa
     for redone in ([2], []):
         assert rerun() == redone
         assert (rerun.batch.failures, rerun.batch.exit_code) == ({"r--1": "r--1 has no video that can be decoded"}, 2)
+
+
+def test_an_unforeseen_error_costs_only_the_segments_that_meet_it(rerun, monkeypatch):
+    def faulty(self, picture):
+        if "r--0" in str(self._source):
+            raise ZeroDivisionError("odd footage")
+        return real(self, picture)
+
+    real = Video.image
+    monkeypatch.setattr(Video, "image", faulty)
+    assert rerun(spread=Spread(redo=True)) == [2]
+    assert rerun.batch.failures["r--0"] == "r--0 could not be replayed: ZeroDivisionError: odd footage"

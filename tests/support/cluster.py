@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,14 +36,13 @@ def two_nodes(gpus=0, **more_variables):
 def _serve(gpus):
     from ray.cluster_utils import Cluster
 
+    os.setsid()
     cluster = Cluster(enable_token_auth=False)
     size = {"num_cpus": 1, "num_gpus": int(gpus), "object_store_memory": 80 << 20, "dashboard_agent_listen_port": 0}
     nodes = [cluster.add_node(include_dashboard=False, **size) for _ in range(2)]
     print("up", cluster.address, *(node.all_processes["raylet"][0].process.pid for node in nodes), flush=True)
     sys.stdin.read()  # until the test is over, however it ends
-    for node in reversed(nodes):
-        node.kill_all_processes(check_alive=False, wait=True)
-    os._exit(0)
+    os.killpg(os.getpid(), signal.SIGKILL)  # Ray's own shutdown leaves its agents for a minute
 
 
 if __name__ == "__main__":

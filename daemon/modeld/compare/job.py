@@ -16,14 +16,13 @@ from modeld.compare.signals import HORIZONS_S, SIGNALS, plan_at_horizons, readin
 from modeld.compare.worst import Peak, Worst
 from modeld.core.arrays import Doubles
 from modeld.core.calibrator import Calibrator
-from modeld.core.errors import InputError
 from modeld.core.geometry import NEO
 from modeld.replay.lockstep import Model, Moment, Stepper
 from modeld.replay.notes import Notes
 from modeld.replay.recorded import Samples, Turning
 from modeld.replay.sources import Drive
 from modeld.replay.ticks import Tick
-from modeld.replay.worker import Job
+from modeld.replay.worker import Job, Unusable
 
 SIDES = ("a", "b")
 """The roles. One without a model is what the car recorded."""
@@ -66,7 +65,8 @@ class Compare(Job[Both]):
             if (reason := _unusable(both.sides, messages)) is not None:
                 left_out[reason] += 1
                 continue
-            (frame, image), world, sides = both.tick.shots[0], both.sides[0].world, outlooks(*messages)
+            (frame, image), world = both.tick.shots[0], both.sides[0].world
+            sides = outlooks(messages[0], messages[1], [side not in self.choices for side in SIDES])
             view = View(image, self.settings.optics.pinhole(frame, world), world.calibration or (0, 0, 0), sides)
             values.append(np.array(readings(*sides)))
             for each, difference in zip(worst, values[-1][:, 2].tolist(), strict=True):
@@ -94,7 +94,7 @@ class Compare(Job[Both]):
 
     def _check_recorded(self, tick: Tick, notes: Notes) -> None:
         if not tick.recorded.outputs:
-            raise InputError(
+            raise Unusable(
                 f"{tick.segment} has no log of a model's outputs, so nothing is `{RECORDED}`; compare two models on it"
             )
         if self.choices and (layout := tick.pair.main.layout).width < _FULL_WIDTH_PX:

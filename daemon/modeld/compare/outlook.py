@@ -1,7 +1,7 @@
 """What one side said about one frame, read from its messages. Whatever it did not say is NaN."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,13 +40,15 @@ class Outlook:
     step_ms: float = math.nan
 
 
-def outlooks(a: Mapping[str, bytes], b: Mapping[str, bytes]) -> tuple[Outlook, Outlook]:
+def outlooks(
+    a: Mapping[str, bytes], b: Mapping[str, bytes], logged: Sequence[bool] = (False, False)
+) -> tuple[Outlook, Outlook]:
     """From messages by service. Against a qlog's polynomial, a model's own polynomial stands for its plan."""
     service = "modelV2" if "modelV2" in a and "modelV2" in b else "drivingModelData"
-    return _read(a, service), _read(b, service)
+    return _read(a, service, logged=logged[0]), _read(b, service, logged=logged[1])
 
 
-def _read(messages: Mapping[str, bytes], service: str) -> Outlook:
+def _read(messages: Mapping[str, bytes], service: str, *, logged: bool) -> Outlook:
     outlook = Outlook()
     with suppress(capnp.KjException):  # a logged message can be damaged within
         if data := messages.get("cameraOdometry"):
@@ -55,12 +57,12 @@ def _read(messages: Mapping[str, bytes], service: str) -> Outlook:
         if data := messages.get(service):
             message = getattr(decode(data), service)
             (_read_whole if service == "modelV2" else _read_brief)(outlook, message)
-            # Releases from before these fields leave them zero, which no network's output is.
             action = message.action
             said = _rows(3, [action.desiredCurvature, action.desiredAcceleration, 1000 * message.modelExecutionTime])
-            curvature, acceleration, step_ms = said[0].tolist()
-            outlook.curvature = curvature if curvature or acceleration else math.nan
-            outlook.acceleration, outlook.step_ms = acceleration or math.nan, step_ms or math.nan
+            outlook.curvature, outlook.acceleration, outlook.step_ms = said[0].tolist()
+    if logged:  # releases from before these fields leave them zero
+        outlook.curvature = outlook.curvature if outlook.curvature or outlook.acceleration else math.nan
+        outlook.acceleration, outlook.step_ms = outlook.acceleration or math.nan, outlook.step_ms or math.nan
     return outlook
 
 

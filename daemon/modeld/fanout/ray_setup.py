@@ -18,7 +18,8 @@ from modeld.core.errors import InputError, ModeldError, first_line
 
 _CONNECT_TIMEOUT_S = 5
 _OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; results travel as files
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0"}
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
+"""Given an address, a head node would still report that it is not to report."""
 
 
 def private_variables(folder: Path) -> dict[str, str]:

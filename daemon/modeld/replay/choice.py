@@ -36,7 +36,8 @@ class Choice:
 
     @property
     def needs_gpu(self) -> bool:
-        return any((name or "").upper().startswith("CUDA") for name in (self.options.device, self.options.warp_device))
+        """Once it is placed."""
+        return self.options.device != "CPU" or (self.options.warp_device or "CPU").upper() not in ("CPU", "AUTO")
 
     @property
     def recipe(self) -> Sequence[object]:

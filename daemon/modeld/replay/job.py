@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from modeld.core.calibrator import Calibrator
-from modeld.core.errors import InputError
 from modeld.replay.choice import caption_of
 from modeld.replay.lockstep import Model, Moment, monitor_driver, run_model
 from modeld.replay.log_writer import LOG_NAME, log_writer
 from modeld.replay.notes import Notes
 from modeld.replay.sources import OVERLAY, Clip, Drive
 from modeld.replay.video_writer import video_writer
-from modeld.replay.worker import Job
+from modeld.replay.worker import Job, Unusable
 from modeld_msgs import decode
 
 ROAD, CABIN = "road", "cabin"
@@ -50,7 +49,7 @@ class Replay(Job[Moment]):
         name, outputs = first.tick.segment, first.tick.recorded.outputs
         log, video = self.out / name / LOG_NAME, self.out / name / OVERLAY
         if self.recorded and not any("modelV2" in messages for messages in outputs.values()):
-            raise InputError(
+            raise Unusable(
                 f"{name} has no recorded modelV2 to draw; that needs an rlog, or a qlog from before mid 2024"
             )
         if CABIN in self.choices and isinstance(drive, Clip):

@@ -2,7 +2,7 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -24,6 +24,10 @@ from modeld.settings import Settings
 
 _CALIBRATIONS_SO_FAR = 1000
 """In mid-drive, enough of them have been heard to have eased a camera offset in."""
+
+
+class Unusable(InputError):
+    """A segment lacks what the job needs."""
 
 
 class Ticked(Protocol):
@@ -62,7 +66,7 @@ class Job(ABC, Generic[Item]):
 
     @abstractmethod
     def write(self, drive: Drive, items: Iterator[Item], notes: Notes) -> list[Path]:
-        """One segment's files. Raises `InputError` if there can be none."""
+        """One segment's files. Raises `Unusable` if there can be none."""
 
 
 class Order(NamedTuple):
@@ -92,28 +96,29 @@ class Worker:
             self.close = stack.pop_all().close
 
     def __call__(self, order: Order) -> Outcomes:
-        notes, written, failure = Notes(self._notes), dict[str, Receipt](), None
-        try:
-            for name, receipt in self._receipts(order, notes):
-                write_receipt(self._job.out / name, receipt)
-                written[name] = receipt
-        except OSError:
-            raise  # a full disk would fail every other segment too
-        except Exception as error:  # whatever is wrong with one recording, the others go on
-            failure = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
-        return {name: written.get(name) or self._unwritten(name, notes, failure) for name in order.piece.names}
+        (piece, keys), notes, written = order, Notes(self._notes), dict[str, Receipt]()
+        while piece.wanted:
+            try:
+                for name, receipt in self._receipts(piece, keys, notes):
+                    write_receipt(self._job.out / name, receipt)
+                    written[name] = receipt
+                break
+            except OSError:
+                raise  # a full disk would fail every other segment too
+            except Exception as error:  # whatever is wrong with one recording, the others go on
+                piece = _after_failure(piece, error, written, notes)
+        return {name: written.get(name) or self._unwritten(name, notes.about(name)) for name in order.piece.names}
 
-    def _unwritten(self, name: str, notes: Notes, failure: str | None) -> Notes:
-        found, own = Notes(), notes.about(name)
-        found.warnings = own.warnings
-        found.failure = own.failure or (failure and f"{name} could not be replayed: {failure}")
+    def _unwritten(self, name: str, notes: Notes) -> Notes:
+        found = Notes()
+        found.warnings, found.failure = notes.warnings, notes.failure
         if not found.failure and self._job.footage.frames == ALL_FRAMES:
             found.failure = f"{name} has no video that can be decoded"
         return found
 
-    def _receipts(self, order: Order, notes: Notes) -> Iterator[tuple[str, Receipt]]:
+    def _receipts(self, piece: Piece, keys: Keys, notes: Notes) -> Iterator[tuple[str, Receipt]]:
         """Yields each once its segment's files are in place."""
-        job, (piece, keys), names = self._job, order, order.piece.drive.names
+        job, names = self._job, piece.drive.names
         stretch, lead_in = self._stretch(piece, notes)
         calibrator = Calibrator() if job.calibrates else None
         heard = 0 if lead_in.from_start else _CALIBRATIONS_SO_FAR
@@ -128,7 +133,7 @@ class Worker:
                 own, frame_ids = notes.about(name), list[int]()
                 try:
                     files = job.write(piece.drive, self._counted(segment, frame_ids), own)
-                except InputError as error:
+                except Unusable as error:
                     own.failure = str(error)
                     continue
                 if calibrator and not calibrator.count and name == names[-1]:
@@ -179,3 +184,13 @@ class Worker:
             frame_ids.append(item.tick.pair.main.frame_id)
             yield item
             self._on_tick(item.tick)
+
+
+def _after_failure(piece: Piece, error: Exception, written: Collection[str], notes: Notes) -> Piece:
+    """Blames the segment that was under way, and returns the rest. An exact piece could not get past it."""
+    names = piece.drive.names
+    left = [at for at in piece.wanted if names[at] not in written and not notes.about(names[at]).failure]
+    cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
+    for at in (blamed := left if piece.exact else left[:1]):
+        notes.about(names[at]).failure = f"{names[at]} could not be replayed: {cause}"
+    return replace(piece, wanted=tuple(left[len(blamed) :]))
