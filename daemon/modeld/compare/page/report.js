@@ -47,7 +47,7 @@ function extent(points, keys) {
     }
   }
   if (low > high) return [0, 1];
-  return low < high ? [low, high] : [low, low + (Math.abs(low) / 10 || 1)];
+  return [low, high];
 }
 
 class Chart {
@@ -78,10 +78,12 @@ class Chart {
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = "11px system-ui, sans-serif";
     this.drawTimes(pen);
-    const value = this.drawScale(pen, extent(this.shown, ["a", "b"]), 20, 104);
+    // The scale spans at least the largest difference, or a rounding error would fill the chart.
+    const [low, high] = extent(this.shown, ["a", "b"]), largest = extent(this.shown, ["difference"])[1];
+    const value = this.drawScale(pen, [low, low + (Math.max(high - low, largest) || 1)], 20, 104);
     this.drawLine(pen, "a", value, 3);
     this.drawLine(pen, "b", value, 1.3);
-    const gap = this.drawScale(pen, [0, extent(this.shown, ["difference"])[1]], 120, 152, "Δ ");
+    const gap = this.drawScale(pen, [0, largest || 1], 120, 152, "Δ ");
     pen.fillStyle = this.colour("gap");
     const width = Math.max(1, this.toPixel(view.start + this.timeline.stride) - LEFT);
     for (const { x, difference } of this.shown) {
