@@ -186,16 +186,16 @@ def test_an_address_without_a_cluster_is_refused_at_once(modeld, route, tmp_path
 
 @pytest.mark.long
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("name", ["sample", "tiny", "tiny stateless"])
-def test_the_tolerance_on_real_footage(modeld, standin, tmp_path, name):
+@pytest.mark.parametrize("name", ["sample", "tiny", "supercombo-2024-04", "split-2025-03"])
+def test_the_tolerance_on_real_footage(modeld, standin, layout, tmp_path, name):
     """Two real minutes, under one drive's frame ids."""
     for number, source in enumerate(("night--1", "snow--1")):
         (folder := tmp_path / "in" / f"r--{number}").mkdir(parents=True)
         shutil.copy(reference(f"data/real/{source}/qcamera.ts"), folder)
         ids = range(1200 * number, 1200 * (number + 1))
-        write_log(folder / "rlog.zst", segment_events(ids, number, speed=lambda frame_id: 15 + np.sin(frame_id / 90)))
-    model = name if name == "sample" else standin(stateful=name == "tiny")
-    command = "replay", tmp_path / "in", "--model", model, "--device", "cpu", "--frames", ":1500"
+        write_log(folder / "rlog.zst", segment_events(ids, number, speed=lambda frame_id: 10 + frame_id / 200))
+    model = name if name == "sample" else standin() if name == "tiny" else layout(name)
+    command = "replay", tmp_path / "in", "--model", model, "--device", "cpu", "--frames", "500:1400"
     modeld(*command, "--out", tmp_path / "serial")
     modeld(*command, "--out", tmp_path / "split", "--jobs", 2)
     print(f"{name}: {(found := difference(tmp_path / 'split', tmp_path / 'serial', ['r--1'])):.2g}")

@@ -75,18 +75,18 @@ class _Actors:
     def __init__(self, make: Make[Any, Any], gpus: float) -> None:
         self._make, self._pool = make, ActorPool([])
         self._class: Any = ray.remote(num_cpus=1, num_gpus=gpus)(Host)
-        self._all: list[Any] = []
+        self._live: list[Any] = []
         self._starting: dict[Any, Any] = {}
-        self._running: dict[Any, tuple[int, Any]] = {}
+        self._running: dict[Any, tuple[int, object, Any]] = {}
         self._failed_starts = self.unfinished = 0
 
     def add(self) -> None:
-        self._all.append(actor := self._class.remote())
+        self._live.append(actor := self._class.remote())
         self._starting[actor.start.remote(self._make, 1)] = actor
 
     def submit(self, number: int, task: object) -> None:
         def send(actor: Any, task: object) -> Any:
-            self._running[future := actor.work.remote(task)] = number, actor
+            self._running[future := actor.work.remote(task)] = number, task, actor
             return future
 
         self.unfinished += 1
@@ -94,19 +94,31 @@ class _Actors:
 
     def next_answer(self) -> tuple[int, Any]:
         """A task's number, with its result or with the error that tells of its actor's death."""
-        while (future := self._next_future()) in self._starting:
-            self._admit(self._starting.pop(future), _answer(future))
-        (number, actor), answer = self._running.pop(future), _answer(future)
-        if isinstance(answer, RayError):
-            ray.kill(actor)  # it may only have been out of reach
-            self.add()
-        with suppress(RayError):
-            self._pool.get_next_unordered()  # which gives a free actor the next task
-        self.unfinished -= 1
-        return number, answer
+        while True:
+            future = self._next_future()
+            if future in self._starting:
+                self._admit(self._starting.pop(future), _answer(future))
+                continue
+            (number, task, actor), answer = self._running.pop(future), _answer(future)
+            self.unfinished -= 1
+            with suppress(RayError):
+                self._pool.get_next_unordered()  # which gives a free actor the next task
+            if not isinstance(answer, RayError):
+                return number, answer
+            if actor in self._live:
+                self._replace(actor)
+                return number, answer
+            self.submit(
+                number, task
+            )  # the pool keeps an actor until Ray knows it dead, and that is not the task's fault
+
+    def _replace(self, actor: Any) -> None:
+        ray.kill(actor)  # it may only have been out of reach
+        self._live.remove(actor)
+        self.add()
 
     def close(self) -> None:
-        for actor in self._all:
+        for actor in self._live:
             ray.kill(actor)
 
     def _next_future(self) -> Any:
@@ -125,8 +137,7 @@ class _Actors:
         if self._failed_starts >= ATTEMPTS + len(self._starting) and not self._running:
             reason = f"no worker starts on the Ray cluster: the last {_cause(answer)}"
             raise ModeldError(f"{reason}; each node needs the same modeld, and memory for the model")
-        ray.kill(actor)
-        self.add()
+        self._replace(actor)
 
 
 def _answer(future: Any) -> Any:

@@ -5,7 +5,6 @@ import os
 import secrets
 import site
 import socket
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -49,7 +48,8 @@ def connected(address: str) -> Iterator[None]:
             stack.enter_context(_variables(_QUIET))
         import ray  # only now, because it reads its variables when it is imported
 
-        stack.enter_context(redirect_stdout(sys.stderr))  # it prints about dead workers, which would spoil --json
+        # It prints pages about each dead worker, which would spoil --json. Its error gives the cause too.
+        stack.enter_context(redirect_stdout(stack.enter_context(Path(os.devnull).open("w"))))
         stack.callback(ray.shutdown)
         try:
             ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False, **options)
