@@ -18,6 +18,7 @@ _COMMANDS = (
     "run",
     "feed",
     "replay",
+    "compare",
     "log",
     "inspect",
     "compile",
