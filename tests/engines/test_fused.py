@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from onnx.helper import make_node
 
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Nv12
@@ -19,6 +20,7 @@ from modeld.engines.fused.build import as_opts, plan_of
 from modeld.engines.fused.kernels import Extent
 from modeld.engines.fused.launches import Part, chain, for_the_gpu
 from modeld.engines.fused.trace import FusedTrace
+from modeld.engines.jit.network import in_numpy
 from modeld.engines.jit.winners import Winners
 from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract
@@ -118,7 +120,8 @@ def test_a_failed_build_falls_back_to_the_general_kernels(standin, tmp_path, mon
     (tmp_path / "sitecustomize.py").write_text(
         "from modeld.engines.fused import launches\n"
         "right = launches.for_the_gpu\n"
-        "launches.for_the_gpu = lambda source: right(source).replace('x < 0 ? 0 : x', 'x').replace('expf(-x)', 'expf(x)')\n"
+        "launches.for_the_gpu = lambda source: right(source).replace('x < 0 ? 0 : x', 'x')"
+        ".replace('expf(-x)', 'expf(x)')\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     compiler = Compiler(read_contract(standin()), Target("tinygrad", "CUDA"), EngineOptions(tmp_path))
@@ -146,6 +149,15 @@ def test_strides_are_found_in_a_table():
     table = np.arange(240, dtype=np.int32).reshape(5, 3, 2, 8)[:, 1].swapaxes(0, 1).reshape(10, 8)
     assert matrix_of(table) == Matrix(16, ((5, 48), (2, 8)), 1)
     assert matrix_of(table[[0, 1, 3]]) is matrix_of(table[::-1]) is matrix_of(table.T) is None
+
+
+@pytest.mark.parametrize("axes", [[3, 1], [-3, -1]])
+def test_axes_that_are_an_attribute_may_come_in_any_order(axes):
+    def shape_after(op, shape):
+        return in_numpy(make_node(op, ["x"], ["y"], axes=axes), 11, {"x": np.zeros(shape)})[0].shape
+
+    assert shape_after("Unsqueeze", (2, 3)) == (2, 1, 3, 1)
+    assert shape_after("Squeeze", (2, 1, 3, 1)) == (2, 3)
 
 
 def test_independent_kernels_share_a_launch_with_the_longest_chain_first():

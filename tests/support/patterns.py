@@ -29,6 +29,12 @@ def mixer_block(b, image, _):
     return b.op("Add", y, b.op("Mul", z, b.random((16, 1, 1), 0.1, 0.5)))
 
 
+def interrupted_depthwise(b, image, _):
+    """An activation, and then a change of order, keep each from joining the one before."""
+    x = b.conv(b.gelu(b.conv(image, 16, 16, 3, groups=16)), 16, 16, 3, groups=16)
+    return b.conv(b.op("Transpose", b.reshape(x, 1, 16, 12, 6), perm=[0, 1, 3, 2]), 16, 16, 3, groups=16)
+
+
 def convnext_block(b, image, _):
     y = b.layer_norm(b.op("Transpose", b.conv(image, 16, 16, 7, groups=16), perm=[0, 2, 3, 1]), 16)
     y = b.token_linear(b.op("Gelu", b.token_linear(y, 16, 64)), 64, 16)
@@ -55,6 +61,10 @@ def squeeze_excite(b, image, _):
     x = b.conv(image, 16, 32, 3, groups=16)
     gate = b.op("Sigmoid", b.conv(b.op("Relu", b.conv(b.op("GlobalAveragePool", x), 32, 8)), 8, 32))
     return b.op("Mul", x, gate)
+
+
+def wide_norm(b, _, tokens):
+    return b.op("LayerNormalization", b.reshape(tokens, 1, 1152), b.random([1152], 1), epsilon=0.5)
 
 
 def unit_length(floor):
@@ -87,23 +97,32 @@ def kept_where_seen(b, scores, seen):
 
 
 def biased(heads):
-    return lambda b, scores, seen: b.op("Add", b.op("Mul", b.constant(0.2), scores), b.random((heads, *seen.shape), 1))
+    return lambda b, scores, seen: b.op("Mul", b.constant(0.2), b.op("Add", scores, b.random((heads, *seen.shape), 5)))
 
 
-def with_an_empty_row(b, scores, seen):
-    return b.op("Where", b.constant(np.tril(seen, -1), "bool"), scores, b.constant(-60000))
+def with_empty_rows(b, scores, seen):
+    own = np.eye(len(seen), dtype=bool)
+    only_own = b.op("Where", b.constant(own, "bool"), scores, b.constant(-60000))
+    return b.op("Add", only_own, b.constant(np.where(own, -np.inf, 0)))
+
+
+def widened_operand(b, _, tokens):
+    return b.op("Add", b.token_linear(tokens, 64, 64), b.op("Pow", tokens, b.constant(2, "float32")))
+
+
+def negative_axes(b, _, tokens):
+    x = b.op("Unsqueeze", b.token_linear(tokens, 64, 2), b.ints(-2, -1))
+    return b.op("Softmax", b.op("Squeeze", b.op("Softmax", x, axis=2), b.ints(-2, -1)), axis=-2)
 
 
 CASES = {
     "stem": Case(lambda b, x, _: b.gelu(b.conv(b.conv(x, 16, 24), 24, 20, 3, stride=2)), 360, "PP"),
-    "patches": Case(lambda b, x, _: b.conv(x, 16, 8, 2, stride=2), 144, "P"),
+    "patches": Case(lambda b, x, _: b.op("Elu", b.conv(x, 16, 8, 2, stride=2), alpha=0.5), 144, "P"),
     "lopsided": Case(lambda b, x, _: conv(b, x, (5, 16, 2, 3), pads=[1, 0, 0, 2], strides=[1, 2]), 180, "P"),
     "downsampling": Case(lambda b, x, _: b.op("Relu", b.conv(x, 16, 32, 7, stride=2, groups=16)), 576, "D"),
     "lopsided depthwise": Case(lambda b, x, _: conv(b, x, (16, 1, 2, 3), pads=[0, 2, 0, 0], group=16), 960, "D"),
     "mixer block": Case(mixer_block, 1152, "DPP"),
-    "activation between depthwise": Case(
-        lambda b, x, _: b.conv(b.gelu(b.conv(x, 16, 16, 3, groups=16)), 16, 16, 3, groups=16), 1152, "DD"
-    ),
+    "interrupted depthwise": Case(interrupted_depthwise, 1152, "DDD"),
     "convnext block": Case(convnext_block, 1152, "DNPP"),
     "squeeze-excite": Case(squeeze_excite, 2304, "DPP"),
     "head": Case(lambda b, x, _: b.linear(b.silu(b.linear(b.reshape(x, 1, -1), 1152, 200)), 200, 55), 55, "PP"),
@@ -114,7 +133,10 @@ CASES = {
     "spelled-out GELU": Case(spelled_out_gelu, 144, "P"),
     "read twice": Case(read_before_and_after_activation, 288, "PPP"),
     "own transpose": Case(own_transpose, 324, "PP"),
-    "wide norm": Case(lambda b, _, x: b.layer_norm(b.reshape(x, 1, 1152), 1152), 1152, "N"),
+    "widened operand": Case(widened_operand, 1152, "P"),
+    "uneven split": Case(lambda b, _, x: b.op("Tanh", b.split(b.token_linear(x, 64, 7), 2, 3)[2]), 18, "P"),
+    "negative axes": Case(negative_axes, 36, "P"),
+    "wide norm": Case(wide_norm, 1152, "N"),
     "unit length": Case(unit_length(1e-4), 1152, "N"),
     "length under its floor": Case(unit_length(100), 1152, "N"),
     "causal attention": Case(attention(causal), 2304, "PA"),
@@ -122,10 +144,12 @@ CASES = {
     "biased attention": Case(attention(biased(1)), 2304, "PA"),
     # Near misses.
     "bias for each head": Case(attention(biased(2)), 2304, "P"),
-    "row without keys": Case(attention(with_an_empty_row), 2304, "P"),
+    "row without keys": Case(attention(with_empty_rows), 2304, "P"),
+    "float32 weights": Case(lambda b, _, x: b.op("MatMul", x, b.constant(np.eye(64, 8), "float32")), 144, ""),
     "softmax over queries": Case(attention(causal, axis=2), 2304, "P"),
     "narrow heads": Case(attention(causal, depth=8), 288, "P"),
     "dilated": Case(lambda b, x, _: conv(b, x, (8, 16, 3, 3), dilations=[2, 2]), 128, ""),
+    "automatic padding": Case(lambda b, x, _: conv(b, x, (1, 16, 1, 2), auto_pad="SAME_UPPER"), 72, ""),
     "two groups": Case(lambda b, x, _: b.conv(x, 16, 16, 3, groups=2), 1152, ""),
     "scaled Gemm": Case(lambda b, _, x: b.op("Gemm", b.select(x, 0, 0), b.random((64, 8), 0.1), alpha=2.0), 144, ""),
     "two terms": Case(lambda b, _, x: b.token_linear(b.slice(x, 2, 0, 2), 2, 8), 144, ""),

@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from modeld.engines.fused.kernels import HEAD_WIDTH, MAX_KEYS, Attention
 from modeld.engines.fused.values import Held, Node, Result, Scores, Tools, Work, is_half, rows_of
@@ -47,12 +49,16 @@ def _adjusted(before: Scores, node: Node) -> Scores | None:
             factor = float(by.item()) ** (1 if node.op == "Mul" else -1)
             return replace(scores, scale=scores.scale * factor, mask=scores.mask * factor)
         case "Add", [mask]:
-            return replace(scores, mask=scores.mask + mask)
+            return _masked(scores, mask)
         case "Where", [condition, np.ndarray(size=1) as fill] if fill <= _AS_GOOD_AS_MASKED:
-            mask = scores.mask + np.where(condition == (node.inputs[2] is before), fill, 0).astype(np.float32)
-            # A row with nothing left would weigh all keys alike.
-            return replace(scores, mask=mask) if (mask > _AS_GOOD_AS_MASKED).any(axis=1).all() else None
+            return _masked(scores, np.where(condition == (node.inputs[2] is before), fill, 0))
     return None
+
+
+def _masked(scores: Scores, added: NDArray[Any]) -> Scores | None:
+    """Adding a fill is like choosing it, but for a row with nothing else left, which must weigh its keys alike."""
+    mask = scores.mask + added.astype(np.float32)
+    return replace(scores, mask=mask) if (mask > _AS_GOOD_AS_MASKED).any(axis=1).all() else None
 
 
 def _attended(scores: Scores, values: Sliceable, tools: Tools) -> Held | None:

@@ -10,14 +10,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx.reference import ReferenceEvaluator
 from tinygrad import Tensor
 
 from modeld.engines.fused.attention import attention
 from modeld.engines.fused.elementwise import elementwise
 from modeld.engines.fused.layers import convolution, layer_norm, product, unit_length
 from modeld.engines.fused.values import Held, Launch, Length, Node, Scores, Tools, is_half
-from modeld.engines.jit.network import CHANNELS_LAST, VIEWS, Graph, Upload, Value
+from modeld.engines.jit.network import CHANNELS_LAST, VIEWS, Graph, Upload, Value, in_numpy
 from modeld.engines.jit.sliceable import Sliceable
 from modeld.models.graph import Loaded, attributes_of
 
@@ -39,7 +38,7 @@ class FusingGraph(Graph):
         inputs, attributes = [values[name] for name in names], attributes_of(node)
         if isinstance(held := inputs[0], Held) and _only_moves(node.op_type, inputs[1:], attributes):
             return self._moved(node, held, dict(zip(names[1:], inputs[1:], strict=True)))
-        if len(node.output) > 1:
+        if len(node.output) > 1 or any(map(_is_wide_constant, inputs)):
             return generally()
         given = Node(node.op_type, inputs, attributes, self._opset, lambda box: _live(generally()[0]).read(box))
         taken = next(filter(None, (rule(given, self._tools) for rule in _RULES)), None)
@@ -61,13 +60,17 @@ class FusingGraph(Graph):
         def arrange(number: int, buffer: Tensor) -> Tensor:
             return _live(generally(node, {**constants, name: Sliceable.of(held.arrange(buffer))})[number]).whole()
 
-        moved = ReferenceEvaluator(node, opsets={"": self._opset}).run(None, {**constants, name: held.positions})
-        return [Held.at(held.source, np.asarray(x), functools.partial(arrange, i)) for i, x in enumerate(moved)]
+        moved = in_numpy(node, self._opset, {**constants, name: held.positions})
+        return [Held.at(held.source, x, functools.partial(arrange, i)) for i, x in enumerate(moved)]
 
 
 def _live(value: Value) -> Sliceable:
     assert isinstance(value, Sliceable)
     return value
+
+
+def _is_wide_constant(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype in (np.float32, np.float64)
 
 
 def _only_moves(op: str, others: Sequence[Value], attributes: Mapping[str, Any]) -> bool:

@@ -90,8 +90,9 @@ class Held(Sliceable):
 
     @classmethod
     def copy_of(cls, value: Sliceable, order: Sequence[int] = ()) -> Self:
+        """tinygrad may have widened what is float16 in the graph, such as a power with a float32 exponent."""
         tensor = value.whole().permute(list(order)) if order else value.whole()
-        return cls.stored_as(tensor.flatten().contiguous(), value.shape, order)
+        return cls.stored_as(tensor.half().flatten().contiguous(), value.shape, order)
 
     @property
     def buffer(self) -> Tensor:

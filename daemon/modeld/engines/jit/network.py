@@ -60,16 +60,16 @@ class Graph:
         if node.op_type == "Shape":
             return [np.array(given[node.input[0]].shape[attributes.get("start") : attributes.get("end")], np.int64)]
         if not any(isinstance(value, Sliceable) for value in given.values()):
-            from onnx.reference import ReferenceEvaluator  # slow to import, and many graphs have nothing to fold
-
             given = {name: widened(np.asarray(x)) for name, x in given.items()} if self._float32 else given
-            return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)))
+            return [*in_numpy(node, self._opset, given)]
 
         if picked := _picked(node.op_type, list(given.values()), attributes):
             return [picked]
         if node.op_type == "Split":
             attributes.setdefault("num_outputs", len(node.output))
-        operator = partial(internals.onnx_operator(node.op_type, self._opset), **attributes)
+        operator = partial(
+            _MENDED.get(node.op_type) or internals.onnx_operator(node.op_type, self._opset), **attributes
+        )
         if node.op_type == "Softmax" and self._opset < 13:
             operator = partial(_old_softmax, attributes.get("axis", 1))
         arguments = [self._argument(node, position, values) for position in range(len(node.input))]
@@ -104,6 +104,36 @@ class Graph:
         if self._stored[name] and len(value.shape) == 4:
             return Sliceable.of(value.whole().permute(CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))
         return Sliceable.of(value.whole().contiguous())
+
+
+def in_numpy(node: onnx.NodeProto, opset: int, given: Mapping[str, Any]) -> list[NDArray[Any]]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and many graphs have nothing to fold
+
+    if node.op_type in ("Squeeze", "Unsqueeze") and (axes := attributes_of(node).get("axes")):
+        # Before opset 13 the evaluator takes them one by one, as if each left the others where they were.
+        return [(np.squeeze if node.op_type == "Squeeze" else np.expand_dims)(given[node.input[0]], tuple(axes))]
+    return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": opset}).run(None, dict(given))))
+
+
+def _hollow(x: Tensor) -> NDArray[Any]:
+    """Its shape, for NumPy to work on."""
+    return np.broadcast_to(0, tuple(map(int, x.shape)))
+
+
+def _squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
+    return x.reshape(_hollow(x).squeeze(None if axes is None else tuple(axes)).shape)
+
+
+def _unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
+    return x.reshape(np.expand_dims(_hollow(x), axes).shape)
+
+
+def _split(x: Tensor, split: list[int] | None = None, *, num_outputs: int, axis: int = 0) -> tuple[Tensor, ...]:
+    return x.split(split or -(-int(x.shape[axis]) // num_outputs), axis)
+
+
+_MENDED: dict[str, Callable[..., Any]] = {"Squeeze": _squeeze, "Unsqueeze": _unsqueeze, "Split": _split}
+"""tinygrad's own misplace several negative axes, and spread what an uneven split lacks, which is the last part's."""
 
 
 def _old_softmax(axis: int, x: Tensor) -> Tensor:
