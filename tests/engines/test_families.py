@@ -147,5 +147,6 @@ def test_the_big_model_agrees_and_loads_in_little_memory(modeld, standin, home):
         subprocess.run([sys.executable, "-c", _LOAD, model, home], capture_output=True, check=True).stdout
     )
     print(f"worst head {receipt['validation']['error']:.2g}; peak {peak / model.stat().st_size:.2f} of its size")
+    assert receipt["kernels"]["fused"]
     assert receipt["validation"]["error"] < GPU
     assert peak < 1.3 * model.stat().st_size

@@ -70,6 +70,11 @@ def test_the_suggested_search_is_of_the_same_files_and_behaviour(layout, caplog)
     ]
 
 
+def test_a_general_build_suggests_searching_its_own_kernels(standin, caplog):
+    report_tuning(1, 3, read_contract(standin()), "CUDA", "CUDA-sm_87", general=True)
+    assert "`MODELD_KERNELS=general modeld compile --tune" in caplog.text
+
+
 @pytest.mark.parametrize(
     "content", ["", "[]", json.dumps({"format": 1, "kernels": {"k": [[1]]}}), '{"format": 9, "kernels": {}}']
 )

@@ -69,7 +69,8 @@ class Compiler:
         shelf = Shelf(self._options.home, contract.name, contract.sha256, f"{device}-fused" if self._fuse else device)
         checked = shelf.take(self._recipe(), self._build, functools.partial(self._demands, exactly=exactly), building)
         kernels = checked.receipt["kernels"]
-        report_tuning(kernels["tuned"], kernels["searchable"], contract, device, self._winners.target)
+        general = self._target.cuda_ordinal is not None and not kernels.get("fused")
+        report_tuning(kernels["tuned"], kernels["searchable"], contract, device, self._winners.target, general=general)
         return checked
 
     def load(self, file: Joined, *, overlap: bool = True) -> Engine:

@@ -54,11 +54,15 @@ class Winners:
             staged.write_text(f'{{"format": {FORMAT}, "kernels": {{\n{rows}\n}}}}\n')
 
 
-def report_tuning(searched: int, total: int, contract: Contract, device: str, target: str) -> None:
+def report_tuning(
+    searched: int, total: int, contract: Contract, device: str, target: str, *, general: bool = False
+) -> None:
+    """`general` says that the build has no hand-written kernels, where a search would otherwise assume them."""
     if searched < total and device != "CPU":
         # The files and the behaviour both decide which kernels there are.
         model = [*(str(network.path) for network in contract.networks), "--behaviour", str(contract.behaviour)]
         command = shlex.join(["modeld", "compile", "--tune", "--device", device.lower(), *model])
+        command = f"MODELD_KERNELS=general {command}" if general else command
         log.warning(
             "%d of %d kernels have no search results for %s and will be slower; run `%s`",
             *(total - searched, total, target, command),
