@@ -57,7 +57,7 @@ class Winners:
 def report_tuning(
     searched: int, total: int, contract: Contract, device: str, target: str, *, general: bool = False
 ) -> None:
-    """`general` says that the build has no hand-written kernels, where a search would otherwise assume them."""
+    """`general` says that the build has no hand-written kernels, which a search would assume."""
     if searched < total and device != "CPU":
         # The files and the behaviour both decide which kernels there are.
         model = [*(str(network.path) for network in contract.networks), "--behaviour", str(contract.behaviour)]
