@@ -100,6 +100,14 @@ def test_every_kind_of_change_is_noticed_once(params, monkeypatch, inotify):
         assert after((params.folder / "Key").mkdir) == {"Key": "Is a directory"}
 
 
+def test_the_making_of_the_folder_ends_a_wait(params):
+    with closing(ParamsWatcher(params, ["Key"])) as watcher:
+        assert watcher.changes()["Key"].unset
+        params.put("Key", b"first")
+        watcher.wait(3600)
+        assert watcher.changes()["Key"].data == b"first"
+
+
 def test_inotify_ends_a_wait_that_would_outlast_the_test(params):
     params.put("Key", b"old")
     with closing(ParamsWatcher(params, ["Key"])) as watcher:

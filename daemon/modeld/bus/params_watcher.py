@@ -28,7 +28,7 @@ class Value:
 
 
 class ParamsWatcher:
-    """inotify ends a wait early. Polling covers the rest: no inotify left, a folder not yet made, a network disk."""
+    """inotify ends a wait early. Polling covers the rest: no inotify left, a root not yet made, a network disk."""
 
     def __init__(self, params: Params, keys: Iterable[str]) -> None:
         self._params = params
@@ -43,7 +43,10 @@ class ParamsWatcher:
         self._poll_s = _POLL_S
         if self._inotify:
             with suppress(OSError):  # each time, because the folder may be another by now
-                self._inotify.add_watch(self._params.folder, _FINISHED_WRITES)
+                if (folder := self._params.folder).exists():
+                    self._inotify.add_watch(folder, _FINISHED_WRITES)
+                else:
+                    self._inotify.add_watch(folder.parent, flags.CREATE | flags.MOVED_TO)
                 self._poll_s = _POLL_BESIDE_INOTIFY_S
         return {key: value for key in self._stamps if (value := self._changed(key))}
 

@@ -88,10 +88,6 @@ class Cameras:
                 return
         self._report(stream, "flood", f"floods us with over {_PACKETS_AT_ONCE} packets at once; taking the newest")
 
-    def silent(self) -> bool:
-        """Whether no packet is waiting."""
-        return not any(map(waiting, self.sockets.values()))
-
     def take(self) -> Pair | None:
         self._link.collect()
         if pair := self._pairer.take():

@@ -1,7 +1,8 @@
 """Keeps the `World` current, and keeps that work out of a frame's latency.
 
-Services that the network needs are read as they arrive, between frames. The others arrive at up to 100 Hz, so they
-are sampled: just before a frame is due, and again while the worker is busy. So is one that floods.
+Services that the network needs are read as they arrive, or at the latest before the next frame.
+The others arrive at up to 100 Hz, so they are sampled: just before a frame is due, and again while the worker is busy.
+So is one that floods.
 """
 
 import logging
@@ -64,7 +65,7 @@ class Listener:
         if flooding := len(times_ns) == _FLOOD_MESSAGES and times_ns[-1] - times_ns[0] < _FLOOD_NS:
             rate_hz = _FLOOD_MESSAGES * 1e9 / _FLOOD_NS
             log.warning(
-                "%s floods us at over %.0f Hz; taking one a frame", service, rate_hz, extra=repeats(f"{service} flood")
+                "%s floods us at over %.0f Hz; taking the newest", service, rate_hz, extra=repeats(f"{service} flood")
             )
         if flooding or (service in _PER_FRAME and not self._auditing):
             self._sample_only(self._sampled | {service})

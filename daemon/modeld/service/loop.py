@@ -40,10 +40,10 @@ from modeld.settings import Settings
 
 _CAMERA_CHECK_NS = 500_000_000
 """How long frames may be absent before the camera server is asked whether it is there."""
-_ROUTINE_NS = 250_000_000
+_ROUTINE_NS = 500_000_000
 """While one model serves alone and all is well, the work between frames is done only this often."""
-_AHEAD_NS = 3_000_000
-"""How long before a frame is due the loop prepares for it. The timer may be 1 ms late, and the work as long."""
+_AHEAD_NS = 2_500_000
+"""How long before a frame is due the car's state is read. The timer may be 1 ms late, and the work as long."""
 _RELAY_STOP_S = 1.0  # to remove its socket files
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,8 @@ class _Loop:
         self._publishers = {name: sockets.publisher(name) for name in (*OUTPUT_SERVICES, TIMING_SERVICE)}
         status = sockets.publisher(STATUS_SERVICE)
         self._stop, self._poller, self._cameras = stop, sockets.poller(), Cameras(sockets)
+        self._dozer = sockets.poller()
+        """Deaf to the car and the helpers. Each wake-up runs cold, so their messages are best read in one go."""
         self._supervisor = stack.enter_context(closing(Supervisor(settings, self._cameras, self._poller, stop)))
         self._crew = self._supervisor.crew
         self._listener = stack.enter_context(closing(Listener(sockets, self._poller, settings)))
@@ -107,14 +109,18 @@ class _Loop:
         streams = {subscriber: stream for stream, subscriber in cameras.sockets.items()}
         for source in (*streams, self._supervisor.fileno(), self._stop):
             self._poller.register(source, zmq.POLLIN)
+            self._dozer.register(source, zmq.POLLIN)
         cameras.start(self._attach)
         collect_by_hand()
 
-        check_at_ns, due_ns, prepare_at_ns = clock() + _CAMERA_CHECK_NS, 0.0, math.inf
-        routine_until_ns, roused = 0, False
+        check_at_ns, due_ns, sample_at_ns = clock() + _CAMERA_CHECK_NS, 0.0, math.inf
+        routine_until_ns, expected_ns, roused, dozing = 0, 0, False, False
         while True:
-            events = self._poller.poll(math.ceil(max(0, min(due_ns, prepare_at_ns) - clock()) / 1e6))
+            wait_ms = math.ceil(max(0, min(due_ns, sample_at_ns) - clock()) / 1e6)
+            events = (self._dozer if dozing else self._poller).poll(wait_ms)
             now_ns, news, heard = clock(), [], False
+            if dozing:
+                events, dozing = self._poller.poll(0), False
             for source, _ in events:
                 if source in streams:
                     roused = roused or self._rouse()
@@ -129,10 +135,13 @@ class _Loop:
 
             if pair := cameras.take():
                 routine = self._step(pair)
-                check_at_ns, prepare_at_ns = now_ns + _CAMERA_CHECK_NS, pair.main.received_ns + STEP_NS - _AHEAD_NS
+                # A frame that came late does not make the next one late.
+                sample_at_ns = min(pair.main.received_ns, expected_ns) + STEP_NS - _AHEAD_NS
+                check_at_ns, expected_ns = now_ns + _CAMERA_CHECK_NS, pair.main.received_ns + STEP_NS
                 now_ns, roused = clock(), False
                 if routine and not news and now_ns < routine_until_ns:
-                    due_ns = now_ns + 2 * STEP_NS
+                    # A slow engine may need time to follow a calibration, and a wake-up is nothing beside its step.
+                    due_ns, dozing = now_ns + 2 * STEP_NS, bool(self._crew.lead and self._crew.lead.worker.quick)
                     continue
             elif now_ns >= check_at_ns:
                 check_at_ns = now_ns + _CAMERA_CHECK_NS
@@ -140,10 +149,11 @@ class _Loop:
                 self._ledger.held_up(Cause.CAMERA, clock() - now_ns)
                 now_ns = clock()
             elif not news and now_ns < due_ns:
-                if now_ns >= prepare_at_ns:
-                    prepare_at_ns = math.inf
+                if now_ns >= sample_at_ns:
+                    sample_at_ns = math.inf
                     if not roused:
-                        self._anticipate()
+                        listener.sample()
+                        heard = True
                 if heard and (runner := self._incumbent):
                     runner.aim(listener.world)
                 continue
@@ -160,14 +170,6 @@ class _Loop:
         """The one that served the last frame, if it is also to serve the next."""
         seat, lead = self._crew.roster.serving, self._crew.lead
         return lead if seat and self._crew.members[seat].runner is lead else None
-
-    def _anticipate(self) -> None:
-        """A frame is nearly due. After 50 ms of sleep, all that it needs has left the caches."""
-        self._listener.sample()
-        if runner := self._incumbent:
-            runner.worker.limber()
-            runner.aim(self._listener.world)
-            runner.rehearse(self._cameras.silent)
 
     def _rouse(self) -> bool:
         if seat := self._crew.roster.serving:
@@ -212,8 +214,8 @@ class _Loop:
     def _meanwhile(self) -> None:
         self._keep_inputs()
         self._listener.sample()
-        if lead := self._crew.lead:
-            lead.rehearse(lead.worker.silent)
+        if self._crew.lead:
+            self._crew.lead.rehearse()
 
     def _keep_inputs(self) -> None:
         """For the models in the shadow, which step later."""

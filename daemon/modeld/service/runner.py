@@ -2,7 +2,6 @@
 
 import copy
 import time
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from modeld.bus.outputs import Messages
@@ -61,7 +60,7 @@ class Runner:
         before = (warps := self.worker.mailbox.inputs.warps).tobytes()
         self.pipeline.aim(world)
         if self.worker.ready.target.engine == "onnxruntime" and warps.tobytes() != before:
-            self.worker.limber(always=True)
+            self.worker.limber()
 
     def begin(self, task: Task) -> None:
         begun_ns = time.monotonic_ns()
@@ -96,11 +95,11 @@ class Runner:
         self.result = result
         return Step.OVERWRITTEN if self._cameras.overwritten(pair) else Step.GOOD
 
-    def rehearse(self, idle: Callable[[], bool]) -> None:
-        """Decodes a dummy, to bring that code into the caches, for as long as there is nothing better to do."""
-        if self.result and idle():
+    def rehearse(self) -> None:
+        """Decodes a dummy for as long as the worker is busy: after 50 ms, that code has left the caches."""
+        if self.result and self.worker.silent():
             self.pipeline.rehearse(self.task.world)
-            if idle():
+            if self.worker.silent():
                 self._cameras.overwritten(self.task.pair)
                 next(self.messages.outputs(self.result, 0, 0.0))
 

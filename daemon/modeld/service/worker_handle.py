@@ -100,6 +100,11 @@ class Worker:
     def ended(self) -> bool:
         return self._process.poll() is not None
 
+    @property
+    def quick(self) -> bool:
+        """Whether its steps are so short that waking up counts."""
+        return bool(self._spin_ns)
+
     def load(self, job: channel.Load) -> None:
         self._watched = self._finished, self._control.fileno()
         for descriptor in self._watched:
@@ -112,10 +117,9 @@ class Worker:
             self._send(channel.Map(buffers), buffers.descriptors)
         self._send(channel.Attach())
 
-    def limber(self, *, always: bool = False) -> None:
-        """A step will soon be asked for. The worker limbers its engine, and sleeps again."""
-        if self._spin_ns or always:
-            os.eventfd_write(self._roused, 1)
+    def limber(self) -> None:
+        """The worker limbers its engine, and sleeps again."""
+        os.eventfd_write(self._roused, 1)
 
     def rouse(self) -> None:
         """A step is about to be asked for. The worker wakes while the frames are paired, and not after."""
