@@ -37,7 +37,6 @@ COLUMNS = (
     "Frames a second",
     "Times real time",
     "With start-up",
-    "Decoding alone",
     "Cores busy",
     "Step, ms",
     "Other work, ms",
@@ -82,17 +81,18 @@ def write_drives(folder: Path, count: int, frames: int, *, one_route: bool) -> l
     return segments
 
 
-def decoding_rate(video: Path, jobs: int, frames: int) -> float:
-    """FFmpeg on as many videos at once as the jobs have, with no conversion and no copy."""
+def decoding_rate(video: Path) -> float:
+    """Pairs of frames a second, from FFmpeg on every core, with no conversion and no copy."""
+    videos = max(len(VIDEOS), core_count() // 2)  # one decoder cannot keep many cores busy
 
     def count(_: int) -> int:
         with av.open(f"file:{video}", format="hevc") as container:
             container.streams.video[0].thread_type = "AUTO"
-            return sum(1 for _ in zip(range(frames), container.decode(video=0), strict=False))
+            return sum(1 for _ in container.decode(video=0))
 
     start_s = time.perf_counter()
-    with ThreadPoolExecutor(len(VIDEOS) * jobs) as pool:
-        return sum(pool.map(count, range(len(VIDEOS) * jobs))) / len(VIDEOS) / (time.perf_counter() - start_s)
+    with ThreadPoolExecutor(videos) as pool:
+        return sum(pool.map(count, range(videos))) / len(VIDEOS) / (time.perf_counter() - start_s)
 
 
 def timings_s(log: Path) -> np.ndarray:
@@ -116,13 +116,11 @@ def measure(segments: list[Path], flags: list[object], out: Path) -> tuple[list[
     taken, ready, step = np.concatenate(each_job).T
     rate, busy_s = len(step) / (ready.max() - taken.min()), (ready - taken).mean()
     period_s = np.mean([np.diff(timings[:, 0]).mean() for timings in each_job])
-    decoding = decoding_rate(segments[0] / VIDEOS[0], jobs, min(report["frames"], 600) // jobs)
     return [
         jobs,
         f"{rate:.0f}",
         f"{rate * STEP_S:.1f}",
         f"{report['frames'] / wall_s:.0f}",
-        f"{decoding:.0f}",
         f"{used_s / wall_s:.1f}",
         *(f"{1000 * seconds:.2f}" for seconds in (step.mean(), busy_s - step.mean(), period_s - busy_s)),
     ], report["engine"]
@@ -155,7 +153,8 @@ def main() -> None:
         for jobs in arguments.jobs:
             row, engine = measure(segments[:jobs], flags, folder / "out")
             print("|", " | ".join(map(str, row)), "|", flush=True)
-    print(f"\n{arguments.model or 'standin small'} with {engine}; {core_count()} cores, at a load of {load:.1f} before")
+        print(f"\nDecoding both cameras alone, on every core: {decoding_rate(folder / 'video'):.0f} frames a second")
+    print(f"{arguments.model or 'standin small'} with {engine}; {core_count()} cores, at a load of {load:.1f} before")
     print(f"{arguments.frames} frames for each job, from two cameras at {bits / 1e6:.1f} Mbit/s each")
 
 

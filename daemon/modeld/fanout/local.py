@@ -32,8 +32,8 @@ class _Process:
         self._pipe, theirs = Pipe()
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
-            # In a session of its own, Ctrl-C cannot reach it before it is ready to ignore that.
-            self._popen = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], start_new_session=True)
+            # In a group of its own, Ctrl-C cannot reach it before it is ready to ignore that.
+            self._popen = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], process_group=0)
 
     def call(self, method: str, *arguments: object) -> Any:
         try:
