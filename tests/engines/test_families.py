@@ -19,7 +19,7 @@ from modeld.engines.jit.internals import default_device
 from modeld.engines.jit.memory import upload
 from modeld.engines.jit.network import Graph
 from modeld.engines.jit.sliceable import Sliceable
-from modeld.engines.ort import open_session
+from modeld.engines.ort import OrtEngine, open_session
 from modeld.models.chunks import Joined
 from modeld.models.contract import Family, Network, Role, Source
 from modeld.models.graph import load_graph
@@ -102,7 +102,7 @@ def test_a_driver_layout_publishes_its_fields(engine_for, layout, name):
 )
 def test_the_jit_agrees_with_onnxruntime(engine_for, layout, name, target, limit):
     contract = read_contract(layout(name))
-    assert_agree(engine_for(contract, target), engine_for(contract, "onnxruntime"), contract, limit)
+    assert_agree(engine_for(contract, target), OrtEngine(contract), contract, limit)
 
 
 @pytest.mark.parametrize("device", ["CPU", pytest.param("CUDA", marks=gpu)])
@@ -147,5 +147,6 @@ def test_the_big_model_agrees_and_loads_in_little_memory(modeld, standin, home):
         subprocess.run([sys.executable, "-c", _LOAD, model, home], capture_output=True, check=True).stdout
     )
     print(f"worst head {receipt['validation']['error']:.2g}; peak {peak / model.stat().st_size:.2f} of its size")
+    assert receipt["kernels"]["fused"]
     assert receipt["validation"]["error"] < GPU
     assert peak < 1.3 * model.stat().st_size

@@ -44,8 +44,7 @@ def test_a_fast_wrong_kernel_never_wins():
         def time(self, binary):
             return binary["seconds"]
 
-    call = type("Call", (), {"kernel": None})
-    contest = _Contest(call, {"value": 1.0, "seconds": 9}, Search([Space((2,), ())], 9, ""), Rig())
+    contest = _Contest(None, {"value": 1.0, "seconds": 9}, Search([Space((2,), ())], 9, ""), Rig())
     for name, value, seconds in (("right", 1.001, 5), ("wrong", 1.2, 1), ("nan", np.nan, 1), ("slow", 1.0, 7)):
         contest.judge(name, {"value": value, "seconds": seconds})
     assert (contest.best, contest.best_s) == ("right", 5)
@@ -69,6 +68,11 @@ def test_the_suggested_search_is_of_the_same_files_and_behaviour(layout, caplog)
         "--behaviour",
         "2025-07,frame_skip=2",
     ]
+
+
+def test_a_general_build_suggests_searching_its_own_kernels(standin, caplog):
+    report_tuning(1, 3, read_contract(standin()), "CUDA", "CUDA-sm_87", general=True)
+    assert "`MODELD_KERNELS=general modeld compile --tune" in caplog.text
 
 
 @pytest.mark.parametrize(

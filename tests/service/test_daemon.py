@@ -31,7 +31,8 @@ LEVEL = ("--calibration", "0,0,0")
 def expected_plans(model, camera, frame_ids, world, optics=None):
     """What a fresh engine in this process makes of the same frames."""
     contract = read_contract(model)
-    engine, pipeline = OrtEngine(contract), Pipeline(contract.heads, contract.behaviour, optics or Optics())
+    engine = OrtEngine(contract, rewritten=True)
+    pipeline = Pipeline(contract.heads, contract.behaviour, optics or Optics())
     streams = min(camera.layouts), max(camera.layouts)
     for frame_id in frame_ids:
         pair = Pair(*(Frame(stream, camera.layouts[stream], frame_id, 0, 0) for stream in streams))
@@ -90,7 +91,7 @@ def test_the_gpu_reads_the_cameras_own_memory(start, bus, standin):
 
 
 def test_it_starts_before_the_camera_and_follows_its_restarts(start, bus, standin):
-    daemon, consumer = start(*LEVEL)
+    daemon, consumer = start(*LEVEL, MODELD_MANAGER=True)
     assert "waiting for a camera server" in daemon.log
     for layouts in (BOTH, {Stream.NARROW: Nv12.packed(640, 480)}):
         with Camera(bus, layouts) as camera:
@@ -148,6 +149,19 @@ def test_the_newest_frame_wins(start, bus):
         assert len(consumer.until(50)) <= 4
     assert sum(event.modeldTiming.droppedFrames + 1 for event in consumer.until(50, "modeldTiming")) == 50
     assert not all(event.valid for event in consumer.until(50, "cameraOdometry"))
+
+
+def test_a_calibration_while_the_worker_is_down(start, bus):
+    daemon, consumer = start(MODELD_SPARE_WORKER=False)
+    with Camera(bus) as camera, Handshaking(bus) as sockets:
+        (car := Car(sockets)).send("liveCalibration", {"rpyCalib": [0, 0, 0]})
+        serve(camera.await_daemon(), consumer, [1])
+        os.kill(child_named(daemon.pid, "modeld.worker"), signal.SIGKILL)
+        daemon.expect("was killed by SIGKILL")
+        car.send("liveCalibration", {"rpyCalib": [0, 0.01, 0]})
+        daemon.expect("now serving")
+        assert serve(camera, consumer, [2])[0].modelV2.frameId == 2
+        assert len(daemon.stop().errors) == 1
 
 
 def test_bad_packets_and_overwritten_frames_are_never_valid(start, bus):

@@ -1,5 +1,7 @@
 """The `modeld` command. Each subcommand is a thin module that imports its machinery only when it runs."""
 
+import atexit
+import gc
 import os
 
 
@@ -8,6 +10,9 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # onnxruntime's wheels would otherwise report to their maker. Every child process inherits this.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    # pydantic would read the entry points of every installed package, in search of plug-ins.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    atexit.register(gc.freeze)  # or Python would search all that was imported for garbage, only to exit
     from modeld.cli import app
 
     app.main()

@@ -4,14 +4,15 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from modeld.cli.fetching import fetch_model
 from modeld.core.errors import InputError
-from modeld.models.contract import Contract
-from modeld.settings import Settings, load_settings
+
+if TYPE_CHECKING:  # `run` starts its worker before it imports these
+    from modeld.models.contract import Contract
+    from modeld.settings import Settings
 
 MODEL_HELP = "An ONNX file, a folder that holds one model, a catalog id, or `sample`, a teaching model."
 
@@ -52,11 +53,15 @@ Exact = Annotated[bool, Option("--exact", help="Share out whole routes, for exac
 Redo = Annotated[bool, Option("--redo", help="Also do the segments that an earlier run finished.")]
 
 
-def settings_from(config: Path | None, **flags: Any) -> Settings:
+def settings_from(config: Path | None, **flags: Any) -> "Settings":
+    from modeld.settings import load_settings
+
     return load_settings(flags, os.environ, config)
 
 
-def model_path(settings: Settings) -> Path:
+def model_path(settings: "Settings") -> Path:
+    from modeld.cli.fetching import fetch_model
+
     if not settings.model:
         raise InputError(
             "no model is chosen; pass --model with an ONNX file, a catalog id, or `sample` to try things out"
@@ -64,12 +69,13 @@ def model_path(settings: Settings) -> Path:
     return fetch_model(settings.model, settings)
 
 
-def contract_of(names: Sequence[str], settings: Settings, flag: str | None) -> Contract:
+def contract_of(names: Sequence[str], settings: "Settings", flag: str | None, home: Path | None = None) -> "Contract":
     """As in `run`, the settings' behaviour is the driving model's. The `--behaviour` flag counts for any."""
+    from modeld.cli.fetching import fetch_model
     from modeld.models.reader import read_contract
 
     paths = [fetch_model(name, settings) for name in names]
-    contract = read_contract(*paths, behaviour=settings.behaviour)
+    contract = read_contract(*paths, behaviour=settings.behaviour, home=home)
     return read_contract(*paths) if contract.view.luma_only and settings.behaviour and not flag else contract
 
 

@@ -1,7 +1,7 @@
 """Keeps the `World` current, and keeps that work out of a frame's latency.
 
 Services that the network needs are read as they arrive, between frames. The others arrive at up to 100 Hz, so they
-are read once per frame, while the worker is busy. So is one that floods.
+are sampled: just before a frame is due, and again while the worker is busy. So is one that floods.
 """
 
 import logging
@@ -28,7 +28,7 @@ _STALE_AFTER_MESSAGES, _SOONEST_STALE_S = 10, 1.0
 _FLOOD_MESSAGES, _FLOOD_NS = 25, 50_000_000
 _AUDIT_EVERY_NS = 10_000_000_000
 """Only the latest message is kept, so a flood shows only in a service that is read as it arrives. This often, all are,
-until the next frame."""
+for a moment."""
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +37,7 @@ class Listener:
     def __init__(self, sockets: Sockets, poller: zmq.Poller, settings: Settings) -> None:
         self.world = settings.world
         self._sockets, self._poller, self._remote = sockets, poller, settings.remote_endpoints
+        self._sampler = sockets.poller()
         self._heard_ns: dict[str, int] = {}
         ignored = ("liveCalibration",) if settings.calibration or settings.calibrate else ()
         self._subscribers = {name: self._subscribe(name) for name in INPUT_SERVICES if name not in ignored}
@@ -69,14 +70,16 @@ class Listener:
             self._sample_only(self._sampled | {service})
 
     def sample(self) -> None:
-        for service in self._sampled:
-            self._read(service)
-        if self._auditing:
-            self._auditing = False
-            self._sample_only(self._sampled | (self._heard_ns.keys() & _PER_FRAME))
-        elif (now_ns := time.monotonic_ns()) > self._audit_ns:
-            self._auditing, self._audit_ns = True, now_ns + _AUDIT_EVERY_NS
-            self._sample_only(set())
+        for subscriber, _ in self._sampler.poll(0):
+            self._read(self._services[subscriber])
+
+    def audit(self, now_ns: int) -> None:
+        """Call it now and then, between frames."""
+        if now_ns < self._audit_ns:
+            return
+        self._auditing = not self._auditing
+        self._audit_ns = now_ns + (_FLOOD_NS if self._auditing else _AUDIT_EVERY_NS)
+        self._sample_only(set() if self._auditing else self._sampled | (self._heard_ns.keys() & _PER_FRAME))
 
     def engaged(self, now_ns: int) -> bool:
         """A car that has gone quiet may be doing anything."""
@@ -99,6 +102,7 @@ class Listener:
         self._services = {subscriber: name for name, subscriber in self._subscribers.items()}
         for subscriber, name in self._services.items():
             self._poller.register(subscriber, 0 if name in services else zmq.POLLIN)
+            self._sampler.register(subscriber, zmq.POLLIN if name in services else 0)
 
     def _freshness(self, service: str, now_ns: int) -> tuple[str, float]:
         if service not in self._heard_ns:
@@ -120,7 +124,8 @@ class Listener:
             log.warning("ignoring a %s message: %s", service, error, extra=repeats(service))
 
     def _resubscribe(self, service: str) -> None:
-        self._poller.register(self._subscribers[service], 0)
+        for poller in (self._poller, self._sampler):
+            poller.register(self._subscribers[service], 0)
         self._sockets.discard(self._subscribers[service])
         self._subscribers[service] = self._subscribe(service)
         self._sample_only(self._sampled)

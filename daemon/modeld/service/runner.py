@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 from modeld.bus.outputs import Messages
@@ -55,6 +56,13 @@ class Runner:
         self.pipeline, self.result, self._steps, self._entry = self._new_pipeline(), None, 0, None
         self.worker.attach(self._cameras.streams)
 
+    def aim(self, world: World) -> None:
+        """Between frames. A warp in NumPy takes milliseconds to follow a new calibration, so it is told at once."""
+        before = (warps := self.worker.mailbox.inputs.warps).tobytes()
+        self.pipeline.aim(world)
+        if self.worker.ready.target.engine == "onnxruntime" and warps.tobytes() != before:
+            self.worker.limber(always=True)
+
     def begin(self, task: Task) -> None:
         begun_ns = time.monotonic_ns()
         self.pipeline.prepare(*task)
@@ -88,12 +96,13 @@ class Runner:
         self.result = result
         return Step.OVERWRITTEN if self._cameras.overwritten(pair) else Step.GOOD
 
-    def rehearse(self) -> None:
-        """Decodes a dummy while the worker is busy: after 50 ms, that code has left the caches."""
-        if self.result:
+    def rehearse(self, idle: Callable[[], bool]) -> None:
+        """Decodes a dummy, to bring that code into the caches, for as long as there is nothing better to do."""
+        if self.result and idle():
             self.pipeline.rehearse(self.task.world)
-            self._cameras.overwritten(self.result.pair)
-            next(self.messages.outputs(self.result, 0, 0.0))
+            if idle():
+                self._cameras.overwritten(self.task.pair)
+                next(self.messages.outputs(self.result, 0, 0.0))
 
     def inherit(self, other: Self) -> None:
         self.pipeline.inherit(other.pipeline)

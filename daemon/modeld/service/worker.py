@@ -3,7 +3,6 @@
 It is a process because a hung driver call cannot be interrupted: killing it has to be enough.
 """
 
-import gc
 import os
 import select
 import socket
@@ -23,7 +22,7 @@ from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import Engine
 from modeld.engines.devices import choose_target
 from modeld.engines.factory import open_engine, warm_up
-from modeld.engines.processes import collect_by_hand
+from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.models.reader import read_contract
 from modeld.service import channel
 from modeld.service.child import as_child
@@ -31,7 +30,6 @@ from modeld.store.fetch import fetched
 from modeld.store.task import Task
 
 _HEARTBEAT_S, _LONGEST_COMPILE_S = 0.5, 3600
-_ROUSED_NS = 1_000_000
 
 
 class _Server:
@@ -45,20 +43,22 @@ class _Server:
         for descriptor in (requested, self._loop, roused):
             poller.register(descriptor, select.POLLIN)
         while True:
-            if (source := poller.poll()[0][0]) == roused:
-                os.eventfd_read(roused)
-                self._stand_ready(poller)
-            elif source == requested:
+            if roused in (ready := dict(poller.poll())):
+                spin_ns = min(os.eventfd_read(roused), channel.ROUSED_NS)
+                if requested not in ready:
+                    self._stand_ready(poller, spin_ns)
+                    continue
+            if requested in ready:
                 self._step()
-                os.eventfd_read(requested)
                 os.eventfd_write(finished, 1)
-                gc.collect()
+                os.eventfd_read(requested)  # it takes one request, so the next may already have come
+                collect_if_due()
             elif not self._obey(finished):
                 return
 
-    def _stand_ready(self, poller: "select.poll") -> None:
+    def _stand_ready(self, poller: "select.poll", spin_ns: int) -> None:
         self._engine.limber()
-        until_ns = time.monotonic_ns() + _ROUSED_NS
+        until_ns = time.monotonic_ns() + spin_ns
         while not poller.poll(0) and time.monotonic_ns() < until_ns:
             pass
 
@@ -99,7 +99,8 @@ class _Loader:
         self.model_at_fault = True
         path = self._stack.enter_context(fetched(str(job.model), job.options.home, job.sources, self._fetching()))
         self._enter("reading")
-        contract = read_contract(path, behaviour=job.behaviour, driver=False)
+        home = job.options.home if target.engine == "tinygrad" else None  # onnxruntime reads every byte anyway
+        contract = read_contract(path, behaviour=job.behaviour, driver=False, home=home)
         if job.sha256s and set(job.sha256s) != {source.sha256 for source in contract.sources}:
             raise ModeldError(f"{path} has changed since it was verified; `modeld models verify` repairs it")
         self._enter("loading")

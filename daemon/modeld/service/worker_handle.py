@@ -24,8 +24,8 @@ _SPARE_PAUSE_S = 10.0
 _FINISHED = Finished()
 
 
-def _event(stack: ExitStack) -> int:
-    stack.callback(os.close, descriptor := os.eventfd(0))
+def _event(stack: ExitStack, flags: int = 0) -> int:
+    stack.callback(os.close, descriptor := os.eventfd(0, os.EFD_CLOEXEC | flags))
     return descriptor
 
 
@@ -84,7 +84,8 @@ class Worker:
         self._workers = workers
         with ExitStack() as stack:
             self._control, theirs = map(stack.enter_context, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            self._requested, self._finished, self._roused = events = [_event(stack) for _ in range(3)]
+            events = _event(stack, os.EFD_SEMAPHORE), _event(stack), _event(stack)
+            self._requested, self._finished, self._roused = events
             with theirs:
                 self._process = spawn("modeld.service.worker", (theirs.fileno(), *events))
             self._descriptors = stack.pop_all()
@@ -111,15 +112,24 @@ class Worker:
             self._send(channel.Map(buffers), buffers.descriptors)
         self._send(channel.Attach())
 
+    def limber(self, *, always: bool = False) -> None:
+        """A step will soon be asked for. The worker limbers its engine, and sleeps again."""
+        if self._spin_ns or always:
+            os.eventfd_write(self._roused, 1)
+
     def rouse(self) -> None:
         """A step is about to be asked for. The worker wakes while the frames are paired, and not after."""
         if self._spin_ns:
-            os.eventfd_write(self._roused, 1)
+            os.eventfd_write(self._roused, channel.ROUSED_NS)
 
     def start_step(self, pair: Pair, *, skip: bool) -> None:
         main, extra = pair
         channel.REQUEST.pack_into(self.mailbox.request, 0, main.stream, main.buffer, extra.stream, extra.buffer, skip)
         os.eventfd_write(self._requested, 1)
+
+    def silent(self) -> bool:
+        """Whether it has no news."""
+        return not self._poller.poll(0)
 
     def news(self, timeout_s: float) -> News | None:
         spin_until_ns = time.monotonic_ns() + self._spin_ns if timeout_s else 0

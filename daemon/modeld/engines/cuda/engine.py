@@ -8,7 +8,7 @@ import numpy as np
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import MAX_FRAME_BYTES, Image
-from modeld.engines.artifacts.pack import Pack
+from modeld.engines.artifacts.pack import STAGING_BYTES, Pack
 from modeld.engines.cuda.driver import CudaError, Gpu, Graph
 from modeld.engines.cuda.plan import Plan, Region
 from modeld.engines.jit.arguments import INTEGERS, Clocks, pack_integers
@@ -18,28 +18,31 @@ log = logging.getLogger(__name__)
 
 
 class CudaEngine:
-    def __init__(self, contract: Contract, ordinal: int, pack: Pack, *, zero_copy: bool) -> None:
+    def __init__(self, contract: Contract, ordinal: int, pack: Pack, *, zero_copy: bool, overlap: bool = True) -> None:
         gpu, plan = self._gpu, self._plan = Gpu(ordinal), Plan.from_bytes(pack.program)
         self._zero_copy, self._clocks = zero_copy, Clocks(contract, "CUDA")
         self._registered: dict[int, tuple[Bytes, int]] = {}
         tuning = f"{plan.searched} of {plan.searchable} kernels tuned"
-        self.description = f"the tinygrad JIT as one CUDA graph on {gpu.name}, {tuning}"
+        kernels = "the tinygrad JIT with hand-written kernels" if plan.fused else "the tinygrad JIT"
+        self.description = f"{kernels} as one CUDA graph on {gpu.name}, {tuning}"
 
         mapped = {
             region: gpu.allocate_mapped(plan.sizes[region])
             for region in (Region.FLOATS, Region.INTEGERS, Region.OUTPUT)
         }
-        self._floats = mapped[Region.FLOATS][0].view(np.float32)[: StepInputs.SIZE]
+        self._floats = mapped[Region.FLOATS][0].view(np.float32)[: StepInputs.SIZE].data
         self._integers = mapped[Region.INTEGERS][0][: INTEGERS.zeros().nbytes].data
         self._output = mapped[Region.OUTPUT][0].view(np.float32)[: contract.output_size]
         self._bases = {Region.FRAMES: 0, Region.WEIGHTS: gpu.allocate(pack.weights_bytes)}
         self._bases |= {region: address for region, (_, address) in mapped.items()}
         self._bases |= {region: gpu.allocate(plan.sizes[region]) for region in Region if region not in self._bases}
         self._staging = gpu.allocate(MAX_FRAME_BYTES), gpu.allocate(MAX_FRAME_BYTES)
-        for offset, piece in pack.pieces(0, pack.weights_bytes):
-            gpu.upload(self._bases[Region.WEIGHTS] + offset, np.frombuffer(piece, np.uint8))
-            gpu.synchronize()
-        self._graphs = self._instantiate()
+        with gpu.pinned(STAGING_BYTES) as staging:
+            for offset, piece in pack.staged(staging):
+                gpu.upload(self._bases[Region.WEIGHTS] + offset, piece)
+                gpu.synchronize()
+        gpu.zero(self._bases[Region.SCRATCH], plan.sizes[Region.SCRATCH])  # kernels count arrivals there
+        self._graphs = self._instantiate(overlapping=overlap and plan.fused and gpu.can_overlap)
         self.reset()
 
     def attach(self, buffers: Sequence[Bytes]) -> None:
@@ -76,11 +79,12 @@ class CudaEngine:
         self._gpu.close()
 
     def _launch(self, name: str, narrow: Image, wide: Image, inputs: StepInputs) -> None:
+        """All of this is cold when a frame comes, so it keeps out of NumPy."""
         gpu, clocks = self._gpu, self._clocks
         gpu.activate()
         first = self._locate(narrow, self._staging[0])
         second = first if wide.pixels is narrow.pixels else self._locate(wide, self._staging[1])
-        self._floats[:] = inputs.values
+        self._floats[:] = inputs.values.data
         self._integers[:] = pack_integers(first, narrow.layout, second, wide.layout, clocks.runs, clocks.frames)
         self._graphs[name].launch(gpu.stream)
         clocks.advance(ran=name == "step")
@@ -93,13 +97,14 @@ class CudaEngine:
         self._gpu.upload(staging, image.pixels[: image.layout.used_bytes])
         return staging
 
-    def _instantiate(self) -> dict[str, Graph]:
-        graphs, programs = {name: Graph() for name in self._plan.graphs}, self._plan.programs
-        functions = [self._gpu.load(program.code, program.name)[1] for program in programs]
+    def _instantiate(self, *, overlapping: bool) -> dict[str, Graph]:
+        graphs, programs = {name: Graph(overlapping=overlapping) for name in self._plan.graphs}, self._plan.programs
+        functions = [self._gpu.load(program.code, program.name, program.shared_bytes)[1] for program in programs]
         for name, graph in graphs.items():
             for launch in self._plan.graphs[name]:
                 program = programs[launch.program]
                 addresses = [self._bases[region] + offset for region, offset in launch.arguments]
-                graph.add(functions[launch.program], program.grid, program.block, addresses, launch.after)
+                function = functions[launch.program]
+                graph.add(function, program.grid, program.block, addresses, launch.after, program.shared_bytes)
             graph.instantiate()
         return graphs

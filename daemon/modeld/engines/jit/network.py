@@ -23,8 +23,8 @@ Upload = Callable[[NDArray[Any]], Tensor]
 Value = Sliceable | NDArray[Any]
 
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
-_VIEWS = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-_CHANNELS_LAST = (0, 2, 3, 1)
+VIEWS = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Graph:
@@ -60,14 +60,16 @@ class Graph:
         if node.op_type == "Shape":
             return [np.array(given[node.input[0]].shape[attributes.get("start") : attributes.get("end")], np.int64)]
         if not any(isinstance(value, Sliceable) for value in given.values()):
-            from onnx.reference import ReferenceEvaluator  # slow to import, and many graphs have nothing to fold
-
             given = {name: widened(np.asarray(x)) for name, x in given.items()} if self._float32 else given
-            return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": self._opset}).run(None, given)))
+            return [*in_numpy(node, self._opset, given)]
 
+        if picked := _picked(node.op_type, list(given.values()), attributes):
+            return [picked]
         if node.op_type == "Split":
             attributes.setdefault("num_outputs", len(node.output))
-        operator = partial(internals.onnx_operator(node.op_type, self._opset), **attributes)
+        operator = partial(
+            _MENDED.get(node.op_type) or internals.onnx_operator(node.op_type, self._opset), **attributes
+        )
         if node.op_type == "Softmax" and self._opset < 13:
             operator = partial(_old_softmax, attributes.get("axis", 1))
         arguments = [self._argument(node, position, values) for position in range(len(node.input))]
@@ -100,13 +102,59 @@ class Graph:
         if name not in self._stored or isinstance(value, np.ndarray):
             return value
         if self._stored[name] and len(value.shape) == 4:
-            return Sliceable.of(value.whole().permute(_CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))
+            return Sliceable.of(value.whole().permute(CHANNELS_LAST).contiguous().permute(0, 3, 1, 2))
         return Sliceable.of(value.whole().contiguous())
+
+
+def in_numpy(node: onnx.NodeProto, opset: int, given: Mapping[str, Any]) -> list[NDArray[Any]]:
+    from onnx.reference import ReferenceEvaluator  # slow to import, and many graphs have nothing to fold
+
+    if node.op_type in ("Squeeze", "Unsqueeze") and (axes := attributes_of(node).get("axes")):
+        # Before opset 13 the evaluator takes them one by one, as if each left the others where they were.
+        return [(np.squeeze if node.op_type == "Squeeze" else np.expand_dims)(given[node.input[0]], tuple(axes))]
+    return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": opset}).run(None, dict(given))))
+
+
+def _hollow(x: Tensor) -> NDArray[Any]:
+    """Its shape, for NumPy to work on."""
+    return np.broadcast_to(0, tuple(map(int, x.shape)))
+
+
+def _squeeze(x: Tensor, axes: list[int] | None = None) -> Tensor:
+    return x.reshape(_hollow(x).squeeze(None if axes is None else tuple(axes)).shape)
+
+
+def _unsqueeze(x: Tensor, axes: list[int]) -> Tensor:
+    return x.reshape(np.expand_dims(_hollow(x), axes).shape)
+
+
+def _split(x: Tensor, split: list[int] | None = None, *, num_outputs: int, axis: int = 0) -> tuple[Tensor, ...]:
+    return x.split(split or -(-int(x.shape[axis]) // num_outputs), axis)
+
+
+_MENDED: dict[str, Callable[..., Any]] = {"Squeeze": _squeeze, "Unsqueeze": _unsqueeze, "Split": _split}
+"""tinygrad's own misplace several negative axes, and spread what an uneven split lacks, which is the last part's."""
 
 
 def _old_softmax(axis: int, x: Tensor) -> Tensor:
     """Before opset 13 it spans that axis and all later ones. tinygrad's own takes the one axis."""
     return x.flatten(axis).softmax(-1).reshape(x.shape)
+
+
+def _picked(op: str, inputs: list[Value], attributes: dict[str, Any]) -> Sliceable | None:
+    """A gather of evenly spaced rows, which is how exporters write some slices."""
+    match op, inputs:
+        case "Gather", [Sliceable() as value, np.ndarray(ndim=1) as rows]:
+            axis = attributes.get("axis", 0)
+        case "GatherND", [Sliceable() as value, np.ndarray(shape=(_, 1)) as rows] if not attributes.get("batch_dims"):
+            axis = 0
+        case _:
+            return None
+    wanted = [row + value.shape[axis] * (row < 0) for row in rows.ravel().tolist()]
+    if len(wanted) < 2 or wanted[1] <= wanted[0]:
+        return None
+    cut = slice(wanted[0], wanted[-1] + 1, wanted[1] - wanted[0])
+    return value.sliced(axis, cut) if list(range(value.shape[axis])[cut]) == wanted else None
 
 
 def _moved(
@@ -119,6 +167,10 @@ def _moved(
             return Sliceable.joined(arguments, attributes["axis"])
         case (("Cast" | "Identity"), _):
             return value.mapped(operator)
+        case "Transpose", _:
+            return value.permuted(attributes.get("perm", range(len(value.shape))[::-1]))
+        case "Unsqueeze", [[int(axis)]]:
+            return value.unsqueezed(axis)
         case "Gather", [int(index)]:
             return value.selected(attributes.get("axis", 0), index)
         case "Slice", [list(starts), list(stops), *rest]:
@@ -137,7 +189,7 @@ def _stored_values(graph: onnx.GraphProto) -> dict[str, bool]:
     producers = {node.output[0]: node for node in graph.node}
 
     def source(name: str) -> str:
-        while name in producers and producers[name].op_type in _VIEWS:
+        while name in producers and producers[name].op_type in VIEWS:
             name = producers[name].input[0]
         return name
 
@@ -155,7 +207,7 @@ def _stored_values(graph: onnx.GraphProto) -> dict[str, bool]:
 def _weight_order(node: onnx.NodeProto, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The order of axes that puts neighbouring reads side by side in memory."""
     if node.op_type == "Conv" and len(shape) == 4:
-        return (1, 2, 3, 0) if shape[1] == 1 else _CHANNELS_LAST
+        return (1, 2, 3, 0) if shape[1] == 1 else CHANNELS_LAST
     if node.op_type in _PRODUCTS and len(shape) == 2 and not attributes_of(node).get("transB"):
         return (1, 0)
     return ()
