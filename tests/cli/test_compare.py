@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from modeld.cli.app import app
+from modeld.cli.app import app_for
 from modeld.core.errors import InputError
 from modeld.demo import recording
 from modeld.models.standin import save_standin
@@ -29,7 +29,7 @@ HISTORY, IDS = 105, range(1000, 1112)
 
 def run(*arguments, code=0):
     """In this process, which saves its start."""
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    result = CliRunner().invoke(app_for(arguments), list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.stdout
 
@@ -229,3 +229,11 @@ def test_a_hundred_segments_take_no_more_memory_than_ten(standin, tmp_path):
     assert json.loads((tmp_path / "hundred/summary.json").read_text())["frames"]["total"] == 120_000
     assert hundred < 1.2 * ten
     assert size < 20e6
+
+
+def test_the_rendered_recording_replaces_only_its_own_kind(compare, tmp_path):
+    for _ in range(2):
+        list(recording.record(tmp_path / "in" / recording.SEGMENT, 2))
+    assert compare("recorded", "recorded", tmp_path / "in")["signals"]["lane_lines"]["frames"] == 2
+    with pytest.raises(InputError, match="holds a recording"):
+        list(recording.record(write_segment(tmp_path / "real", range(2)), 2))

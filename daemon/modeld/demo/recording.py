@@ -5,6 +5,7 @@ Where a car logs its model's outputs, this log has the road's ground truth.
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ import zstandard
 
 from modeld.core.behaviour import STEP_NS, STEP_S
 from modeld.core.decode import T_IDXS, X_IDXS
-from modeld.core.errors import InputError
 from modeld.core.geometry import OS
 from modeld.core.nv12 import Image
 from modeld.demo.render import render
@@ -22,7 +22,7 @@ from modeld.demo.road import MOUNTING, NAME
 from modeld.demo.scene import CAMERA_HEIGHT_M, SPEED_MPS, Scene, demo_scene
 from modeld.engines.processes import process_pool
 from modeld.models.files import replacing
-from modeld.replay.log_writer import LOG_NAME
+from modeld.replay.log_writer import LOG_NAME, SIGNATURE, check_destination, written_by_us
 from modeld.replay.sources import NARROW_VIDEOS, WIDE_VIDEOS
 from modeld.replay.stamps import Stamp
 from modeld_msgs import encode
@@ -34,9 +34,9 @@ _ENCODER = {"preset": "ultrafast", "crf": "20", "x265-params": "log-level=none:b
 
 
 def record(folder: Path, frames: int) -> Iterator[None]:
-    """Yields after each frame."""
-    if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-        raise InputError(f"{folder} is there already; remove it, or choose another --out")
+    """Yields after each frame. It replaces an earlier one, but no other recording."""
+    if not ((folder / LOG_NAME).exists() and written_by_us(folder / LOG_NAME)):
+        check_destination(folder)
     with ExitStack() as stack:
         films = stack.enter_context(process_pool("modeld.renderer")).map(_film, range(frames))
         log = stack.enter_context(replacing(folder / LOG_NAME))
@@ -54,7 +54,10 @@ def record(folder: Path, frames: int) -> Iterator[None]:
             yield
         for output, stream in videos:
             output.mux(stream.encode(None))
-        log.write_bytes(zstandard.compress(b"".join(event for number in range(frames) for event in events(number))))
+        start = encode("initData", {"version": SIGNATURE + version("modeld")}, time_ns=0)
+        log.write_bytes(
+            zstandard.compress(start + b"".join(event for number in range(frames) for event in events(number)))
+        )
 
 
 def _film(frame_id: int) -> list[Image]:

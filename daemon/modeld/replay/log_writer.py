@@ -17,24 +17,24 @@ from modeld.replay.sources import SEGMENT_FILES
 from modeld_msgs import MessageError, decode, encode, service_of, split_log
 
 LOG_NAME = "rlog.zst"
-_SIGNATURE = "modeld "
+SIGNATURE = "modeld "
 _KEPT_INPUTS = ("carState", "carControl", "liveCalibration", "roadCameraState")
 """What a plot or an overlay needs beside the outputs. Every reader since 2019 knows them."""
 
 
 def is_ours(first_message: bytes) -> bool:
     event = decode(first_message)
-    return service_of(event) == "initData" and bool(event.initData.version.startswith(_SIGNATURE))
+    return service_of(event) == "initData" and bool(event.initData.version.startswith(SIGNATURE))
 
 
 def check_destination(folder: Path) -> None:
     """An earlier output may be replaced. A recording may not, and neither may its qlog be hidden by our rlog."""
     for path in (folder / name for name in SEGMENT_FILES):
-        if path.exists() and not (path.name == LOG_NAME and _written_by_us(path)):
+        if path.exists() and not (path.name == LOG_NAME and written_by_us(path)):
             raise InputError(f"{folder} holds a recording ({path.name}); choose another --out")
 
 
-def _written_by_us(path: Path) -> bool:
+def written_by_us(path: Path) -> bool:
     try:
         with zstandard.open(path) as log:
             return is_ours(next(split_log(log)))
@@ -48,7 +48,7 @@ def log_writer(
 ) -> Iterator[Callable[[Moment], None]]:
     """The file appears only once it is complete."""
     time_ns = first.tick.pair.main.sof_ns
-    start = {"version": _SIGNATURE + version("modeld"), "deviceType": first.world.device_type}
+    start = {"version": SIGNATURE + version("modeld"), "deviceType": first.world.device_type}
     head = encode("initData", start, time_ns=time_ns)
     head += encode("sentinel", {"type": "startOfRoute" if starts_route else "startOfSegment"}, time_ns=time_ns)
     with replacing(path) as staged, staged.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as plain:
