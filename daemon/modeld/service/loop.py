@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ import zmq
 from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
 from modeld.bus.sockets import Sockets
 from modeld.bus.visionipc import StreamBuffers
-from modeld.core.behaviour import STEP_NS
+from modeld.core.agenda import Agenda
 from modeld.core.calibrator import Calibrator
 from modeld.core.causes import Cause, Ledger
 from modeld.core.crew import Member, Step
@@ -38,12 +37,6 @@ from modeld.service.status import STATUS_SERVICE, Board
 from modeld.service.supervisor import Supervisor
 from modeld.settings import Settings
 
-_CAMERA_CHECK_NS = 500_000_000
-"""How long frames may be absent before the camera server is asked whether it is there."""
-_ROUTINE_NS = 500_000_000
-"""While one model serves alone and all is well, the work between frames is done only this often."""
-_AHEAD_NS = 2_500_000
-"""How long before a frame is due the car's state is read. The timer may be 1 ms late, and the work as long."""
 _RELAY_STOP_S = 1.0  # to remove its socket files
 
 log = logging.getLogger(__name__)
@@ -113,11 +106,9 @@ class _Loop:
         cameras.start(self._attach)
         collect_by_hand()
 
-        check_at_ns, due_ns, sample_at_ns = clock() + _CAMERA_CHECK_NS, 0.0, math.inf
-        routine_until_ns, expected_ns, roused, dozing = 0, 0, False, False
+        agenda, roused, dozing = Agenda(clock()), False, False
         while True:
-            wait_ms = math.ceil(max(0, min(due_ns, sample_at_ns) - clock()) / 1e6)
-            events = (self._dozer if dozing else self._poller).poll(wait_ms)
+            events = (self._dozer if dozing else self._poller).poll(agenda.wait_ms(clock()))
             now_ns, news, heard = clock(), [], False
             if dozing:
                 events, dozing = self._poller.poll(0), False
@@ -134,35 +125,26 @@ class _Loop:
                 return
 
             if pair := cameras.take():
-                routine = self._step(pair)
-                # A frame that came late does not make the next one late.
-                sample_at_ns = min(pair.main.received_ns, expected_ns) + STEP_NS - _AHEAD_NS
-                check_at_ns, expected_ns = now_ns + _CAMERA_CHECK_NS, pair.main.received_ns + STEP_NS
-                now_ns, roused = clock(), False
-                if routine and not news and now_ns < routine_until_ns:
+                routine, roused = self._step(pair), False
+                agenda.stepped(pair.main.received_ns, now_ns)
+                if routine and not news and agenda.put_off_tending(clock()):
                     # A slow engine may need time to follow a calibration, and a wake-up is nothing beside its step.
-                    due_ns, dozing = now_ns + 2 * STEP_NS, bool(self._crew.lead and self._crew.lead.worker.quick)
+                    dozing = bool(self._crew.lead and self._crew.lead.worker.quick)
                     continue
-            elif now_ns >= check_at_ns:
-                check_at_ns = now_ns + _CAMERA_CHECK_NS
+            elif agenda.take_camera_check(now_ns):
                 cameras.refresh()
                 self._ledger.held_up(Cause.CAMERA, clock() - now_ns)
-                now_ns = clock()
-            elif not news and now_ns < due_ns:
-                if now_ns >= sample_at_ns:
-                    sample_at_ns = math.inf
-                    if not roused:
-                        listener.sample()
-                        heard = True
-                if heard and (runner := self._incumbent):
+            elif not news and now_ns < agenda.tend_ns:
+                if sampling := agenda.take_sampling(now_ns) and not roused:
+                    listener.sample()
+                if (heard or sampling) and (runner := self._incumbent):
                     runner.aim(listener.world)
                 continue
+            now_ns, purpose = clock(), self._crew.busy_with
             if not pair:
                 listener.sample()
-            purpose = self._crew.busy_with
             self._tend(news)
-            due_ns = min(check_at_ns, self._board.due_ns, self._crew.due_s * 1e9)
-            routine_until_ns = min(now_ns + _ROUTINE_NS, self._board.due_ns) if self._board.state == "serving" else 0
+            agenda.tended(now_ns, self._board.due_ns, self._crew.due_s * 1e9, serving=self._board.state == "serving")
             self._ledger.held_up(purpose, clock() - now_ns)
 
     @property
