@@ -104,8 +104,9 @@ def test_two_models_differ_as_their_own_replays_do(compare, modeld, standin, seg
 
 
 def test_each_side_has_its_own_behaviour(compare, standin, segment):
-    summary = compare(standin(), standin(), segment, "--behaviour-b", "action_scale=fixed")
-    assert [name for name, value in maxima(summary).items() if value] == ["curvature"]
+    summary = compare(standin(), standin(), segment, "--behaviour-b", "longitudinal_smoothing=0")
+    assert [summary[side]["behaviour"] for side in "ab"] == ["2026-06", "2026-06,longitudinal_smoothing=0.0"]
+    assert maxima(summary)["acceleration"] > 0
 
 
 @pytest.mark.parametrize(
