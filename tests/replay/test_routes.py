@@ -199,7 +199,7 @@ def test_comma2k19(tmp_path):
     assert [world.speed_mps for world in played.worlds] == list(range(20, 30))
     assert (played.worlds[0].device_type, played.worlds[0].calibration) == ("neo", pytest.approx((0, 0.05, -0.02)))
 
-    half_turns = half_turn + 0.3 * times / 2  # to the right, and every other quaternion negated
+    half_turns = half_turn + 0.3 * (times - 100) / 2  # to the right, and every other quaternion negated
     turning = np.column_stack([np.cos(half_turns), 0 * times, 0 * times, np.sin(half_turns)])
     with (folder / "global_pose/frame_orientations").open("wb") as file:
         np.save(file, turning * (-1) ** np.arange(10)[:, None])
