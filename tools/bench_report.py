@@ -78,6 +78,7 @@ def draw(reports: dict[str, Report], path: Path) -> None:
     heights = [len(steps) for steps in panels.values()]
     figure = Figure((8, 0.3 * sum(heights) + 0.45 * len(panels) + 0.35), dpi=130, layout="constrained")
     column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
+    longest = max(step["p99_ms"] for steps in panels.values() for step in steps.values())  # one scale for all
     for axes, (title, steps) in zip(column, panels.items(), strict=True):
         medians, tails = ([step[key] for step in steps.values()] for key in ("p50_ms", "p99_ms"))
         labels = list(map(_label, steps))
@@ -87,7 +88,7 @@ def draw(reports: dict[str, Report], path: Path) -> None:
             text = f"{median:.2f} ms (p99 {tail:.2f})"
             axes.annotate(text, (tail, label), (5, 0), textcoords="offset points", va="center")
         axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
-        axes.set(xlim=(0, 1.4 * max(tails)), xticks=[])
+        axes.set(xlim=(0, 1.3 * longest), xticks=[])
         axes.invert_yaxis()
         axes.tick_params(length=0)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
