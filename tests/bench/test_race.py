@@ -2,7 +2,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +16,7 @@ from modeld.core.errors import InputError
 from modeld.engines.devices import Target
 from modeld.models.reader import read_contract
 from modeld.settings import Settings
+from tests.support.fake_loop import eventually
 from tools.bench_report import bars, tables
 
 CPU = Target("onnxruntime", "CPU")
@@ -61,6 +64,20 @@ def test_processor_time_includes_descendants_that_have_ended():
     before_ns, own_ns = cpu_ns(os.getpid()), sum(os.times()[:2]) * 1e9
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.2: pass"], check=True)
     assert cpu_ns(os.getpid()) - before_ns - (sum(os.times()[:2]) * 1e9 - own_ns) > 0.15e9
+
+
+def test_processor_time_survives_a_thread_that_ends_as_it_is_read(monkeypatch):
+    before_ns, done, listed = cpu_ns(os.getpid()), threading.Event(), Path.glob
+    (thread := threading.Thread(target=done.wait)).start()
+
+    def list_then_end(folder, pattern):
+        found = list(listed(folder, pattern))
+        done.set()
+        eventually(lambda: not Path(f"/proc/self/task/{thread.native_id}").exists())
+        return found
+
+    monkeypatch.setattr(Path, "glob", list_then_end)
+    assert cpu_ns(os.getpid()) > before_ns
 
 
 @pytest.mark.long

@@ -116,8 +116,10 @@ class Race:
         for lane in self._still_running(list(starts_ns)):
             _sleep_until(due_ns + starts_ns[lane])
             with self._guarded(lane):
-                for name, seconds in lane.contender.turn().items():
-                    lane.samples_s[name] += [seconds] if record else []
+                times_s = lane.contender.turn()
+                if record:
+                    for name, seconds in times_s.items():
+                        lane.samples_s[name].append(seconds)
         return max(due_ns + STEP_NS, time.monotonic_ns())
 
     def _still_running(self, lanes: list[Lane]) -> Iterator[Lane]:

@@ -13,12 +13,19 @@ def cpu_ns(pid: int) -> int:
     """Descendants that have ended count too, in their parents."""
     try:
         folder = Path(f"/proc/{pid}")
-        children = [int(child) for file in folder.glob("task/*/children") for child in file.read_text().split()]
+        children = [child for thread in folder.glob("task/*") for child in _children(thread)]
         reaped_ticks = sum(map(int, (folder / "stat").read_text().rpartition(")")[2].split()[13:15]))
         own_ns = time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED)
     except OSError:  # it has just ended
         return 0
     return own_ns + reaped_ticks * 10**9 // os.sysconf("SC_CLK_TCK") + sum(map(cpu_ns, children))
+
+
+def _children(thread: Path) -> list[int]:
+    try:
+        return [int(child) for child in (thread / "children").read_text().split()]
+    except OSError:  # it has just ended, but its process goes on
+        return []
 
 
 def wait_until_quiet(pids: Collection[int]) -> None:
