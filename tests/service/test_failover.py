@@ -66,10 +66,12 @@ def test_alone_it_restarts_and_is_invalid_until_its_history_is_full(drive, brief
 
 def test_ids_that_leap_by_billions_while_the_worker_is_down(drive, brief):
     d = drive("--model", brief("only"), manager=False).warm().frames(2)
-    os.kill(d.model("primary").pid, signal.SIGKILL)
+    os.kill(first := d.model("primary").pid, signal.SIGKILL)
+    os.kill(second := d.wait(lambda: d.model("primary").pid not in (0, first)).model("primary").pid, signal.SIGSTOP)
     for leap in range(1, 9):
         d.frame_id = leap * 10**9 % 2**32
         d.frames(answered=False)
+    os.kill(second, signal.SIGCONT)
     d.until(lambda: len(d.timings) > 2, answered=False)
     assert max(timing.droppedFrames for timing in d.timings.values()) == 2**32 - 1
 

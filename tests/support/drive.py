@@ -34,8 +34,14 @@ def _unready(swap_or_model):
     return str(swap_or_model.phase) in ("fetching", "verifying", "compiling", "starting", "reading", "loading")
 
 
+def _runnable(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "R"
+    return False
+
+
 class Drive(contextlib.ExitStack):
-    """Unless `paced`, the camera waits for each frame's answer, so that a busy machine loses none."""
+    """Unless `paced`, the camera waits for each frame's answer and its shadows, so that a busy machine loses none."""
 
     def __init__(self, modeld, sockets, environment, *flags, paced=False, period_s=STEP_S / 2, layouts=BOTH):
         super().__init__()
@@ -83,6 +89,8 @@ class Drive(contextlib.ExitStack):
             self._due_s = max(self._due_s + self.period_s, time.monotonic())
             while (left_s := self._due_s - time.monotonic()) > 0:
                 self._read(left_s)
+            if not self.paced:
+                self._repeat(self._at_rest, lambda: self._read(0.002))
             for service, fields in self.says.items():
                 self.car.send(service, fields)
             self.frame_id += 1
@@ -114,6 +122,11 @@ class Drive(contextlib.ExitStack):
     def lost(self):
         self.wait(lambda: self.frame_id in self.timings)
         return [frame_id for frame_id in range(min(self.outputs), self.frame_id) if frame_id not in self.timings]
+
+    def _at_rest(self):
+        """Nothing else shows that a process has taken a frame that it does not answer."""
+        workers = (model.pid for model in self.status.models if model.phase == "ready")
+        return not any(map(_runnable, (self.daemon.pid, *workers)))
 
     def _repeat(self, condition, action):
         deadline_s = time.monotonic() + PATIENCE_S
