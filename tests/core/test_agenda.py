@@ -33,3 +33,9 @@ def test_tending_is_put_off_only_while_frames_come_and_not_for_ever():
 def test_a_silent_camera_is_checked_twice_a_second():
     agenda = serving(100)
     assert [agenda.take_camera_check(ms * MS) for ms in (599, 600, 700, 1100)] == [False, True, False, True]
+
+
+def test_a_restart_that_is_due_is_not_put_off():
+    agenda = Agenda(0)
+    agenda.tended(100 * MS, 5000 * MS, 240 * MS, serving=True)
+    assert [agenda.put_off_tending(ms * MS) for ms in (200, 250)] == [True, False]

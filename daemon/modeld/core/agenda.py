@@ -44,4 +44,4 @@ class Agenda:
     def tended(self, now_ns: int, status_ns: float, crew_ns: float, *, serving: bool) -> None:
         """`status_ns` and `crew_ns` are when those two next need it."""
         self.tend_ns = min(self._camera_check_ns, status_ns, crew_ns)
-        self._routine_until_ns = min(now_ns + _ROUTINE_NS, status_ns) if serving else 0
+        self._routine_until_ns = min(now_ns + _ROUTINE_NS, status_ns, crew_ns) if serving else 0

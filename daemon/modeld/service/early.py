@@ -20,7 +20,8 @@ def start(module: str, descriptors: Sequence[int], *arguments: int) -> subproces
     # A group of its own, so that its compilers can be killed with it; not a session, across which niceness may not
     # count. -P keeps the current folder off its path.
     command = [sys.executable, "-P", "-m", module, *map(str, (os.getpid(), *descriptors, *arguments))]
-    return subprocess.Popen(command, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0)
+    environment = {name: value for name, value in os.environ.items() if name != "NOTIFY_SOCKET"}  # that is the loop's
+    return subprocess.Popen(command, env=environment, pass_fds=descriptors, stdin=subprocess.DEVNULL, process_group=0)
 
 
 @contextmanager

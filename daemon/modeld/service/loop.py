@@ -182,7 +182,8 @@ class _Loop:
     def _step(self, pair: Pair) -> bool:
         """Whether it was routine, and left nothing to tend."""
         crew, paired_ns = self._crew, time.monotonic_ns()
-        task = self._as_met = Task(pair, self._listener.world, crew.lead.pipeline.desire if crew.lead else Desire.NONE)
+        lead = crew.lead
+        task = self._as_met = Task(pair, self._listener.world, lead.pipeline.desire if lead else Desire.NONE)
         failures, alone, valid = crew.failures, len(crew.members) == 1, False
         if (member := crew.serve(task, self._meanwhile)) and member.last_step is not Step.SKIPPED:
             valid = self._publish(member, paired_ns, failures)
@@ -191,7 +192,7 @@ class _Loop:
             self._ledger.held_up(Cause.WORKER, time.monotonic_ns() - paired_ns)
             self._keep_inputs()
         crew.shadow(self._as_met)
-        return alone and valid and not self._recording and not self._cameras.fault
+        return alone and valid and crew.lead is lead and not self._recording and not self._cameras.fault
 
     def _meanwhile(self) -> None:
         self._keep_inputs()
