@@ -177,34 +177,59 @@ def test_a_frame_range_starts_with_the_inputs_then_in_force(tmp_path):
         Played(tmp_path, frames=range(10))
 
 
-def test_comma2k19(tmp_path):
-    folder, times = tmp_path / "b0c9d2329ad1606b|2018-08-02--08-34-47" / "2", 100 + np.arange(10) / 20
-    half_turn = 0.4  # the camera faces 0.8 rad east of Earth's x axis
+TIMES = 100 + np.arange(10) / 20
+HALF_TURN = 0.4  # the camera faces 0.8 rad east of Earth's x axis
+
+
+def write_comma2k19(root, changed=()):
+    folder = root / "b0c9d2329ad1606b|2018-08-02--08-34-47" / "2"
     arrays = {
-        "global_pose/frame_times": times,
-        "global_pose/frame_orientations": np.tile([np.cos(half_turn), 0, 0, np.sin(half_turn)], (10, 1)),
+        "global_pose/frame_times": TIMES,
+        "global_pose/frame_orientations": np.tile([np.cos(HALF_TURN), 0, 0, np.sin(HALF_TURN)], (10, 1)),
         "global_pose/frame_velocities": np.tile(
             rotation((0, 0, 0.8)) @ rotation((0, 0.05, -0.02)) @ (30, 0, 0), (10, 1)
         ),
-        "processed_log/CAN/speed/t": times - 0.01,
+        "processed_log/CAN/speed/t": TIMES - 0.01,
         "processed_log/CAN/speed/value": 20 + np.arange(10.0)[:, None],
     }
-    for name, values in arrays.items():
+    for name, values in (arrays | dict(changed)).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / name).open("wb") as file:
             np.save(file, values)
     write_video(folder / "video.hevc", range(2400, 2410), codec="libx265", container="hevc")
+    return folder
+
+
+def test_comma2k19(tmp_path):
+    folder = write_comma2k19(tmp_path)
     played = Played(tmp_path)
     assert played.shown == [[n] for n in played.ids] == [[n] for n in range(2400, 2410)]
     assert [world.speed_mps for world in played.worlds] == list(range(20, 30))
     assert (played.worlds[0].device_type, played.worlds[0].calibration) == ("neo", pytest.approx((0, 0.05, -0.02)))
 
-    half_turns = half_turn + 0.3 * (times - 100) / 2  # to the right, and every other quaternion negated
-    turning = np.column_stack([np.cos(half_turns), 0 * times, 0 * times, np.sin(half_turns)])
+    half_turns = HALF_TURN + 0.3 * (TIMES - 100) / 2  # to the right, and every other quaternion negated
+    turning = np.column_stack([np.cos(half_turns), 0 * TIMES, 0 * TIMES, np.sin(half_turns)])
     with (folder / "global_pose/frame_orientations").open("wb") as file:
         np.save(file, turning * (-1) ** np.arange(10)[:, None])
     recorded = Played(tmp_path).ticks[0].recorded
     assert [rate for _, rate in recorded.yaw_rates[recorded.turning]] == pytest.approx([0.3] * 9, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "warning"),
+    [
+        ("global_pose/frame_velocities", np.tile([-30, 0, 0], (10, 1)), "calibration that its poses imply"),
+        ("global_pose/frame_velocities", np.full((10, 3), 1e300), "frame_velocities is damaged"),
+        ("global_pose/frame_orientations", np.full((10, 4), 1e200), "frame_orientations is damaged"),
+        ("global_pose/frame_times", TIMES * 1e12, "frame_times is damaged"),
+        ("processed_log/CAN/speed/t", TIMES * 1e12, "speed/t is damaged"),
+        ("processed_log/CAN/speed/value", np.full(10, 500), "speed/value is damaged"),
+    ],
+)
+def test_comma2k19_plays_without_an_absurd_array(tmp_path, name, values, warning):
+    played = Played(write_comma2k19(tmp_path, {name: values}))
+    assert played.shown == [[n] for n in range(2400, 2410)]
+    assert any(warning in text for text in played.notes.warnings)
 
 
 def test_frames_after_a_hole_keep_their_ids(tmp_path):

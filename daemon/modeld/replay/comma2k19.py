@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from modeld.bus.inputs import apply_event
+from modeld.core.inputs import World
 from modeld.replay.notes import Notes
 from modeld.replay.recorded import Samples, Turning
 from modeld.replay.segment_log import SegmentLog
 from modeld.replay.sources import Segment
 from modeld.replay.stamps import IndexEntry, Stamp
 from modeld.replay.ticks import Logged
+from modeld_msgs import MessageError
 
 FRAMES_PER_SEGMENT = 1200
 _FRAME_TIMES, _ORIENTATIONS, _VELOCITIES, _SPEED_TIMES, _SPEEDS = ARRAYS = (
@@ -23,16 +26,18 @@ _FRAME_TIMES, _ORIENTATIONS, _VELOCITIES, _SPEED_TIMES, _SPEEDS = ARRAYS = (
     "processed_log/CAN/speed/value",
 )
 _MIN_SPEED_MPS = 5
+_MAX_TIME_S, _MAX_SPEED_MPS, _MAX_QUATERNION_PART = 4e9, 200, 2
+"""An array with a larger value is damaged."""
 
 
 def read_comma2k19(segment: Segment, notes: Notes) -> SegmentLog | None:
     """None if the segment is not of that data set."""
 
-    def array(name: str, columns: int = 1) -> NDArray[Any]:
+    def array(name: str, limit: float, columns: int = 1) -> NDArray[Any]:
         path = segment.folder / name
         try:
             values = np.array(np.load(path, mmap_mode="r"), np.float64).reshape(-1, columns)
-            if np.isfinite(values).all():
+            if (abs(values) <= limit).all():
                 return values
         except FileNotFoundError:
             return np.empty((0, columns))
@@ -42,7 +47,7 @@ def read_comma2k19(segment: Segment, notes: Notes) -> SegmentLog | None:
         return np.empty((0, columns))
 
     def nanoseconds(name: str) -> list[int]:
-        return [max(0, round(time_s * 1e9)) for time_s in array(name)[:, 0]]
+        return [max(0, round(time_s * 1e9)) for time_s in array(name, _MAX_TIME_S)[:, 0]]
 
     if not (times_ns := nanoseconds(_FRAME_TIMES)):
         return None
@@ -51,13 +56,19 @@ def read_comma2k19(segment: Segment, notes: Notes) -> SegmentLog | None:
         IndexEntry(0, position, Stamp.ending(first_id + position, time_ns), time_ns)
         for position, time_ns in enumerate(times_ns)
     ]
-    log.recorded.speeds = speeds = list(zip(nanoseconds(_SPEED_TIMES), array(_SPEEDS)[:, 0].tolist(), strict=False))
+    speeds_mps = array(_SPEEDS, _MAX_SPEED_MPS)[:, 0].tolist()
+    log.recorded.speeds = speeds = list(zip(nanoseconds(_SPEED_TIMES), speeds_mps, strict=False))
     log.events = sorted(Logged.made(time_ns, "carState", {"vEgo": speed}) for time_ns, speed in speeds)
     log.at_start.append(Logged.made(0, "deviceState", {"deviceType": "neo"}))
-    if len(orientations := array(_ORIENTATIONS, 4)) == len(times_ns):
+    if len(orientations := array(_ORIENTATIONS, _MAX_QUATERNION_PART, 4)) == len(times_ns):
         log.recorded.yaw_rates[Turning.LOCALIZER] = _yaw_rates(times_ns, orientations)
-    if rpy := _mounting(orientations, array(_VELOCITIES, 3)):
-        log.events.insert(0, Logged.made(0, "liveCalibration", {"rpyCalib": rpy, "calStatus": "calibrated"}))
+    if rpy := _mounting(orientations, array(_VELOCITIES, _MAX_SPEED_MPS, 3)):
+        calibration = Logged.made(0, "liveCalibration", {"rpyCalib": rpy, "calStatus": "calibrated"})
+        try:
+            apply_event(World(), calibration.service, calibration.data)
+            log.events.insert(0, calibration)
+        except MessageError as error:
+            notes.warn(f"{segment.name}: ignoring the calibration that its poses imply, because {error}")
     return log
 
 
