@@ -211,6 +211,9 @@ def test_a_frame_range_need_only_meet_one_drive(replay, modeld, standin, tmp_pat
         write_segment(tmp_path / "in" / f"r--{number}", range(10 * number, 10 * number + 5), number)
     assert replay(tmp_path / "in", "--frames", "21:23", "--video")["frames"] == 2
     assert "from an earlier run" in replay(tmp_path / "in", "--frames", "21:23")["warnings"][-1]
-    assert "range of --frames" in modeld.refuses(
-        "replay", tmp_path / "in", "--model", standin(), "--out", tmp_path / "out", "--frames", "50:"
-    )
+    missed = modeld.start(
+        "replay", tmp_path / "in", "--model", standin(), "--out", tmp_path / "out", "--frames", "50:", "--json"
+    ).wait(2)
+    (logged,), (reported,) = missed.errors, json.loads(missed.output)["errors"]
+    assert "range of --frames" in reported
+    assert reported in logged

@@ -82,6 +82,7 @@ def compare(
     with claimed(out), segment_progress(sum(len(drive.names) for drive in drives)) as progress:
         job = Compare(out / SEGMENTS, settings, footage, choices)
         batch = run_batch(job, drives, Spread(jobs, ray, exact, redo), notes, progress)
+        batch.check_range()
         summary = write_outputs(out, (a, b), drives, batch, limits, notes)
     if as_json:
         print(json.dumps(summary, indent=2))

@@ -94,6 +94,7 @@ def replay(
     report = _report(batch, names, out) | {"assumptions": notes.assumptions, "warnings": notes.warnings}
     if as_json or batch.receipts:
         print(json.dumps(report, indent=2, default=str) if as_json else _summary(report))
+    batch.check_range()
     raise Exit(batch.exit_code)
 
 
@@ -117,7 +118,7 @@ def _report(batch: "Batch", names: list[str], out: Path) -> dict[str, Any]:
         "model": next((caption_of(choice.contract) for choice in batch.job.choices.values()), None),
         "engine": next((engine for receipt in batch.receipts.values() for engine in receipt.engines), None),
         "segments": segments,
-        "errors": list(batch.failures.values()),
+        "errors": batch.errors,
         "frames": sum(receipt.frames for receipt in batch.receipts.values()),
     } | batch.pace
 

@@ -72,7 +72,7 @@ def write_outputs(
 
 
 def _summary(names: Sequence[str], batch: Batch, tally: Tally, limits: Sequence[Limit], notes: Notes) -> Fields:
-    frames, signals, errors = tally.frames(), tally.signals(), list(batch.failures.values())
+    frames, signals, errors = tally.frames(), tally.signals(), batch.errors
     if not frames["compared"] and batch.receipts:
         errors.append(f"no frame could be compared ({left_out_text(frames)}); give a longer drive")
         log.error("%s", errors[-1])

@@ -74,6 +74,14 @@ class Batch:
     def exit_code(self) -> int:
         return ModeldError.exit_code if self.crashed else InputError.exit_code if self.failures else 0
 
+    @property
+    def errors(self) -> list[str]:
+        return list(self.failures.values()) if self.receipts or self.failures else [OUT_OF_RANGE]
+
+    def check_range(self) -> None:
+        if self.errors == [OUT_OF_RANGE]:
+            raise InputError(OUT_OF_RANGE)
+
 
 def check_drives(drives: Sequence[Drive], out: Path) -> None:
     """Refuses, before any work is done, what would lose something."""
@@ -105,8 +113,6 @@ def run_batch(job: Job[Any], drives: Sequence[Drive], spread: Spread, notes: Not
                 for name, outcome in outcomes:
                     _gather(batch, name, outcome, notes)
                     progress(name, len(batch.receipts) + len(batch.failures))
-    if not batch.receipts and not batch.failures:
-        raise InputError(OUT_OF_RANGE)
     return batch
 
 
