@@ -232,6 +232,15 @@ def test_comma2k19_plays_without_an_absurd_array(tmp_path, name, values, warning
     assert any(warning in text for text in played.notes.warnings)
 
 
+def test_without_logs_a_broken_segment_still_leaves_a_gap(tmp_path):
+    for number in range(3):
+        write_segment(
+            tmp_path / f"r--{number}", range(1200 * number, 1200 * number + 3), videos=["qcamera.ts"], log=None
+        )
+    (tmp_path / "r--1/qcamera.ts").write_text("rubbish")
+    assert Played(tmp_path).ids == [0, 1, 2, 2400, 2401, 2402]
+
+
 def test_frames_after_a_hole_keep_their_ids(tmp_path):
     path = write_segment(tmp_path / "r--0", range(3000, 3060), videos=["qcamera.ts"]) / "qcamera.ts"
     packets = np.frombuffer(path.read_bytes(), np.uint8).reshape(-1, 188).copy()

@@ -26,6 +26,7 @@ def route_ticks(route: Route, footage: Footage, notes: Notes, lead_in: LeadIn | 
             log = lead_in.logs.pop(segment.name, None) or read_any_log(segment, own)
         except OverLimit as error:
             refusal, own.failure = error, str(error)
+            reader.lose_count()
             continue
         yield from reader.ticks(segment, log, lead_in.passed.get(segment.name), own)
         if reader.finished:
@@ -50,6 +51,10 @@ class _Reader:
     def finished(self) -> bool:
         return self._last is not None and self._last.frame_id >= self._footage.frames.stop
 
+    def lose_count(self) -> None:
+        """After a segment that gave no frames, one without a log must not seem to follow on from the one before."""
+        self._last = None
+
     def ticks(self, segment: Segment, log: SegmentLog, passed: Passed | None, notes: Notes) -> Iterator[Tick]:
         heard = (event for event in log.events if event.service not in self._overridden)
         self._pending = deque(sorted([*self._pending, *heard], key=attrgetter("time_ns")))
@@ -65,6 +70,7 @@ class _Reader:
             cabin = cameras.pop() if cameras and cameras[-1].stream is Stream.DRIVER else None
             if not cameras:
                 notes.failure = f"{segment.name} has no video that can be decoded"
+                self.lose_count()
                 return
             if self._footage.driver and not cabin:
                 notes.warn(f"{segment.name} has no driver video ({' or '.join(DRIVER_VIDEOS)})")
