@@ -134,6 +134,7 @@ def logged_drive(folder, ids, number, *, planned_mps):
         path = {"xCoefficients": [0, planned_mps], "yCoefficients": [0, 0], "zCoefficients": [0, 0]}
         events.append(encode("drivingModelData", {"frameId": frame_id, "path": path}, time_ns=eof_ns(frame_id)))
         events.append(encode("carControl", {"angularVelocity": [0, 0, 1e-9]}, time_ns=eof_ns(frame_id)))
+    events.append(encode("cameraOdometry", {"frameId": ids[0], "trans": [20, 0, 0]}, time_ns=eof_ns(ids[0])))
     return write_segment(folder, ids, size=(96, 64), videos=["qcamera.ts"], log="qlog.zst", events=events)
 
 
@@ -151,6 +152,7 @@ def test_the_cars_motion_runs_on_into_the_next_segment_and_a_broken_one_fails_al
     assert [errors[name, horizon] for name in ("path", "speed") for horizon in (1, 2, 4)] == pytest.approx(
         [1, 2, 4, 1, 1, 1], abs=1e-4
     )
+    assert "odometry gives; only in 3 frames" in (tmp_path / "out/report.html").read_text()
     first = table(tmp_path / "out")[0]
     assert (first["segment"], float(first["path_error_4s_a"])) == ("'=r--0", pytest.approx(4, abs=1e-4))
 

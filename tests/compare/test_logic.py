@@ -11,7 +11,7 @@ from modeld.compare.motion import driven, plan_errors
 from modeld.compare.outlook import Outlook, outlooks
 from modeld.compare.part import Part
 from modeld.compare.signals import NAMES, SIGNALS, readings
-from modeld.compare.tally import MOMENTS, distribution
+from modeld.compare.tally import MOMENTS, closer_side, distribution
 from modeld.compare.worst import Peak, Worst
 from modeld.core.decode import T_IDXS, X_IDXS
 from modeld.core.errors import InputError
@@ -177,3 +177,8 @@ def test_each_side_is_drawn_in_its_colour_where_it_goes():
     jpeg = picture.draw(picture.View(grey, Pinhole.centred(96, 64, 90), (0, 0, 0), sides))
     red, _, blue = np.asarray(Pillow.open(io.BytesIO(jpeg)), int).transpose(2, 0, 1)
     assert np.nonzero(blue - red > 120)[1].mean() < 400 < 560 < np.nonzero(red - blue > 120)[1].mean()
+
+
+@pytest.mark.parametrize(("errors", "side"), [((0.1, 0.11), "a"), ((0.01, 0), "b"), ((1.65, 1.650001), None)])
+def test_rounding_makes_neither_side_the_closer(errors, side):
+    assert closer_side(*errors) == side

@@ -17,6 +17,8 @@ PERCENTILES = {"p50": 50, "p95": 95, "p99": 99}
 STATISTICS = ("mean", *PERCENTILES, "max")
 MOMENTS = 6
 _BINS = 32
+_TIE = 1e-3
+"""In metres, or metres a second. Two engines' rounding must not make one of them the closer."""
 
 Fields = dict[str, Any]
 
@@ -30,6 +32,10 @@ class Found(NamedTuple):
 def number(value: Any) -> float | None:
     """For JSON, with the digits that a float32 has."""
     return float(str(np.float32(value))) if np.isfinite(value) else None
+
+
+def closer_side(a_error: float, b_error: float) -> str | None:
+    return None if abs(a_error - b_error) < _TIE else "a" if a_error < b_error else "b"
 
 
 def distribution(differences: Floats) -> Fields:
@@ -94,14 +100,10 @@ class Tally:
         for at, (quantity, unit) in enumerate(QUANTITIES.items()):
             for step, horizon_s in enumerate(HORIZONS_S):
                 if frames := int(self._judged[at, step]):
-                    (a, b), wins = map(number, self._errors[at, step] / frames), self._wins[at, step]
+                    (a, b), wins = self._errors[at, step] / frames, self._wins[at, step]
                     rows.append(
                         {"quantity": quantity, "unit": unit, "horizon_s": horizon_s, "frames": frames}
-                        | {
-                            "a_error": a,
-                            "b_error": b,
-                            "closer": None if a == b else "a" if (a or 0) < (b or 0) else "b",
-                        }
+                        | {"a_error": number(a), "b_error": number(b), "closer": closer_side(a, b)}
                         | {"a_closer_frames": int(wins[0]), "b_closer_frames": int(wins[1])}
                     )
         return rows
