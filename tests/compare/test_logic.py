@@ -133,6 +133,12 @@ def test_the_best_yaw_rate_that_says_anything_is_used():
     assert recorded.speeds == [(5, -2), (5, 3)]
 
 
+def test_a_gear_that_is_newer_than_our_schema_is_not_reverse():
+    recorded, data = Recorded(), encode("carState", {"vEgo": 2, "gearShifter": 99}, time_ns=5)
+    recorded.add("carState", decode(data), data)
+    assert recorded.speeds == [(5, 2)]
+
+
 def test_a_distribution():
     found = distribution(np.arange(101, dtype=np.float32)[::-1].copy())
     assert sum(found.pop("histogram")) == 101

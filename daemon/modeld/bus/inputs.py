@@ -40,7 +40,7 @@ def _enum_names(file: str, struct: str, enum: str) -> dict[int, str]:
     return {number: name for name, number in enumerants.items()}
 
 
-def _enum_name(value: Any, *enum: str) -> str:
+def enum_name(value: Any, *enum: str) -> str:
     """A value that is newer than our schema reads as unknown."""
     return _enum_names(*enum).get(value if isinstance(value, int) else value.raw, "unknown")
 
@@ -74,12 +74,12 @@ def _car_state(message: Any) -> Fields:
 
 
 def _camera_state(message: Any) -> Fields:
-    sensor = _enum_name(message.sensor, "camera", "FrameData", "ImageSensor")
+    sensor = enum_name(message.sensor, "camera", "FrameData", "ImageSensor")
     return {"camera_frame_id": message.frameId, "sensor": sensor}
 
 
 def _device(message: Any) -> Fields:
-    device_type = _enum_name(message.deviceType, "device", "InitData", "DeviceType")
+    device_type = enum_name(message.deviceType, "device", "InitData", "DeviceType")
     return {} if device_type == "unknown" else {"device_type": device_type}
 
 

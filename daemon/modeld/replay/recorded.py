@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
 
+from modeld.bus.inputs import enum_name
 from modeld.bus.outputs import OUTPUT_SERVICES
 
 Samples = list[tuple[int, float]]
@@ -34,7 +35,8 @@ class Recorded:
             self.outputs.setdefault(getattr(event, service).frameId, {})[service] = data
         if service == "carState":
             car, time_ns = event.carState, event.logMonoTime
-            self.speeds.append((time_ns, -abs(car.vEgo) if car.gearShifter == "reverse" else car.vEgo))
+            reversing = enum_name(car.gearShifter, "car", "CarState", "GearShifter") == "reverse"
+            self.speeds.append((time_ns, -abs(car.vEgo) if reversing else car.vEgo))
             self._turn(Turning.CAR, time_ns, -car.yawRate)
         elif service == "carControl" and len(rates := event.carControl.angularVelocity) == 3:
             self._turn(Turning.LOCALIZER, event.logMonoTime, rates[2])
