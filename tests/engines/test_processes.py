@@ -1,7 +1,8 @@
 import gc
+import os
 import weakref
 
-from modeld.engines.processes import collect_if_due
+from modeld.engines.processes import collect_if_due, process_pool
 
 
 class Cycle:
@@ -22,3 +23,19 @@ def test_garbage_is_collected_once_there_is_enough():
         assert not first()
     finally:
         gc.enable()
+
+
+def test_a_pools_processes_leave_our_garbage_alone(tmp_path):
+    class Telltale(Cycle):
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    gc.disable()
+    try:
+        Telltale()
+        with process_pool("modeld.test") as pool:
+            pool.submit(gc.collect).result()
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]

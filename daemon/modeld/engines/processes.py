@@ -71,7 +71,9 @@ def core_count() -> int:
 def process_pool(title: str) -> Iterator[ProcessPoolExecutor]:
     # Forked, because a spawned pool leaves a tracker process and named semaphores behind when it is killed.
     pool = ProcessPoolExecutor(core_count(), multiprocessing.get_context("fork"), become_child, (title, os.getpid()))
+    gc.freeze()  # or a child would finalise our garbage, which may wait for a thread that only we have
     try:
         yield pool
     finally:
+        gc.unfreeze()
         pool.shutdown(cancel_futures=True)
