@@ -125,7 +125,7 @@ def test_it_follows_the_solid_line_of_a_real_highway():
     """The marking's place is the brightest pixel of a row, right of the picture's centre."""
     notes, contract, errors_m = Notes(), read_contract(SAMPLE), []
     ticks = ticks_of(Clip(reference("data/real/udacity-highway.mp4")), Footage(), notes)
-    for tick, world, outputs, _ in run_model(
+    for tick, world, outputs, *_ in run_model(
         moments_of(ticks, World()), Model(contract, OrtEngine(contract)), Settings(), None, notes
     ):
         model, (frame, image) = decode(outputs[0]).modelV2, tick.shots[0]

@@ -2,6 +2,7 @@
 
 import math
 import queue
+import sys
 import threading
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
@@ -125,5 +126,6 @@ def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None
         yield from consume()
     finally:
         abandoned.set()
-        for _ in consume():  # frees the thread, and waits until it has closed its files
-            pass
+        if not sys.is_finalizing():  # by then the thread no longer runs
+            for _ in consume():  # frees the thread, and waits until it has closed its files
+                pass
