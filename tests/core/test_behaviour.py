@@ -103,24 +103,30 @@ def test_the_frame_after_a_drop_is_skipped_but_never_two_in_a_row(version, expec
 
 def test_golden_camera_offsets():
     for case in golden("warp_matrices")["camera_offset"]:
-        world = World(device_type=case["deviceType"], sensor=case["sensor"], camera_offset_m=case["offset"])
+        world = World(device_type=case["deviceType"], sensor=case["sensor"])
         camera = camera_set(case["deviceType"], case["sensor"], 2, 2).narrow
         frame = Frame(Stream[case["camera"].upper()], Nv12.padded(camera.width, camera.height), 0, 0, 0)
         pipeline = Pipeline(HEADS, Behaviour(), Optics())
         message = encode("liveCalibration", {"rpyCalib": case["rpyCalib"], "height": [case["height"]]})
+        pipeline.prepare(Pair(frame, frame), world)
+        world.camera_offset_m = case["offset"]  # the vectors ease it in from zero
         for _ in range(case["updates"]):
             apply_event(world, "liveCalibration", message)
             warps = pipeline.prepare(Pair(frame, frame), world).warps
         assert_same_matrix(warps[int(case["model_frame"] == "wide")], case["matrix"])
 
 
-def test_the_camera_offset_arrives_without_calibration_messages_too():
-    def warps(calibrations, steps):
+def test_only_a_camera_offset_that_changes_is_eased_in():
+    def warps(*steps):
+        """After steps given as the number of calibration messages so far, and the offset."""
         pipeline = Pipeline(HEADS, Behaviour(), Optics())
-        world = World(calibration=(0, 0, 0), calibrations=calibrations, camera_offset_m=0.2)
-        return [pipeline.prepare(pair(), world).warps.tolist() for _ in range(steps)][-1]
+        worlds = (World(calibration=(0, 0, 0), calibrations=count, camera_offset_m=offset) for count, offset in steps)
+        return [pipeline.prepare(pair(), world).warps.tolist() for world in worlds][-1]
 
-    assert warps(1, 1) != warps(0, 1) == warps(1, 50) == warps(1000, 1)
+    full = warps((0, 0.2))
+    assert warps((1, 0.2)) == warps((1, 0.2), (2, 0.2)) == full
+    assert warps((1, 0), (2, 0.2)) not in (full, warps((1, 0)))
+    assert warps((0, 0), (0, 0.2)) == warps((1, 0), *[(2, 0.2)] * 50) == full  # no messages come
 
 
 @pytest.mark.parametrize(

@@ -42,8 +42,9 @@ class Aim:
         if heard := world.calibrations - self._calibrations:
             self._calibrations, self._steps_unheard = world.calibrations, 0
         left_m = (world.camera_offset_m - self._offset_m) * _OFFSET_KEPT**heard
-        # A fixed calibration brings no messages to ease the offset in.
-        if not world.calibrations or self._steps_unheard > _SILENT_STEPS or abs(left_m) < _CLOSE_ENOUGH_M:
+        # Only a change between frames is eased in, and a fixed calibration sends no messages to do that with.
+        first, silent = not self._basis, not world.calibrations or self._steps_unheard > _SILENT_STEPS
+        if first or silent or abs(left_m) < _CLOSE_ENOUGH_M:
             self._offset_m = world.camera_offset_m
         elif heard:
             self._offset_m = world.camera_offset_m - left_m

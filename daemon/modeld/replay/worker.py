@@ -22,9 +22,6 @@ from modeld.replay.sources import Clip, Drive, Route
 from modeld.replay.ticks import ALL_FRAMES, Footage, Tick
 from modeld.settings import Settings
 
-_CALIBRATIONS_SO_FAR = 1000
-"""In mid-drive, enough of them have been heard to have eased a camera offset in."""
-
 
 class Unusable(InputError):
     """A segment lacks what the job needs."""
@@ -121,8 +118,7 @@ class Worker:
         job, names = self._job, piece.drive.names
         stretch, lead_in = self._stretch(piece, notes)
         calibrator = Calibrator() if job.calibrates else None
-        heard = 0 if lead_in.from_start else _CALIBRATIONS_SO_FAR
-        world = replace(job.settings.world, calibration=None, calibrations=heard)  # a fixed one comes with the ticks
+        world = replace(job.settings.world, calibration=None)  # a fixed one comes with the ticks
         origin = -1 if lead_in.from_start else names.index(stretch.names[0])
 
         with closing(self._ticks(stretch, lead_in, notes)) as ticks:
