@@ -78,3 +78,15 @@ def test_frames_before_the_first_output_and_across_a_restart_are_not_missing(led
     ledger.new_drive()
     ledger.unpublished(Frame(0, None, 500, 0, 0), [], Cause.WORKER)
     assert publish(ledger, 502).dropped == ledger.dropped == {}
+
+
+def test_one_camera_has_no_pairing_to_blame(ledger):
+    ledger.new_drive(two_cameras=False)
+    publish(ledger, 10)
+    assert publish(ledger, 13, unpaired=[11, 12], pair=60) == (Cause.PUBLISH, {Cause.CAMERA: 2})
+
+
+def test_a_frame_that_came_too_soon_is_the_cameras_fault(ledger):
+    too_soon = frame(11, 510 * MS)._replace(sof_ns=510 * MS)
+    ledger.unpublished(frame(12, 600 * MS), [too_soon], Cause.WORKER)
+    assert ledger.dropped == {Cause.CAMERA: 1, Cause.WORKER: 1}

@@ -12,14 +12,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from modeld.bus.sockets import Sockets
 from modeld.bus.visionipc import PACKET, socket_path
 from modeld.core.behaviour import STEP_NS
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
+from modeld.service.cameras import Cameras
 from modeld_msgs import Bus, encode
 from tests.support.processes import Processes
 from tests.support.rig import Watcher
-from tests.support.stage import BOTH, Camera, Car, Handshaking
+from tests.support.stage import BOTH, TIMEOUT_MS, Camera, Car, Handshaking
 
 NARROW, WIDE = Stream.NARROW, Stream.WIDE
 
@@ -128,6 +130,30 @@ def test_thirty_frames_a_second_are_all_served(rig):
     rig.plug_in({NARROW: BOTH[NARROW]})
     rig.until_it_says("runs at 30 Hz", lambda n: rig.frame(n, n * 33_333_333, [NARROW]), models=8)
     rig.plug_in()
+
+
+@pytest.mark.parametrize("streams", [[NARROW], [NARROW, WIDE]], ids=["one camera", "two cameras"])
+@pytest.mark.parametrize(
+    ("repeats", "period_ns", "diagnosis"), [(2, STEP_NS, "twice"), (1, STEP_NS // 3, "runs at 60 Hz")]
+)
+def test_the_wide_camera_is_not_blamed_for_the_narrow_ones_fault(bus, streams, repeats, period_ns, diagnosis):
+    with Sockets(bus) as sockets, Camera(bus, {stream: BOTH[stream] for stream in streams}) as camera:
+        cameras, reports = Cameras(sockets), []
+        cameras.faults.report = lambda _, text: reports.append(text)
+        cameras.start(lambda _: None)
+        camera.await_daemon()
+        while not cameras.streams:
+            cameras.refresh()
+        for n in range(1, 40):
+            for stream in streams * repeats:
+                camera.server.announce(stream, n, n * period_ns, n * period_ns)
+                assert cameras.sockets[stream].poll(TIMEOUT_MS)
+                cameras.read(stream, n * period_ns)
+            cameras.take()
+        for buffers in cameras.streams:
+            buffers.close()
+    assert reports
+    assert [text for text in reports if not (text.startswith("the narrow camera") and diagnosis in text)] == []
 
 
 def test_a_wide_camera_far_behind_is_done_without(rig):

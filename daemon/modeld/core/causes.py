@@ -48,11 +48,15 @@ def ids_between(last: Frame, frame: Frame) -> int:
 
 
 def passed_over(last: Frame, frame: Frame, heard: Iterable[Frame]) -> tuple[int, int]:
-    """Of the frames between two steps: how many were read in time but found no partner, and how many had piled up."""
+    """Of the frames between two steps: how many were read in time but found no partner, and how many had piled up.
+
+    A frame that began too soon after the last step is neither: its camera is too fast.
+    """
     between = ids_between(last, frame)
     others = {other.frame_id: other for other in heard if (other.frame_id - last.frame_id - 1) % FRAME_IDS < between}
     piled_up = sum(other.received_ns == frame.received_ns for other in others.values())
-    return len(others) - piled_up, piled_up
+    in_time = (other for other in others.values() if other.received_ns != frame.received_ns)
+    return sum(not 0 < other.sof_ns - last.sof_ns < HALF_FRAME_NS for other in in_time), piled_up
 
 
 class Ledger:
@@ -62,7 +66,8 @@ class Ledger:
         self.late, self.dropped = Counter[Cause](), Counter[Cause]()
         self.new_drive()
 
-    def new_drive(self) -> None:
+    def new_drive(self, *, two_cameras: bool = True) -> None:
+        self._two_cameras = two_cameras
         self._last: Frame | None = None
         self._gap = _NO_GAP
         self._publishing = False
@@ -102,6 +107,8 @@ class Ledger:
         for blamed, (start, end) in zip(STAGES.values(), pairwise(marks_ns), strict=True):
             spent[worker if worker and blamed is Cause.WORKER else blamed] += end - start
         cause = max(spent, key=spent.__getitem__) if spent.total() > self._budget_ns else Cause.NONE
+        if cause is Cause.PAIRING and not self._two_cameras:
+            cause = Cause.PUBLISH  # there was no other camera to wait for, so the loop was slow
         del spent[Cause.PAIRING]
         self.held_up(max(spent, key=spent.__getitem__), spent.total())
         return cause
@@ -114,6 +121,7 @@ class Ledger:
             return Cause.NONE, gap
         if missing := ids_between(last, frame):
             unpaired, piled_up = passed_over(last, frame, heard)
+            unpaired = unpaired if self._two_cameras else 0
             gap = Counter({Cause.PAIRING: unpaired, Cause.CAMERA: missing - unpaired - piled_up})
             gap[self._holdup if held_ns > HALF_FRAME_NS else Cause.PUBLISH] += piled_up
             self._drop(gap := +gap)

@@ -90,8 +90,8 @@ class Cameras:
 
     def take(self) -> Pair | None:
         self._link.collect()
-        if pair := self._pairer.take():
-            self._lagging = 0 if pair.main is self._cadences[self._main].latest else self._lagging + 1
+        if (pair := self._pairer.take()) and len(self._link.streams) == 2:
+            self._lagging = 0 if pair.main is self.heard[-1] else self._lagging + 1  # `heard` has no repeated packets
             if self._pairer.alone or self._lagging >= _LAGGING_PAIRS:
                 self._blame_wide(pair)
             last, self._taken = self._taken, pair.main
@@ -156,7 +156,8 @@ class Cameras:
     def _blame_wide(self, pair: Pair) -> None:
         wide, main = self._cadences[Stream.WIDE].latest, pair.main
         if not self._pairer.alone:
-            lag_ms = (pair.extra.received_ns - main.received_ns) / 1e6
+            # A busy loop reads both packets at once. Then only the newer main frames show the lag.
+            lag_ms = max(pair.extra.received_ns - main.received_ns, self.heard[-1].sof_ns - main.sof_ns) / 1e6
             self._report(Stream.WIDE, "lag", f"lags by {lag_ms:.0f} ms, and so does every output")
         elif wide is None or main.received_ns - wide.received_ns > _WIDE_SILENCE_NS:
             self._report(Stream.WIDE, "stopped", "has stopped; the narrow one feeds both views")

@@ -175,9 +175,9 @@ class _Loop:
             self._describe(lead.result.pair.main)
         collect_if_due()
 
-    def _attach(self, _: Sequence[StreamBuffers]) -> None:
+    def _attach(self, streams: Sequence[StreamBuffers]) -> None:
         self._crew.new_drive()
-        self._ledger.new_drive()
+        self._ledger.new_drive(two_cameras=len(streams) == 2)
 
     def _step(self, pair: Pair) -> bool:
         """Whether it was routine, and left nothing to tend."""
