@@ -22,6 +22,7 @@ def after(service, fields, slot=None):
         ("liveCalibration", {"rpyCalib": [0, 0.5, -0.25]}, {"calibration": (0, 0.5, -0.25), "calibrations": 1}),
         ("deviceState", {"deviceType": "mici"}, {"device_type": "mici"}),
         ("deviceState", {"deviceType": 99}, {}),
+        ("deviceState", {"chestnutPresent": True}, {"chestnut_present": True}),
         ("roadCameraState", {"frameId": 7, "sensor": "os04c10"}, {"camera_frame_id": 7, "sensor": "os04c10"}),
         (
             "carState",

@@ -102,7 +102,7 @@ def test_neither_an_odd_signal_nor_a_want_of_descriptors_ends_the_daemon(drive, 
 
 def test_the_big_flags_follow_a_big_primary_and_its_small_fallback(drive, brief):
     d = drive("--model", brief("big_primary"), "--fallback", brief("spare", 1)).warm()
-    d.says = {"carControl": {"latActive": True}}
+    d.says = {"carControl": {"latActive": True}, "deviceState": {"chestnutPresent": True}}
 
     def flags():
         return d.params.get(keys.BIG_ACTIVE), d.params.get(keys.BIG_LOADING) == b"1"

@@ -210,13 +210,15 @@ def test_a_restarted_manager_takes_up_what_was_selected_meanwhile(hub, tmp_path,
     request = use(hub, big)
     with FakeLoop(start) as loop:
         offer = loop.expect(Offer, request=request, path=big, big=True)
-        loop.send(Serving(big=False, big_coming=True))
+        loop.send(Serving(big=False, big_coming=True, chestnut_present=True))
         eventually(lambda: params.get(keys.BIG_LOADING) == b"1")
         loop.send(Outcome(offer, "serving", "", offer))
-        loop.send(Serving(big=True))
+        loop.send(Serving(big=True, chestnut_present=True))
         eventually(lambda: (params.get(keys.BIG_LOADING), params.get(keys.BIG_ACTIVE)) == (b"0", b"1"))
-        loop.send(Serving(big=False))
+        loop.send(Serving(big=False, chestnut_present=True))
         eventually(lambda: params.get(keys.BIG_ACTIVE) == b"0")
+        loop.send(Serving(big=True, big_coming=True, chestnut_present=False))
+        eventually(lambda: (params.get(keys.BIG_LOADING), params.get(keys.BIG_ACTIVE)) == (None, None))
         loop.send(LoadFailed(offer, "it is gone"))
         loop.expect(Notice, "used in place")
     assert read_choice(hub.home).previous.model.name == "sample"

@@ -154,7 +154,7 @@ def test_the_default_is_awaited_then_superseded_requests_and_rubbish_change_noth
     assert d.warm().frames(3).served_by() == "usual"
     assert {"fetching", "reading", "warming up"} <= {phase.name for phase in d.status.startup}
 
-    d.says = {"carControl": {"latActive": True}}
+    d.says = {"carControl": {"latActive": True}, "deviceState": {"chestnutPresent": True}}
     request = d.use("huge")
     d.until(lambda: d.phase(request) == "shadowing" and d.params.get(keys.BIG_LOADING) == b"1")
     d.params.put(keys.DOWNLOAD_INDEX, b"rubbish")

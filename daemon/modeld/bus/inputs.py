@@ -80,7 +80,8 @@ def _camera_state(message: Any) -> Fields:
 
 def _device(message: Any) -> Fields:
     device_type = enum_name(message.deviceType, "device", "InitData", "DeviceType")
-    return {} if device_type == "unknown" else {"device_type": device_type}
+    known = {} if device_type == "unknown" else {"device_type": device_type}
+    return {"chestnut_present": message.chestnutPresent, **known}
 
 
 def _optics(message: Any) -> Fields:

@@ -23,6 +23,8 @@ class World:
     camera_height_m: float = DEFAULT_CAMERA_HEIGHT_M
     camera_offset_m: float = 0.0
     device_type: str = "unknown"
+    chestnut_present: bool = False
+    """Whether comma's external GPU is plugged in."""
     sensor: str = "unknown"
     declared_cameras: tuple[tuple[int, Pinhole], ...] = ()
     camera_frame_id: int = 0

@@ -166,7 +166,8 @@ class _Loop:
             child.tend()
         now_ns = time.monotonic_ns()
         self._listener.audit(now_ns)
-        self._supervisor.tend(engaged=self._listener.engaged(now_ns))
+        chestnut_present = self._listener.world.chestnut_present
+        self._supervisor.tend(engaged=self._listener.engaged(now_ns), chestnut_present=chestnut_present)
         if self._board.update(now_ns):
             self._notifier.tell(self._board.summary, starting=self._board.state == "starting")
         if self._recording:

@@ -116,7 +116,7 @@ class Supervisor:
             case Notice(text):
                 log.warning("%s", text, extra=repeats(text))
 
-    def tend(self, *, engaged: bool) -> None:
+    def tend(self, *, engaged: bool, chestnut_present: bool = False) -> None:
         self.crew.tend(engaged=engaged)
         self._workers.reap()
         roster = self.roster
@@ -133,7 +133,7 @@ class Supervisor:
         if roster.primary and roster.previous:
             offer, share = roster.primary.model, roster.primary.frames_served / roster.rules.probation_frames
             self._note(Swap(offer.request, offer.name, "probation", f"{roster.previous.model.name} stays warm", share))
-        self._tell()
+        self._tell(chestnut_present)
 
     def close(self) -> None:
         self.crew.close()
@@ -218,12 +218,12 @@ class Supervisor:
             primary = self.roster.primary
             self._untold.append(Outcome(offer, verdict, reason, primary.model if primary and primary.served else None))
 
-    def _tell(self) -> None:
+    def _tell(self, chestnut_present: bool) -> None:
         """What a manager that is down cannot hear is kept for the next."""
         roster, members = self.roster, self.crew.members
         big = bool(roster.serving and members[roster.serving].runner.worker.ready.contract.big)
         coming = (seat for seat in (roster.primary, roster.candidate) if seat in members and seat is not roster.serving)
-        if (bigs := Serving(big, any(seat and seat.model.big for seat in coming))) != self._bigs:
+        if (bigs := Serving(big, any(seat and seat.model.big for seat in coming), chestnut_present)) != self._bigs:
             self._bigs = bigs
             self._untold.append(bigs)
         while self._untold and self.manager and self.manager.send(self._untold[0]):

@@ -39,7 +39,7 @@ class Manager:
         """The key whose request is being served."""
         self._deferred: list[str] = []
         """Download requests from before the start, which wait for the starting model."""
-        self._flags: dict[str, bool] = {}
+        self._flags: dict[str, bool | None] = {}
         self._serving = Serving(big=False)
         self._list_at_s = 0.0
 
@@ -93,10 +93,7 @@ class Manager:
         self._selector.proceed()
         if self._deferred and self._selector.idle and keys.ACTIVE_BUNDLE not in self._lookups:
             self._download_changed(self._deferred[0])
-        for key, value in ((keys.BIG_ACTIVE, self._serving.big), (keys.BIG_LOADING, self._serving.big_coming)):
-            if self._flags.get(key) != value:
-                self._flags[key] = value
-                self._desk.flag(key, value)
+        self._write_flags()
 
     def tick(self) -> None:
         self._announcer.publish()
@@ -106,8 +103,19 @@ class Manager:
             self._refresh_list()
 
     def stop(self) -> None:
-        for key in (keys.BIG_ACTIVE, keys.BIG_LOADING):
-            self._desk.flag(key, False)
+        self._serving = Serving(big=False, chestnut_present=self._serving.chestnut_present)
+        self._write_flags()
+
+    def _write_flags(self) -> None:
+        for key, state in ((keys.BIG_ACTIVE, self._serving.big), (keys.BIG_LOADING, self._serving.big_coming)):
+            value = state if self._serving.chestnut_present else None
+            if key in self._flags and self._flags[key] == value:
+                continue
+            self._flags[key] = value
+            if value is None:
+                self._desk.remove(key)
+            else:
+                self._desk.flag(key, value)
 
     def _refresh_list(self) -> None:
         """The forks' screens choose from the bundles that we publish."""

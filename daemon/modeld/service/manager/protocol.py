@@ -72,6 +72,8 @@ class Serving:
 
     big: bool
     big_coming: bool = False
+    chestnut_present: bool = False
+    """Without comma's external GPU, the Chestnut params must not exist: selfdrived raises alerts on them."""
 
 
 @dataclass(frozen=True)
