@@ -5,10 +5,26 @@ import sys
 import sysconfig
 
 import pytest
+from typer.main import get_command
+from typer.testing import CliRunner
 
 from modeld.bench.driver import MEASURES
+from modeld.cli.app import app_for
 from tests.support.data import ROOT
 from tests.support.echo import layers
+
+
+def test_every_command_takes_h_for_help():
+    def paths(command):
+        yield []
+        for name, inner in getattr(command, "commands", {}).items():
+            yield from ([name, *path] for path in paths(inner))
+
+    found = list(paths(get_command(app_for([]))))
+    assert ["models", "use"] in found
+    for path in found:
+        result = CliRunner().invoke(app_for(path), [*path, "-h"], prog_name="modeld")
+        assert (result.exit_code, result.output.split()[: len(path) + 2]) == (0, ["Usage:", "modeld", *path])
 
 
 def test_standin_overwrites_only_its_own_kind(modeld, tmp_path):

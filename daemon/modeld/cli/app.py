@@ -52,7 +52,13 @@ def _root(
 
 def app_for(arguments: Sequence[str]) -> typer.Typer:
     """With only the command that the arguments name, if they name one: importing the others takes time."""
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},  # every subcommand inherits it
+    )
     app.callback()(_root)
     for command in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
         module = import_module(f"modeld.cli.{(name := command.replace('-', '_'))}")
