@@ -162,6 +162,25 @@ def test_flags_count_over_the_log(tmp_path):
     assert [(stream, camera.fx) for stream, camera in world.declared_cameras] == [(0, pytest.approx(96))]
 
 
+@pytest.mark.parametrize(
+    ("flags", "calibration", "speed"),
+    [
+        ({"pitch_rad": 0.125}, (0.0625, 0.125, 0.5), 20),
+        ({"yaw_rad": 0}, (0.0625, 0.25, 0), 20),
+        ({"speed_mps": 0}, (0.0625, 0.25, 0.5), 0),
+    ],
+)
+def test_a_flag_replaces_only_its_own_value(tmp_path, flags, calibration, speed):
+    """A car that is still calibrating logs zeros first."""
+    events = without({"liveCalibration", "carState"}, segment_events(IDS[:3]))
+    for frame_id, rpy in zip(IDS, ([0, 0, 0], [0.0625, 0.25, 0.5]), strict=False):
+        events.append(encode("liveCalibration", {"rpyCalib": rpy, "height": [1.5]}, time_ns=eof_ns(frame_id)))
+        events.append(encode("carState", {"vEgo": 20, "leftBlinker": True}, time_ns=eof_ns(frame_id)))
+    world = Played(write_segment(tmp_path / "r--0", IDS[:3], videos=["qcamera.ts"], events=events), **flags).worlds[-1]
+    assert (world.calibration, world.speed_mps) == (calibration, speed)
+    assert (world.camera_height_m, world.left_blinker) == (1.5, True)
+
+
 def test_a_frame_range_starts_with_the_inputs_then_in_force(tmp_path):
     for number, first in enumerate((3000, 3020, 3040, 3060)):
         write_segment(

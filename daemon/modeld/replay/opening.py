@@ -3,25 +3,42 @@
 They are ordinary input messages, so `feed` and `replay` give the model exactly the same.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from modeld.bus.inputs import apply_event
-from modeld.core.geometry import Pinhole, Stream, camera_set
+from modeld.core.geometry import Pinhole, Rpy, Stream, camera_set
 from modeld.core.inputs import World
 from modeld.core.nv12 import Size
 from modeld.replay.notes import Notes
 from modeld.replay.ticks import Footage, Logged, Shot
+from modeld_msgs import decode
 
 ASSUMED_FOV_DEG = 70.0
 ASSUMED_SPEED_MPS = 20.0
 _SLOW_SERVICES = ("deviceState", "liveCalibration", "carParams", "liveDelay", "driverMonitoringState", "carState")
 
 
-def overridden_services(footage: Footage) -> set[str]:
-    aimed = any(given is not None for given in (footage.calibration, footage.pitch_rad, footage.yaw_rad))
-    return {
-        service for service, given in (("liveCalibration", aimed), ("carState", footage.speed_mps is not None)) if given
-    }
+def with_flags(events: Iterable[Logged], footage: Footage) -> Iterator[Logged]:
+    """Each flag replaces its own value in the logged messages. Their other values stay."""
+    for event in events:
+        if event.service == "liveCalibration" and footage.calibration:
+            continue  # as in the daemon, a fixed calibration replaces the whole message
+        if event.service == "liveCalibration" and (footage.pitch_rad, footage.yaw_rad) != (None, None):
+            apply_event(world := World(), event.service, event.data)
+            changed: dict[str, object] = {"rpyCalib": _angles(footage, world.calibration)}
+        elif event.service == "carState" and footage.speed_mps is not None:
+            changed = {"vEgo": footage.speed_mps}
+        else:
+            yield event
+            continue
+        message = decode(event.data).as_builder()
+        getattr(message, event.service).from_dict(changed)
+        yield event._replace(data=message.to_bytes())
+
+
+def _angles(footage: Footage, rpy: Rpy | None) -> list[float]:
+    given = None, footage.pitch_rad, footage.yaw_rad
+    return [angle if flag is None else flag for angle, flag in zip(rpy or (0.0, 0.0, 0.0), given, strict=True)]
 
 
 def opening_events(
@@ -43,7 +60,8 @@ def opening_events(
         if event.service in ("deviceState", "roadCameraState"):
             apply_event(world, event.service, event.data)
         first[event.service] = event
-    events = {service: first[service]._replace(time_ns=time_ns) for service in _SLOW_SERVICES if service in first}
+    slow = with_flags((first[service] for service in _SLOW_SERVICES if service in first), footage)
+    events = {event.service: event._replace(time_ns=time_ns) for event in slow}
 
     def say(service: str, **fields: object) -> None:
         events[service] = Logged.made(time_ns, service, fields)
@@ -52,25 +70,16 @@ def opening_events(
     say("roadCameraState", sensor=world.sensor)
     say("modeldOptics", cameras=_declared(name, world, shots[0], source_size, footage, notes, comma=comma))
 
-    overridden = overridden_services(footage)
-    if "liveCalibration" in overridden or "liveCalibration" not in events:
-        if "liveCalibration" in events:  # the angle that the user did not give stays the log's
-            apply_event(world, "liveCalibration", events["liveCalibration"].data)
-        elif "liveCalibration" not in overridden:
+    if "liveCalibration" not in events:
+        if (footage.calibration, footage.pitch_rad, footage.yaw_rad) == (None, None, None):
             notes.assume(
                 f"{name}: no calibration; assuming a level camera that looks straight ahead (see --pitch, --yaw)"
             )
-        roll, pitch, yaw = footage.calibration or world.calibration or (0.0, 0.0, 0.0)
-        given = (
-            pitch if footage.pitch_rad is None else footage.pitch_rad,
-            yaw if footage.yaw_rad is None else footage.yaw_rad,
-        )
-        say("liveCalibration", rpyCalib=[roll, *given], calStatus="calibrated")
-    if footage.speed_mps is not None:
-        say("carState", vEgo=footage.speed_mps)
-    elif "carState" not in events:
-        notes.assume(f"{name}: no speed; assuming {ASSUMED_SPEED_MPS:g} m/s (see --speed)")
-        say("carState", vEgo=ASSUMED_SPEED_MPS)
+        say("liveCalibration", rpyCalib=_angles(footage, footage.calibration), calStatus="calibrated")
+    if "carState" not in events:
+        if footage.speed_mps is None:
+            notes.assume(f"{name}: no speed; assuming {ASSUMED_SPEED_MPS:g} m/s (see --speed)")
+        say("carState", vEgo=ASSUMED_SPEED_MPS if footage.speed_mps is None else footage.speed_mps)
     if len(shots) == 1:
         present, absent = ("narrow", "wide") if shots[0].frame.stream is Stream.NARROW else ("wide", "narrow")
         notes.assume(f"{name}: no {absent} camera; the {present} one feeds both of the model's views")

@@ -10,7 +10,7 @@ from modeld.replay.cameras import Camera, open_cameras, stamps_of
 from modeld.replay.lead_in import LeadIn, Passed, read_any_log
 from modeld.replay.logs import OverLimit
 from modeld.replay.notes import Notes
-from modeld.replay.opening import opening_events, overridden_services
+from modeld.replay.opening import opening_events, with_flags
 from modeld.replay.segment_log import SegmentLog
 from modeld.replay.sources import DRIVER_VIDEOS, Route, Segment
 from modeld.replay.stamps import Stamp
@@ -39,7 +39,7 @@ class _Reader:
     """Holds what carries over from one segment to the next."""
 
     def __init__(self, footage: Footage) -> None:
-        self._footage, self._overridden = footage, overridden_services(footage)
+        self._footage = footage
         self._pending: deque[Logged] = deque()  # a log runs on past its segment's last frame
         self._last: Stamp | None = None
         self._scene = SegmentLog()
@@ -56,7 +56,7 @@ class _Reader:
         self._last = None
 
     def ticks(self, segment: Segment, log: SegmentLog, passed: Passed | None, notes: Notes) -> Iterator[Tick]:
-        heard = (event for event in log.events if event.service not in self._overridden)
+        heard = with_flags(log.events, self._footage)
         self._pending = deque(sorted([*self._pending, *heard], key=attrgetter("time_ns")))
         if not self._informed and (log.events or not self._scene.events):
             self._scene = log
