@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from modeld.core.errors import ModeldError
+from modeld.models.files import source_digest
 from modeld.models.reader import read_contract
 from modeld.replay import lead_in
 from modeld.replay.batch import Spread, run_batch
@@ -168,3 +170,8 @@ def test_an_unforeseen_error_costs_only_the_segments_that_meet_it(rerun, monkeyp
     monkeypatch.setattr(Video, "image", faulty)
     assert rerun(spread=Spread(redo=True)) == [2]
     assert rerun.batch.failures["r--0"] == "r--0 could not be replayed: ZeroDivisionError: odd footage"
+
+
+def test_a_missing_source_folder_is_an_error(tmp_path):
+    with pytest.raises(ModeldError, match=r"cannot read the source folder .*moved"):
+        source_digest(tmp_path, tmp_path / "moved")

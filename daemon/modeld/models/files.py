@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from modeld.core.errors import InputError
+from modeld.core.errors import InputError, ModeldError
 
 SAMPLE = Path(__file__).with_name("sample.onnx")
 MAX_TOML_BYTES = 1 << 20
@@ -42,12 +42,16 @@ def read_toml(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is not valid TOML: {error}") from error
 
 
-def source_digest(*folders: Path, without: str = "") -> str:
-    """A short hash of the Python and CUDA source below them, but for that in folders named `without`."""
+def source_digest(*folders: Path, without: str = "", suffixes: tuple[str, ...] = _SOURCE_SUFFIXES) -> str:
+    """A short hash of the source files below them, except in folders named `without`. The suffix "" matches all."""
+
+    def refuse(error: OSError) -> None:  # or a change in that folder would go unnoticed
+        raise ModeldError(f"cannot read the source folder {error.filename}: {error.strerror}; install modeld again")
+
     digest = hashlib.sha256()
-    for folder, inner, names in (found for top in folders for found in os.walk(top)):
+    for folder, inner, names in (found for top in folders for found in os.walk(top, onerror=refuse)):
         inner[:] = sorted(set(inner) - {without, "__pycache__"})
-        for name in sorted(name for name in names if name.endswith(_SOURCE_SUFFIXES)):
+        for name in sorted(name for name in names if name.endswith(suffixes) and not name.startswith(".")):
             digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()[:16]
 
