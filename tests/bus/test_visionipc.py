@@ -4,13 +4,14 @@ import os
 import socket
 import struct
 import threading
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 
 from modeld.bus.camera_server import CameraServer
 from modeld.bus.sockets import Sockets
-from modeld.bus.visionipc import Packet, fetch_buffers, list_streams, parse_packet, socket_path
+from modeld.bus.visionipc import Packet, fetch_buffers, fetch_streams, list_streams, parse_packet, socket_path
 from modeld.core.errors import InputError, ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
@@ -54,36 +55,60 @@ def test_the_server_speaks_camerads_protocol(bus):
 
 
 @pytest.fixture
-def old_server(bus):
-    """A server from before 2026: 136-byte records, and 4 to list the streams."""
+def invalid():
+    """The requests for which camerad would print "invalid buffer type"."""
+    return []
+
+
+@pytest.fixture
+def old_server(bus, invalid):
+    """A server from before 2026: 136-byte records, and by default 4 to list the streams."""
     listener, memory = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET), os.memfd_create("frame")
     listener.bind(str(socket_path(bus)))
     listener.listen()
 
-    def serve(requests, length, file_size):
+    def serve(length=560, file_size=568, streams=(0, 1), list_request=4):
         os.ftruncate(memory, file_size)
         record = bytearray(136)
         for offset, value in {0: length, 8: length + 8, 40: 20, 48: 10, 56: 32, 64: 400, 88: 5}.items():
             struct.pack_into("<Q", record, offset, value)
 
         def answer():
-            for _ in range(requests):
-                with listener.accept()[0] as client:
-                    if (request := struct.unpack("<I", client.recv(4))[0]) == 4:
-                        client.send(struct.pack("<2I", 0, 1))
-                    elif request == 0:
-                        socket.send_fds(client, [record, record], [memory, memory])
+            with suppress(OSError):  # the listener was shut down
+                while True:
+                    with listener.accept()[0] as client:
+                        if (request := struct.unpack("<i", client.recv(4))[0]) == list_request:
+                            client.send(struct.pack(f"<{len(streams)}I", *streams))
+                        elif request in streams:
+                            socket.send_fds(client, [record, record], [memory, memory])
+                        else:
+                            invalid.append(request)
 
         threading.Thread(target=answer, daemon=True).start()
         return socket_path(bus)
 
     with listener:
         yield serve
+        listener.shutdown(socket.SHUT_RDWR)
     os.close(memory)
 
 
+@pytest.mark.parametrize(
+    ("list_request", "streams", "printed"),
+    [(4, (0, 2), []), (-1, (0, 2), []), (4, (0,), [2]), (-1, (0,), [2, 4])],
+)
+def test_camerad_prints_no_error_unless_a_camera_is_missing_and_then_only_at_first(
+    old_server, invalid, list_request, streams, printed
+):
+    path = old_server(streams=streams, list_request=list_request)
+    for _ in range(5):
+        with ExitStack() as stack:
+            assert tuple(each.stream for each in fetch_streams(path, (Stream.NARROW, Stream.WIDE), stack)) == streams
+    assert invalid == printed
+
+
 def test_the_client_reads_an_older_server(old_server):
-    path = old_server(3, 560, 568)
+    path = old_server()
     assert list_streams(path) == {0, 1}
     buffers = fetch_buffers(path, Stream.NARROW)
     assert (buffers.layout, buffers.server_id, [pixels.size for pixels in buffers.map()]) == (
@@ -97,7 +122,7 @@ def test_the_client_reads_an_older_server(old_server):
 @pytest.mark.parametrize(("length", "file_size"), [(500, 508), (560, 100)])
 def test_a_short_buffer_is_refused_before_it_is_read(old_server, length, file_size):
     with pytest.raises(InputError, match="too short for 20x10"):
-        fetch_buffers(old_server(1, length, file_size), Stream.NARROW)
+        fetch_buffers(old_server(length, file_size), Stream.NARROW)
 
 
 def test_packets_with_and_without_the_valid_flag():

@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from modeld.bus.visionipc import StreamBuffers, fetch_buffers, list_streams
+from modeld.bus.visionipc import StreamBuffers, fetch_streams
 from modeld.core.arrays import Bytes
 from modeld.core.geometry import Stream
 from modeld.core.pairing import Frame
@@ -49,8 +49,7 @@ def ask_for_buffers(path: Path, wanted: Collection[Stream], known: Mapping[Strea
 
 def _fetch(path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]) -> Offer | None:
     with ExitStack() as stack:
-        offered = sorted(map(Stream, list_streams(path) & set(wanted)))
-        streams = [stack.enter_context(closing(fetch_buffers(path, stream))) for stream in offered]
+        streams = fetch_streams(path, wanted, stack)
         if {buffers.stream: buffers.server_id for buffers in streams} == known:
             return None
         offer = {buffers.stream: Mapped.of(buffers) for buffers in streams}

@@ -5,7 +5,8 @@ import os
 import select
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,12 +26,14 @@ RECORD = struct.Struct("<QQ24xQQQQ16xQQ8x")
 FRAME_ID = struct.Struct("<Q")
 """Follows the pixels, and names the frame that is now in the buffer."""
 REQUEST = struct.Struct("<I")
-LIST_STREAMS = (0xFFFFFFFF, 4)  # from and before August 2026
+LIST_STREAMS = (4, 0xFFFFFFFF)  # before and from August 2026
 MAX_BUFFERS = 128
 
 _TIMEOUT_S = 1.0
 _MAX_BUFFER_BYTES = 2 * MAX_FRAME_BYTES
 _MAX_UNANSWERED = 8
+_list_requests: dict[Path, tuple[int, ...]] = {}
+"""For each server that lacked a stream: the list requests, starting with the one that it last answered."""
 _unanswered: list[socket.socket] = []
 """comma's server aborts if it answers a client that has gone. So as not to kill one that is only stalled, we stay."""
 
@@ -73,18 +76,37 @@ class StreamBuffers:
             os.close(descriptor)
 
 
+def fetch_streams(path: Path, wanted: Collection[Stream], stack: ExitStack) -> list[StreamBuffers]:
+    """The wanted streams that the server has. `stack` closes them. Raises `OSError` if no server answers.
+
+    camerad prints an error for a request that it does not know, and nothing shows which list request it knows. So
+    streams are asked for directly. The list is used only once a stream was missing, to avoid asking for that again.
+    """
+    listed = list_streams(path) if path in _list_requests else set()
+    streams = []
+    for stream in sorted(stream for stream in wanted if stream in listed or not listed):
+        if buffers := fetch_buffers(path, stream):
+            streams.append(stack.enter_context(closing(buffers)))
+        else:
+            _list_requests.setdefault(path, LIST_STREAMS)
+    return streams
+
+
 def list_streams(path: Path) -> set[int]:
     """Raises `OSError` if no server answers."""
-    for request in LIST_STREAMS:
+    requests = _list_requests.get(path, LIST_STREAMS)
+    for request in requests:
         if data := _ask(path, request)[0]:
+            _list_requests[path] = requests if request == requests[0] else requests[::-1]
             return set(np.frombuffer(data, "<u4", len(data) // 4).tolist())
     return set()
 
 
-def fetch_buffers(path: Path, stream: Stream) -> StreamBuffers:
+def fetch_buffers(path: Path, stream: Stream) -> StreamBuffers | None:
+    """None if the server has no such stream."""
     data, descriptors = _ask(path, stream)
     try:
-        return parse_buffers(stream, data, descriptors)
+        return parse_buffers(stream, data, descriptors) if data or descriptors else None
     except InputError as error:
         for descriptor in descriptors:
             os.close(descriptor)

@@ -4,7 +4,7 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import zmq
@@ -15,7 +15,7 @@ from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
 from modeld.bus.queues import Queues
 from modeld.bus.sockets import Sockets, receive
 from modeld.bus.video import VIDEO_SERVICES
-from modeld.bus.visionipc import fetch_buffers, list_streams, socket_path
+from modeld.bus.visionipc import fetch_streams, socket_path
 from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.core.geometry import Stream
 from modeld.monitor.machine_checks import Caution, check_writable
@@ -77,9 +77,9 @@ def _offered(path: Path) -> dict[Stream, str]:
     """The size of each road camera."""
     sizes = {}
     try:
-        for stream in sorted(map(Stream, list_streams(path) & set(ROAD_STREAMS))):
-            with closing(fetch_buffers(path, stream)) as buffers:
-                sizes[stream] = f"{buffers.layout.width}x{buffers.layout.height}"
+        with ExitStack() as stack:
+            for buffers in fetch_streams(path, ROAD_STREAMS, stack):
+                sizes[buffers.stream] = f"{buffers.layout.width}x{buffers.layout.height}"
     except PermissionError as error:
         raise ModeldError(f"this user may not open {path}; run modeld as the camera server's user") from error
     except (FileNotFoundError, ConnectionError) as error:
