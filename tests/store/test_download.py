@@ -2,13 +2,16 @@ import errno
 import os
 import random
 import shutil
+import socket
+import ssl
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from modeld.core.errors import ModeldError
-from modeld.store import task
-from tests.support.hub import sha256
+from modeld.core.errors import InputError, ModeldError
+from modeld.store import task, web
+from tests.support.hub import Hub, sha256
 
 DATA = random.Random(0).randbytes(400_000)
 FILE = "driving_supercombo.onnx"
@@ -69,7 +72,7 @@ def test_redirects_in_a_circle_end(hub, pull):
 
 def test_the_batch_api_serves_what_no_mirror_has(hub, pull):
     hub.always = {"first": 404, "second": 404}
-    hub.faults["batch"], hub.faults["signed"] = [503], [403]
+    hub.faults["batch"], hub.faults["signed"] = [503], [503]
     assert (pull("one") / FILE).read_bytes() == DATA
     assert len(hub.asked("batch")) == 3  # a link is never used twice
 
@@ -152,3 +155,99 @@ def test_a_password_in_an_address_is_not_repeated(hub, pull):
     with pytest.raises(ModeldError, match="503") as raised:
         pull("one", mirrors=hub.url.replace("//", "//me:secret@") + "/first/{sha256}?token=secret")
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 451])
+def test_a_refusal_moves_on_to_the_next_source_and_is_final(hub, pull, status):
+    hub.take_down(status)
+    with pytest.raises(ModeldError, match=f"answered {status}"):
+        pull("one", patience=None)
+    assert [place for place, _, _ in hub.requests] == ["first", "second", "batch"]
+    hub.always |= {"batch": None, "signed": status}
+    with pytest.raises(ModeldError, match="answered"):
+        pull("one", patience=None)
+    with pytest.raises(ModeldError, match=f"catalog .* answered {status}"):
+        pull("sp-any")
+    assert len(hub.asked("signed")) == len(hub.asked("catalog")) == 1
+    del hub.always["signed"]
+    assert (pull("one") / FILE).read_bytes() == DATA
+
+
+def test_a_denied_pointer_is_not_taken_for_a_missing_file(hub, pull):
+    ref = hub.add_bundle("B", {"driving_vision.onnx": b"vision", "driving_policy.onnx": b"policy", FILE: DATA})
+    hub.faults["raw"] = [403]
+    with pytest.raises(ModeldError, match=r"driving_vision\.onnx answered 403"):
+        pull(ref, patience=None)
+
+
+@pytest.fixture
+def setenv(monkeypatch):
+    """Sets a variable that the HTTP client reads when it is made."""
+
+    def setenv(name, value):
+        monkeypatch.setenv(name, str(value))
+        web._client.cache_clear()
+
+    for name in [name for name in os.environ if name.lower().endswith("_proxy") or name.startswith("SSL_CERT")]:
+        monkeypatch.delenv(name)
+    web._client.cache_clear()
+    yield setenv
+    web._client.cache_clear()
+
+
+@pytest.fixture(params=["catalog", "pointer", "batch", "object"])
+def ask(request, hub, pull):
+    """Starts with each kind of request."""
+    hub.add_model("unpinned", {FILE: DATA}, pinned=False)
+    hub.add_bundle("B", {FILE: DATA})
+    name = {"catalog": "sp-b", "pointer": "unpinned"}.get(request.param, "one")
+    return lambda: pull(name, patience=1, **({"mirrors": ()} if request.param == "batch" else {}))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("HTTPS_PROXY", "htp://me:secret@127.0.0.1:1", r"not valid \(HTTPS_PROXY\); write a proxy as http://"),
+        ("http_proxy", "http://127.0.0.1:secret", r"not valid \(http_proxy\)"),
+        ("SSL_CERT_FILE", "/absent.pem", "certificates in SSL_CERT_FILE: No such file"),
+        ("SSL_CERT_FILE", __file__, "certificates in SSL_CERT_FILE: .* PEM"),
+    ],
+    ids=["scheme", "port", "no file", "not PEM"],
+)
+def test_a_bad_proxy_or_certificate_variable_is_named(ask, setenv, name, value, message):
+    setenv(name, value)
+    with pytest.raises(InputError, match=message) as raised:
+        ask()
+    assert "secret" not in str(raised.value)
+
+
+def test_a_proxy_that_is_down_is_named(ask, setenv):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        setenv("HTTP_PROXY", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        with pytest.raises(ModeldError, match=r"through the proxy: .*refused; check HTTP_PROXY"):
+            ask()
+
+
+def test_a_proxy_that_wants_a_password_is_not_asked_again(hub, pull, setenv):
+    setenv("HTTPS_PROXY", hub.url)
+    with pytest.raises(ModeldError, match=r"through the proxy: 407 .* check HTTPS_PROXY"):
+        pull("one", patience=None, mirrors=hub.url.replace("http", "https") + "/first/{sha256}", lfs_servers=())
+
+
+class TestWithTls:
+    @pytest.fixture
+    def hub(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(task, "FIRST_PAUSE_S", 0.001)
+        command = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=hub"
+        subprocess.run([*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+        with Hub(tmp_path, tls) as hub:
+            yield hub
+
+    def test_an_untrusted_certificate_is_named_and_the_remedy_works(self, ask, setenv, tmp_path):
+        with pytest.raises(ModeldError, match=r"certificate of https.* not trusted \(self.signed .* SSL_CERT_FILE"):
+            ask()
+        setenv("SSL_CERT_FILE", tmp_path / "cert.pem")
+        assert (ask() / FILE).read_bytes() == DATA

@@ -70,6 +70,24 @@ def test_a_bundles_ref_leads_to_its_onnx(hub, pull, files, folder):
     assert not hub.asked("pickle")
 
 
+@pytest.mark.parametrize(
+    ("present", "taken"),
+    [
+        ("driving_supercombo driving_vision driving_policy", "driving_vision driving_policy"),
+        ("driving_vision driving_policy driving_on_policy", "driving_vision driving_policy"),
+        ("driving_vision driving_policy driving_off_policy", "driving_vision driving_policy driving_off_policy"),
+        (
+            "driving_supercombo driving_vision driving_policy driving_on_policy driving_off_policy",
+            "driving_vision driving_on_policy driving_off_policy",
+        ),
+        ("driving_supercombo supercombo", "supercombo"),
+    ],
+)
+def test_a_bundle_has_the_files_that_sunnypilot_builds_it_from(hub, pull, present, taken):
+    ref = hub.add_bundle("B", {f"{name}.onnx": name.encode() for name in present.split()})
+    assert contents(pull(ref)) == {f"{name}.onnx": name.encode() for name in taken.split()}
+
+
 def test_a_bundles_overrides_and_generation_become_its_behaviour(hub, pull):
     hub.add_bundle("ten", SPLIT)
     hub.add_bundle("eleven", SPLIT, generation="11", overrides={})

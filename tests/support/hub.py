@@ -56,6 +56,10 @@ class _Handler(BaseHTTPRequestHandler):
         self._head(200, {"Content-Type": LFS_JSON})
         self.wfile.write(json.dumps({"transfer": "basic", "objects": [wanted | answer]}).encode())
 
+    def do_CONNECT(self):
+        """As a proxy, it wants a password."""
+        self._head(407, {"Content-Length": 0})
+
     def _file(self, data, fault):
         if fault == "wrong bytes":
             data = data[::-1]
@@ -90,12 +94,14 @@ class Hub(contextlib.AbstractContextManager):
     The places are raw, catalog, first and second (the mirrors), batch and signed.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, tls=None):
         self.objects, self.documents, self.requests = {}, {}, []
         self.faults, self.always, self.released = defaultdict(list), {}, threading.Event()
         self._models, self._bundles = [], []
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.hub, self.url = self, f"http://127.0.0.1:{self._server.server_port}"
+        self._server.hub, self.url = self, f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
         self.home, self.catalog = folder / "home", folder / "catalog.toml"
         self.documents["/catalog/models.json"] = b'{"bundles": []}'

@@ -131,8 +131,8 @@ class Catalogs:
         try:
             data = web.read(self._location, self._timeout_s, MAX_BYTES) if self._remote else read_limited(self._file)
             bundles, problems = parse_bundles(data)
-        except Unavailable as error:
-            raise Unavailable(f"cannot fetch sunnypilot's catalog: {error}") from error
+        except (Unavailable, web.BadSetting) as error:
+            raise type(error)(f"cannot fetch sunnypilot's catalog: {error}") from error
         except (ModeldError, OSError) as error:
             reason = f"cannot use the catalog {web.shown(self._location)}: {explain(error)}"
             raise InputError(f"{reason}; check the `bundle_catalog` setting") from error

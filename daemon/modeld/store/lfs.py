@@ -45,6 +45,8 @@ def pin(entry: Entry, sources: Sources, task: Task) -> tuple[str, tuple[File, ..
             return web.read(url, sources.download_timeout, _MAX_POINTER_BYTES)
         except web.Wrong:
             return b"too long for a pointer"
+        except web.Denied:  # if it counted as missing, other files would be pinned in this one's place
+            raise
         except web.Absent:
             return None
 
@@ -66,11 +68,13 @@ def _files(entry: Entry, read: _Reader) -> tuple[File, ...]:
     def find(stem: str) -> File | None:
         return _file(f"{'big_' if entry.big else ''}{stem}.onnx", read)
 
-    if merged := find("driving_supercombo"):
-        return (merged,)
-    if (vision := find("driving_vision")) and (policy := find("driving_on_policy") or find("driving_policy")):
-        return tuple(filter(None, (vision, find("driving_off_policy"), policy)))
-    return tuple(filter(None, [find("supercombo")]))
+    # In the order of sunnypilot's own build.
+    if vision := find("driving_vision"):
+        off_policy, names = find("driving_off_policy"), ("driving_policy", "driving_on_policy")
+        if policy := next(filter(None, map(find, reversed(names) if off_policy else names)), None):
+            return tuple(filter(None, (vision, off_policy, policy)))
+    merged = find("supercombo") or find("driving_supercombo")
+    return (merged,) if merged else ()
 
 
 def _file(name: str, read: _Reader) -> File | None:
@@ -119,6 +123,6 @@ def locate(server: str, blob: Blob, timeout_s: float) -> Link:
     except InputError as error:
         raise Unavailable(f"{web.shown(url)} sent a bad reply: {error}") from error
     if "download" not in found.actions:
-        kind = Unavailable if found.error.code == 429 or found.error.code >= 500 else web.Absent
-        raise kind(f"{web.shown(url)} answered {found.error.code}: {found.error.message[:100]}")
+        code, message = found.error.code, found.error.message[:100]
+        raise web.error_for(code, f"{web.shown(url)} answered {code}: {message}")
     return found.actions["download"]

@@ -11,7 +11,7 @@ class Sources:
     """config/default.toml describes each."""
 
     catalog: Path = _BUILT_IN
-    bundle_catalog: str = "https://raw.githubusercontent.com/sunnypilot/sunnypilot-models/refs/heads/gh-pages/docs/driving_models_v23.json"
+    bundle_catalog: str = "https://raw.githubusercontent.com/sunnypilot/sunnypilot-models/refs/heads/gh-pages/docs/driving_models_v26.json"
     repositories: tuple[str, ...] = (
         "https://raw.githubusercontent.com/commaai/openpilot/{ref}/{path}",
         "https://raw.githubusercontent.com/sunnypilot/sunnypilot/{ref}/{path}",
@@ -24,6 +24,8 @@ class Sources:
     lfs_servers: tuple[str, ...] = (
         "https://huggingface.co/commaai/openpilot-lfs.git/info/lfs",
         "https://gitlab.com/commaai/openpilot-lfs.git/info/lfs",
+        "https://huggingface.co/sunnypilot/sunnypilot-lfs.git/info/lfs",
+        "https://gitlab.com/sunnypilot/public/sunnypilot-new-lfs.git/info/lfs",
     )
     download_timeout: float = 15.0
 

@@ -12,7 +12,7 @@ from typing import Literal
 
 from modeld.core.errors import InputError, ModeldError
 from modeld.models.disk import lock, sync_folder, write_durably
-from modeld.store import lfs
+from modeld.store import lfs, web
 from modeld.store.blobs import Blobs
 from modeld.store.documents import Document, parse_json, read_limited, validated
 from modeld.store.download import Download
@@ -99,6 +99,8 @@ class Store:
             record = record.model_copy(update={"files": files})
             task.retrying(partial(self._link, record))
             return record
+        except web.BadSetting as error:
+            raise web.BadSetting(f"cannot fetch {entry.id}: {error}") from error
         except Unavailable as error:
             raise ModeldError(f"cannot fetch {entry.id}: {error}; try again, and it will resume") from error
         except ModeldError as error:

@@ -1,5 +1,6 @@
 """HTTP that cannot hang or flood, and that tells what may pass from what will not."""
 
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -8,14 +9,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from modeld.core.errors import ModeldError, first_line
+from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.store.task import Unavailable
 
 if TYPE_CHECKING:
     import httpx
 
 _MAX_REDIRECTS = 10
-_ABSENT = (400, 401, 404, 410, 422)  # Hugging Face answers 401 for what does not exist
+_TEMPORARY = (408, 425, 429)  # asking again will not change any other 4xx answer
+_DENIED = (401, 403, 407)
 _LEAST_BYTES_PER_TIMEOUT = 1024
 
 
@@ -25,6 +27,14 @@ class Absent(ModeldError):
 
 class Wrong(Absent):
     """This source sent something else."""
+
+
+class Denied(Absent):
+    """This source refuses access. It may still have the file."""
+
+
+class BadSetting(InputError):
+    """The proxy or certificate variables are wrong, so no source can be asked."""
 
 
 @dataclass(frozen=True)
@@ -43,15 +53,56 @@ def shown(url: str) -> str:
 
 def verdict(failures: list[ModeldError]) -> ModeldError:
     """What to say when every source has failed: the most hopeful of their errors, or else the most telling."""
-    ranked = (error for kind in (Unavailable, Wrong, ModeldError) for error in failures if isinstance(error, kind))
+    kinds = (Unavailable, Wrong, Denied, ModeldError)
+    ranked = (error for kind in kinds for error in failures if isinstance(error, kind))
     return next(ranked, Absent("no source is configured for it; check the `mirrors` and `repositories` settings"))
+
+
+def error_for(status: int, message: str) -> ModeldError:
+    if status in _DENIED:
+        return Denied(message)
+    return Absent(message) if status // 100 == 4 and status not in _TEMPORARY else Unavailable(message)
 
 
 @cache
 def _client() -> "httpx.Client":
     import httpx
 
-    return httpx.Client(headers={"Accept-Encoding": "identity", "User-Agent": "modeld"})
+    try:
+        return httpx.Client(headers={"Accept-Encoding": "identity", "User-Agent": "modeld"})
+    except OSError as error:
+        name = "SSL_CERT_FILE" if os.environ.get("SSL_CERT_FILE") else "SSL_CERT_DIR"
+        reason = f"cannot load the certificates in {name}: {error.strerror}"
+        raise BadSetting(f"{reason}; point it at certificates in PEM format, or unset it") from error
+    except ImportError as error:
+        remedy = "run `pip install 'httpx[socks]'`, or use an http:// proxy"
+        raise BadSetting(f"a SOCKS proxy ({_proxy_variables()}) needs an extra package; {remedy}") from error
+    except (ValueError, httpx.InvalidURL) as error:  # their text can hold the proxy's password
+        remedy = "write a proxy as http://HOST:PORT, and NO_PROXY as host names between commas"
+        raise BadSetting(f"a proxy setting is not valid ({_proxy_variables()}); {remedy}") from error
+
+
+def _proxy_variables() -> str:
+    names = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+    return ", ".join(sorted(name for name, value in os.environ.items() if value and name.lower() in names))
+
+
+def _connection_error(url: "httpx.URL", error: Exception) -> ModeldError:
+    """Names the certificate or the proxy, where one of them is the cause."""
+    from urllib.request import getproxies, proxy_bypass
+
+    import httpx
+
+    source, reason = shown(str(url)), first_line(error)
+    if untrusted := re.search(r"certificate verify failed: ([^(]*)", reason):
+        # It is tried again: a device's clock is often wrong until it has been online for a moment.
+        remedy = "check the clock, or set SSL_CERT_FILE to your network's CA certificates"
+        return Unavailable(f"the certificate of {source} is not trusted ({untrusted[1].strip()}); {remedy}")
+    if getproxies().keys() & {url.scheme, "all"} and not proxy_bypass(url.host):
+        denied = isinstance(error, httpx.ProxyError) and reason.startswith(tuple(map(str, _DENIED)))
+        message = f"cannot reach {source} through the proxy: {reason}; check {_proxy_variables()}"
+        return Denied(message) if denied else Unavailable(message)
+    return Unavailable(f"{source}: {reason}")
 
 
 @contextmanager
@@ -69,6 +120,8 @@ def request(url: str, timeout_s: float, headers: Mapping[str, str], post: bytes 
                     return
                 asked = response.next_request
         raise Unavailable(f"{shown(url)} redirects without end")
+    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+        raise _connection_error(error.request.url, error) from error
     except httpx.TimeoutException as error:
         raise Unavailable(f"{shown(url)} stalled for {timeout_s:g} s") from error
     except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.LocalProtocolError, UnicodeError) as error:
@@ -92,9 +145,8 @@ def _reply(source: str, response: "httpx.Response", timeout_s: float) -> Reply:
     if status == 416:
         raise Wrong(f"{source} has a shorter file than expected")
     if status not in (200, 206):
-        raise (Absent if status in _ABSENT else Unavailable)(
-            f"{source} answered {status} {response.reason_phrase[:40]}"
-        )
+        answer = f"{source} answered {status} {response.reason_phrase[:40]}"
+        raise error_for(status, f"{answer}; check {_proxy_variables() or 'the proxy'}" if status == 407 else answer)
     if headers.get("Content-Type", "").startswith("text/html"):
         raise Unavailable(f"{source} sent a web page, as a network does that wants a login")
     body = _without_trickling(source, response.iter_bytes(), timeout_s)
