@@ -1,6 +1,7 @@
 """Lead-ins, and what a rerun may skip."""
 
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from modeld.core.errors import ModeldError
 from modeld.models.files import source_digest
 from modeld.models.reader import read_contract
-from modeld.replay import lead_in
+from modeld.replay import choice, lead_in, receipts, worker
 from modeld.replay.batch import Spread, run_batch
 from modeld.replay.choice import Choice
 from modeld.replay.drives import ticks_of
@@ -109,8 +110,8 @@ def rerun(standin, tmp_path, monkeypatch):
 
     def run(source="in", model=None, footage=None, spread=None, **settings):
         settings, notes = Settings(device="cpu", **settings), Notes()
-        choice = Choice.of(read_contract(model or standin(), behaviour=settings.behaviour), settings.engine_options)
-        job = Replay(tmp_path / "out", settings, footage or Footage(), {ROAD: choice})
+        chosen = Choice.of(read_contract(model or standin(), behaviour=settings.behaviour), settings.engine_options)
+        job = Replay(tmp_path / "out", settings, footage or Footage(), {ROAD: chosen})
         run.batch = run_batch(
             job, find_drives([str(tmp_path / source)], notes), spread or Spread(), notes, lambda *_: None
         )
@@ -130,6 +131,7 @@ def test_a_rerun_is_keyed_by_model_and_settings(rerun, standin):
         {"model": standin(stateful=False)},
         {"behaviour": "lateral_smoothing=0.2"},
         {"lateral_delay": 0.3},
+        {"kernels": "general"},
         {"footage": Footage(pitch_rad=0.1)},
         {"spread": Spread(redo=True)},
     ):
@@ -175,3 +177,36 @@ def test_an_unforeseen_error_costs_only_the_segments_that_meet_it(rerun, monkeyp
 def test_a_missing_source_folder_is_an_error(tmp_path):
     with pytest.raises(ModeldError, match=r"cannot read the source folder .*moved"):
         source_digest(tmp_path, tmp_path / "moved")
+
+
+def test_the_key_covers_all_that_can_change_a_result(standin, tmp_path, monkeypatch):
+    class Later(Settings):
+        added_next_year: int = 0
+
+    def key(settings=None, **fields):
+        settings = settings or Later(device="cpu", engine="tinygrad", home=tmp_path)
+        chosen = Choice.of(read_contract(standin()), settings.engine_options).placed()
+        return receipts.digest(replace(Replay(tmp_path, settings, Footage(), {ROAD: chosen}), **fields).recipe)
+
+    def write(name):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+
+    for package in (receipts.modeld, receipts.modeld_msgs):
+        write(name := f"{package.__name__}/__init__.py")
+        monkeypatch.setattr(package, "__file__", str(tmp_path / name))
+    monkeypatch.setattr(worker, "program_digest", receipts.program_digest.__wrapped__)
+    monkeypatch.setattr(choice, "_tinygrad_folder", lambda: tmp_path / "tinygrad")
+    write("tinygrad/__init__.py")
+    keys = [key(), key(video=True), key(Later(device="cpu", engine="tinygrad", home=tmp_path, added_next_year=1))]
+    write("modeld/__pycache__/app.pyc")
+    assert key(out=tmp_path / "elsewhere") == keys[0]
+    for name in ("modeld/norm.cu", "modeld/catalog.toml", "modeld_msgs/car.capnp", "tuned/CPU.json", "tinygrad/uop.py"):
+        write(name)
+        keys.append(key())
+    real = receipts.metadata.version
+    monkeypatch.setattr(receipts.metadata, "version", lambda name: "99" if name == "av" else real(name))
+    keys.append(key())
+    monkeypatch.setattr(choice, "hardware_name", lambda _: "2 cores of another CPU")
+    keys.append(key())
+    assert len(set(keys)) == len(keys)

@@ -38,10 +38,6 @@ class Both(NamedTuple):
 
 @dataclass(frozen=True)
 class Compare(Job[Both]):
-    @property
-    def variant(self) -> Sequence[object]:
-        return ("compare",)
-
     def run(
         self, moments: Iterator[Moment], models: Mapping[str, Model], calibrator: Calibrator | None, notes: Notes
     ) -> Iterator[Both]:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,17 +22,6 @@ from modeld.replay.receipts import Keys, Receipt, digest, program_digest, read_r
 from modeld.replay.sources import Clip, Drive
 from modeld.replay.ticks import Tick
 from modeld.replay.worker import Job, Order, Outcomes, Worker
-
-_SETTINGS = {
-    "raw_predictions",
-    "calibrate",
-    "focal",
-    "wide_focal",
-    "longitudinal_delay",
-    "lateral_delay",
-    "camera_offset",
-}
-"""Those that reach a result, other than through a model or the footage."""
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +93,8 @@ def run_batch(job: Job[Any], drives: Sequence[Drive], spread: Spread, notes: Not
         batch = Batch(job := replace(job, out=job.out.absolute(), choices=choices))
         exact = spread.exact or job.calibrates  # a calibrator remembers minutes
         split = Split.ROUTES if exact else Split.SEGMENTS if pool else Split.RUNS
-        orders = [order for drive in drives for order in _orders(batch, drive, split, notes, redo=spread.redo)]
+        recipe = digest(job.recipe)
+        orders = [order for drive in drives for order in _orders(batch, drive, recipe, split, notes, redo=spread.redo)]
         if batch.skipped:
             log.info("skipping %d segments that are finished; --redo does them again", len(batch.skipped))
         if orders:
@@ -130,11 +120,8 @@ def _pool(job: Job[Any], spread: Spread) -> Iterator[Pool | None]:
         yield RayPool(spread.jobs, job.out.absolute())
 
 
-def _orders(batch: Batch, drive: Drive, split: Split, notes: Notes, *, redo: bool) -> list[Order]:
-    job = batch.job
-    models = {role: choice.recipe for role, choice in job.choices.items()}
-    recipe = [program_digest(), job.variant, models, job.settings.model_dump(include=_SETTINGS), asdict(job.footage)]
-    keys = Keys(digest(recipe), drive)
+def _orders(batch: Batch, drive: Drive, recipe: str, split: Split, notes: Notes, *, redo: bool) -> list[Order]:
+    job, keys = batch.job, Keys(recipe, drive)
     for at, name in enumerate(() if redo else drive.names):
         if (receipt := read_receipt(job.out / name)) and keys.fit(receipt, at, exact=split is Split.ROUTES):
             batch.skipped.add(name)

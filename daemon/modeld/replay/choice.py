@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
 from modeld.core.errors import InputError
 from modeld.engines.base import EngineOptions
-from modeld.engines.devices import check_device, choose_target
+from modeld.engines.cuda import driver
+from modeld.engines.devices import Target, check_device, choose_target, hardware_name
 from modeld.engines.factory import open_engine
 from modeld.fanout.cores import seeing_cores
 from modeld.models.contract import Contract
-from modeld.models.files import SAMPLE
+from modeld.models.files import SAMPLE, source_digest
 from modeld.models.reader import read_contract
 from modeld.replay.lockstep import Model
+from modeld.replay.receipts import hashes
 
 
 def caption_of(contract: Contract) -> str:
@@ -41,10 +44,15 @@ class Choice:
 
     @property
     def recipe(self) -> Sequence[object]:
-        """All of it that can change a result. Which GPU of several runs it does not."""
+        """All that can change a result, once it is placed. A device counts by its kind, and not by its number."""
         options, contract = self.options, self.contract
-        devices = [(name or "").upper().partition(":")[0] for name in (options.device, options.warp_device)]
-        return contract.name, contract.sha256, str(contract.behaviour), options.engine, devices
+        warp = choose_target(replace(options, engine="auto", device=options.warp_device or options.device))
+        targets = Target(options.engine, options.device), warp
+        engine = asdict(options) | {"home": None, "device": list(map(_hardware, targets)), "warp_device": None}
+        if options.engine != "onnxruntime" or warp.device != "CPU":
+            engine["tuned"] = hashes(sorted((options.home / "tuned").glob("*.json")))
+            engine["tinygrad"] = source_digest(_tinygrad_folder(), without="autogen")  # it may be a fork's checkout
+        return contract.name, contract.sha256, asdict(contract.behaviour), engine
 
     def placed(self, auto: str = "auto") -> Self:
         """With its engine and device decided. `auto` is the device to take if it names none."""
@@ -63,3 +71,14 @@ class Choice:
             engine = open_engine(contract, self.options)
         with closing(engine):
             yield Model(contract, engine)
+
+
+def _hardware(target: Target) -> str:
+    if (ordinal := target.cuda_ordinal) is None:
+        return hardware_name(target).rpartition(" cores of ")[2].partition(":")[0]
+    return driver.architecture(ordinal) if ordinal < driver.device_count() else "CUDA"  # only Ray's nodes have one
+
+
+def _tinygrad_folder() -> Path:
+    spec = find_spec("tinygrad")
+    return Path(spec.origin).parent if spec and spec.origin else Path("tinygrad")

@@ -1,6 +1,6 @@
 """What `modeld replay` makes of a segment: its log, and perhaps a video."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
@@ -28,10 +28,6 @@ class Replay(Job[Moment]):
     video: bool = False
     recorded: bool = False
     """Whether the video shows the log's own `modelV2`."""
-
-    @property
-    def variant(self) -> Sequence[object]:
-        return "replay", self.video, self.recorded
 
     @property
     def calibrates(self) -> bool:

@@ -2,18 +2,22 @@
 
 import hashlib
 import json
+import platform
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 import modeld
+import modeld_msgs
 from modeld.core.errors import InputError
 from modeld.core.geometry import Rpy
-from modeld.models.files import replacing
+from modeld.models.files import replacing, source_digest
 from modeld.replay.comma2k19 import ARRAYS
 from modeld.replay.sources import Clip, Drive
 from modeld.store.documents import Document, parse_json, read_limited, validated
@@ -81,8 +85,19 @@ def digest(value: Sequence[object] | Mapping[str, object]) -> str:
 
 @cache
 def program_digest() -> str:
-    """A fork that changes the code and not the version must not get the old results."""
-    return digest(sorted(hashes(Path(modeld.__file__).parent.rglob("*.py"))))
+    """Of every file in our packages: a fork that changes a kernel and not the version must not get the old results."""
+    return source_digest(*(Path(package.__file__ or "").parent for package in (modeld, modeld_msgs)), suffixes=("",))
+
+
+def library_versions() -> dict[str, str]:
+    """Of Python, and of each installed package that modeld or one of its extras requires."""
+    versions = {"python": platform.python_version()}
+    for requirement in metadata.requires("modeld") or ():
+        if not re.search(r"extra == .dev.$", requirement):
+            with suppress(metadata.PackageNotFoundError):
+                name = re.split(r"[^\w.-]", requirement)[0]
+                versions[name] = metadata.version(name)
+    return versions
 
 
 def hashes(paths: Iterable[Path]) -> list[str]:

@@ -2,9 +2,9 @@
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
@@ -17,10 +17,22 @@ from modeld.replay.lead_in import LeadIn, find_lead_in
 from modeld.replay.lockstep import Model, Moment, moments_of
 from modeld.replay.notes import Notes
 from modeld.replay.pieces import Piece
-from modeld.replay.receipts import Keys, Receipt, hashes, input_files, program_digest, write_receipt
+from modeld.replay.receipts import Keys, Receipt, hashes, input_files, library_versions, program_digest, write_receipt
 from modeld.replay.sources import Clip, Drive, Route
 from modeld.replay.ticks import ALL_FRAMES, Footage, Tick
 from modeld.settings import Settings
+
+_IGNORED_SETTINGS = {
+    # Each model's own recipe covers these.
+    *("model", "driver_model", "behaviour", "engine", "device", "warp_device", "home"),
+    # Only the daemon, the store and the bus read these.
+    *("manager", "swap_while_engaged", "probation", "fallback", "fallback_engine", "fallback_device", "spare_worker"),
+    *("step_deadline", "load_deadline", "fault_seconds", "fault_files", "latency_budget", "params_root"),
+    *("cores", "realtime_priority", "metrics_port", "fork_manager", "check_interval", "download_timeout"),
+    *("catalog", "bundle_catalog", "repositories", "mirrors", "lfs_servers"),
+    *("transport", "bus", "remote_camera", "port_scheme", "renamed_services", "ports"),
+}
+"""A change to any other setting makes a rerun start again, so a new setting is safe without being listed."""
 
 
 class Unusable(InputError):
@@ -47,9 +59,17 @@ class Job(ABC, Generic[Item]):
     """The models, by their role."""
 
     @property
-    @abstractmethod
-    def variant(self) -> Sequence[object]:
-        """What else decides the results."""
+    def recipe(self) -> Mapping[str, object]:
+        """All that decides the results, except the input files. A subclass's fields are part of it."""
+        return vars(self) | {
+            "out": None,
+            "settings": self.settings.model_dump(exclude=_IGNORED_SETTINGS),
+            "footage": asdict(self.footage),
+            "choices": {role: choice.recipe for role, choice in self.choices.items()},
+            "job": type(self).__name__,
+            "program": program_digest(),
+            "libraries": library_versions(),
+        }
 
     @property
     def calibrates(self) -> bool:
