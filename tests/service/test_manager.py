@@ -187,7 +187,7 @@ def test_a_download_request_from_its_cancel_to_its_success(hub, params, bus):
 
 def test_neither_a_hung_compiler_nor_a_stalled_download_nor_a_held_lock_delays_a_newer_request(hub, params):
     def compilers():
-        return [child for child in children(loop.process.pid) if "\0compile\0" in title(child)]
+        return [child for child in children(loop.process.pid) if title(child) == "modeld.compile"]
 
     hub.faults["first"], hub.always["first"] = [None], "stall"
     with started(hub, LOCAL, download_timeout=3600) as loop:

@@ -1,16 +1,13 @@
 """The loop's end of a real manager process."""
 
 import contextlib
-import os
-import socket
-import subprocess
 import sys
 import time
 from functools import cache
 
 from modeld.models.standin import build_standin
-from modeld.service import channel
 from modeld.service.manager.protocol import Offer, Outcome
+from modeld.util.process import Child
 
 TIMEOUT_S = 60
 
@@ -31,20 +28,17 @@ def eventually(condition):
 class FakeLoop(contextlib.AbstractContextManager):
     def __init__(self, start):
         self.serving, self.heard = start.serving, []
-        self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._socket.settimeout(TIMEOUT_S)
-        with theirs:
-            command = [sys.executable, "-P", "-m", "modeld.service.manager", str(os.getpid()), str(theirs.fileno())]
-            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        self.process = Child("modeld.service.manager.__main__:main", "modeld.manager")
         self.send(start)
 
     def send(self, message):
-        channel.send(self._socket, message)
+        assert self.process.send(message)
 
     def expect(self, kind, text="", **fields):
         """The next message that matches. No offer may be passed over on the way."""
         while True:
-            message, _ = channel.receive(self._socket)
+            assert self.process.wait(TIMEOUT_S)
+            message, _ = self.process.receive()
             assert message is not None, "the manager is gone"
             self.heard.append(message)
             fits = isinstance(message, kind) and all(getattr(message, name) == fields[name] for name in fields)
@@ -60,10 +54,6 @@ class FakeLoop(contextlib.AbstractContextManager):
         return self.serving
 
     def __exit__(self, kind, *_):
-        self._socket.close()
-        try:
-            assert kind or self.process.wait(TIMEOUT_S) == 0
-        finally:
-            self.process.kill()
-            self.process.wait()
-            print(*self.heard, sep="\n", file=sys.stderr)
+        self.process.close(0 if kind else TIMEOUT_S)
+        print(*self.heard, sep="\n", file=sys.stderr)
+        assert kind or self.process.exit_code == 0

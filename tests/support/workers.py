@@ -17,3 +17,26 @@ class Echo:
             raise InputError("no such thing")
         self._done += 1
         return os.getpid(), self._done, os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def obey(parent):
+    """A child that echoes each message with its descriptors, and calls those that are functions."""
+    while (received := parent.receive())[0] is not None:
+        message, descriptors = received
+        parent.send(message(parent) if callable(message) else message, descriptors)
+
+
+def spin(parent):
+    parent.send("spinning")
+    while True:
+        pass
+
+
+def sleep_busily(parent):
+    with parent.busy():
+        parent.send("busy")
+        signal.pause()
+
+
+def throw(error, *_):
+    raise error

@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -43,7 +44,8 @@ def run(
     """Run the daemon: camera frames in, modelV2 out."""
     from setproctitle import setproctitle
 
-    from modeld.service.early import worker_ahead
+    from modeld.engines import head_start
+    from modeld.util.process import Child
 
     read_settings = partial(
         options.settings_from,
@@ -69,12 +71,15 @@ def run(
         raw_predictions=raw_predictions,
     )
     setproctitle("modeld")
-    with worker_ahead(_likely_gpu(config, engine=engine, device=device)):
+    # The first worker opens the GPU and does its imports while this process does its own.
+    gpu = _likely_gpu(config, engine=engine, device=device)
+    open_gpu = None if gpu is None else partial(head_start.begin, gpu)
+    with closing(Child("modeld.service.worker:main", "modeld.spare", before_imports=open_gpu)) as spare:
         gc.disable()  # the loop collects by hand, and until then there is no garbage to find
         from modeld.service import loop
 
         gc.freeze()
-        loop.run(read_settings)
+        loop.run(read_settings, spare)
 
 
 def _likely_gpu(config: Path | None, **flags: str | None) -> int | None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from modeld.core.errors import ModeldError, first_line
-from modeld.engines.processes import become_child, ending
+from modeld.util.process import become_child, ending
 
 Result = TypeVar("Result")
 

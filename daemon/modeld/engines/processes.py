@@ -1,45 +1,17 @@
-"""Setting up processes: their memory, and children that cannot outlive their parent."""
+"""Setting up processes: their memory, and a pool of them."""
 
 import ctypes
 import gc
 import multiprocessing
 import os
-import signal
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
-from setproctitle import setproctitle
+from modeld.util.process import become_child
 
-_PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _libc = ctypes.CDLL(None)
-
-
-def die_with_parent(how: signal.Signals) -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, how)
-
-
-def become_child(title: str, parent: int) -> None:
-    die_with_parent(signal.SIGKILL)
-    if os.getppid() != parent:  # it died before the kernel was told
-        os._exit(1)
-    setproctitle(title)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-
-def ending(code: int) -> str:
-    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
-    return f"was killed by {name}" if code < 0 else f"exited with code {code}"
-
-
-def dying_code(pid: int) -> int:
-    """The exit code of a child that has begun to die, which with a GPU takes a while. 0 if it has none yet."""
-    with suppress(OSError, ValueError):
-        return os.waitstatus_to_exitcode(int(Path(f"/proc/{pid}/stat").read_bytes().split()[-1]))
-    return 0
 
 
 def reuse_freed_frames() -> None:

@@ -15,8 +15,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, cast
 
-from modeld.engines.processes import become_child, core_count, ending
+from modeld.engines.processes import core_count
 from modeld.fanout.base import Host, Lost, Make, Result, Task, after_death, checked
+from modeld.util.process import become_child, ending
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """The metrics' process. It is one more subscriber to the bus, so nothing that a scraper does can reach a frame."""
 
 import logging
-import os
 import socket
 
 from prometheus_client import CollectorRegistry, disable_created_metrics, start_http_server
@@ -9,16 +8,15 @@ from prometheus_client import CollectorRegistry, disable_created_metrics, start_
 from modeld.bus.sockets import Sockets
 from modeld.core.errors import ModeldError
 from modeld.monitor.metrics import Metrics
-from modeld.monitor.watch import SILENT_AFTER_S, Watch
-from modeld.service import channel
-from modeld.service.child import as_child
+from modeld.monitor.watch import Watch
+from modeld.service.logs import logging_to
 from modeld.settings import Settings
+from modeld.util.process import BEAT_S, Parent
 
 _HOST = "127.0.0.1"
-_NICENESS = 10
 _SCRAPE_TIMEOUT_S = 10
 
-log = logging.getLogger("modeld.monitor.exporter")
+log = logging.getLogger(__name__)
 
 
 def _serve(metrics: Metrics, port: int) -> None:
@@ -34,18 +32,14 @@ def _serve(metrics: Metrics, port: int) -> None:
     log.info("serving metrics at http://%s:%d/metrics", _HOST, port)
 
 
-def main() -> None:
-    with as_child("modeld.metrics") as loop:
-        os.nice(_NICENESS)
-        if not isinstance(settings := channel.receive(loop)[0], Settings) or not settings.metrics_port:
-            return
-        with Sockets(settings.endpoints) as sockets:
-            watch = Watch(sockets)
-            _serve(metrics := Metrics(lambda: watch.status), settings.metrics_port)
-            while True:
-                for timing in watch.listen(SILENT_AFTER_S):
-                    metrics.observe(timing)
-
-
-if __name__ == "__main__":
-    main()
+@logging_to(logging.StreamHandler())
+def main(loop: Parent) -> None:
+    if not isinstance(settings := loop.receive()[0], Settings) or not settings.metrics_port:
+        return
+    with Sockets(settings.endpoints) as sockets:
+        watch = Watch(sockets)
+        _serve(metrics := Metrics(lambda: watch.status), settings.metrics_port)
+        while True:
+            loop.beat()
+            for timing in watch.listen(BEAT_S):
+                metrics.observe(timing)

@@ -1,24 +1,18 @@
 """What the loop and a worker say to each other.
 
-Steps use shared memory and eventfds, and serialise nothing. All else goes over a socket pair, pickled: both ends
-are the same program.
+Steps use shared memory and eventfds, and serialise nothing. All else is sent through `util.process`.
 """
 
 import mmap
 import os
-import pickle
-import socket
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Union
 
 import numpy as np
 
-from modeld.bus.visionipc import MAX_BUFFERS, StreamBuffers
+from modeld.bus.visionipc import StreamBuffers
 from modeld.core.arrays import Floats
-from modeld.core.crew import Loading
 from modeld.core.errors import ModeldError
 from modeld.core.inputs import StepInputs
 from modeld.engines.base import EngineOptions
@@ -26,19 +20,12 @@ from modeld.engines.devices import Target
 from modeld.models.contract import Contract
 from modeld.store.sources import Sources
 
-if TYPE_CHECKING:  # a worker is sent none of these, and they would double the time of its imports
-    from modeld.service.journal import Entry
-    from modeld.service.manager.protocol import ToLoop, ToManager
-    from modeld.settings import Settings
-
 REQUEST = struct.Struct("=5q")
 """The stream and buffer of the main frame, then of the extra frame, and whether to skip the network."""
 REPLY = struct.Struct("=2q")
 """When the engine started and finished, in monotonic nanoseconds."""
 ROUSED_NS = 1_000_000
 """The longest that a worker spins for a request. What rouses it is a count of the nanoseconds to spin."""
-
-_MAX_MESSAGE_BYTES = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -54,7 +41,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Ready:
-    """Comes with the descriptor of the mailbox."""
+    """Comes with four descriptors: the mailbox, and the eventfds `requested`, `finished` and `roused`."""
 
     contract: Contract
     target: Target
@@ -78,22 +65,6 @@ class Failed:
     error: ModeldError | OSError
     for_good: bool
     """Whether the model is at fault, and not the device."""
-
-
-Message = Union[Load, Loading, Ready, Map, Attach, Failed, "Settings", "ToLoop", "ToManager", "Entry"]
-
-
-def send(peer: socket.socket, message: Message, descriptors: Sequence[int] = ()) -> None:
-    socket.send_fds(peer, [pickle.dumps(message)], descriptors)
-
-
-def receive(peer: socket.socket) -> tuple[Message | None, list[int]]:
-    """None once the peer is gone."""
-    try:
-        data, descriptors, _, _ = socket.recv_fds(peer, _MAX_MESSAGE_BYTES, MAX_BUFFERS)
-    except ConnectionError:
-        return None, []
-    return pickle.loads(data) if data else None, descriptors
 
 
 class Mailbox:

@@ -1,10 +1,9 @@
 """Driver monitoring: a process with its own camera stream, model and publisher, which the road model never meets."""
 
 import logging
-import os
 import time
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
 import zmq
 
@@ -22,19 +21,17 @@ from modeld.engines.factory import open_engine, warm_up
 from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.models.contract import Contract
 from modeld.models.reader import read_contract
-from modeld.service import channel
 from modeld.service.cameras import Cameras
-from modeld.service.child import as_child
-from modeld.service.logs import repeats
+from modeld.service.logs import logging_to, repeats
 from modeld.settings import Settings
 from modeld.store.fetch import fetched
 from modeld.store.task import Task
+from modeld.util.process import Parent
 from modeld_msgs import MessageError, decode
 
-_NICENESS = 10
 _CAMERA_CHECK_MS = 500
 
-log = logging.getLogger("modeld.service.driver_worker")
+log = logging.getLogger(__name__)
 
 
 class _Monitor:
@@ -45,10 +42,11 @@ class _Monitor:
         self._calibration = sockets.subscriber("liveCalibration", also=settings.remote_endpoints)
         self._timing = sockets.subscriber(TIMING_SERVICE)
 
-    def serve(self) -> None:
+    def serve(self, loop: Parent) -> None:
         self._cameras.start(self._attach)
         collect_by_hand()
         while True:
+            loop.beat()
             collect_if_due()
             if not self._cameras.sockets[Stream.DRIVER].poll(_CAMERA_CHECK_MS):
                 self._cameras.refresh()
@@ -89,22 +87,19 @@ class _Monitor:
             log.error("driver frame %d gave a non-finite output", frame.frame_id, extra=repeats("nan"))
 
 
-def main() -> None:
-    with as_child("modeld.driver") as loop:
-        os.nice(_NICENESS)
-        if not isinstance(settings := channel.receive(loop)[0], Settings):
-            return
-        files = fetched(settings.driver_model or "", settings.home, settings.sources, Task(patience=1))
-        with files as path, Sockets(settings.endpoints) as sockets:
+@logging_to(logging.StreamHandler())
+def main(loop: Parent) -> None:
+    if not isinstance(settings := loop.receive()[0], Settings):
+        return
+    with ExitStack() as stack:
+        with loop.busy():
+            files = fetched(settings.driver_model or "", settings.home, settings.sources, Task(patience=1))
+            path, sockets = stack.enter_context(files), stack.enter_context(Sockets(settings.endpoints))
             contract = read_contract(path, driver=True)
             publisher = sockets.publisher(DRIVER_SERVICE)
-            with closing(open_engine(contract, settings.engine_options)) as engine:
-                monitor = _Monitor(settings, contract, engine, sockets, publisher)
-                if contract.toy:
-                    log.warning("%s is %s: it cannot monitor a driver", contract.name, contract.toy)
-                log.info("monitoring the driver: %s with %s", contract.name, engine.description)
-                monitor.serve()
-
-
-if __name__ == "__main__":
-    main()
+            engine = stack.enter_context(closing(open_engine(contract, settings.engine_options)))
+            monitor = _Monitor(settings, contract, engine, sockets, publisher)
+        if contract.toy:
+            log.warning("%s is %s: it cannot monitor a driver", contract.name, contract.toy)
+        log.info("monitoring the driver: %s with %s", contract.name, engine.description)
+        monitor.serve(loop)

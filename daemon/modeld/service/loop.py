@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import zmq
 
@@ -23,7 +24,6 @@ from modeld.core.pairing import Frame, Pair
 from modeld.core.pipeline import Result
 from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.service.cameras import Cameras
-from modeld.service.child import Child
 from modeld.service.listener import Listener
 from modeld.service.logs import repeats
 from modeld.service.manager.protocol import Offer
@@ -36,18 +36,19 @@ from modeld.service.signals import Signals
 from modeld.service.status import STATUS_SERVICE, Board
 from modeld.service.supervisor import Supervisor
 from modeld.settings import Settings
+from modeld.util.process import Child, RestartingChild
 
 _RELAY_STOP_S = 1.0  # to remove its socket files
 
 log = logging.getLogger(__name__)
 
 
-def run(read_settings: Callable[[], Settings]) -> None:
+def run(read_settings: Callable[[], Settings], spare: Child | None = None) -> None:
     """Serves until SIGTERM or SIGINT. SIGHUP reads the settings again."""
     settings, supervised = read_settings(), "NOTIFY_SOCKET" in os.environ
     with closing(Signals()) as signals, ExitStack() as stack, suppress(InterruptedError):
         try:
-            _Loop(settings, read_settings, signals, stack).serve()
+            _Loop(settings, read_settings, signals, stack, spare).serve()
         except Absent as error:
             # The units are not restarted after exit code 2, and at boot a device or an address may only be late.
             raise ModeldError(str(error)) if supervised else error from None
@@ -58,7 +59,12 @@ class _Loop:
     _as_met: Task
 
     def __init__(
-        self, settings: Settings, read_settings: Callable[[], Settings], signals: Signals, stack: ExitStack
+        self,
+        settings: Settings,
+        read_settings: Callable[[], Settings],
+        signals: Signals,
+        stack: ExitStack,
+        spare: Child | None,
     ) -> None:
         stop = signals.stop
         self._notifier = stack.enter_context(closing(Notifier()))
@@ -69,7 +75,7 @@ class _Loop:
         self._stop, self._poller, self._cameras = stop, sockets.poller(), Cameras(sockets)
         self._dozer = sockets.poller()
         """Deaf to the car and the helpers. Each wake-up runs cold, so their messages are best read in one go."""
-        self._supervisor = stack.enter_context(closing(Supervisor(settings, self._cameras, self._poller, stop)))
+        self._supervisor = stack.enter_context(closing(Supervisor(settings, self._cameras, self._poller, stop, spare)))
         self._crew = self._supervisor.crew
         self._listener = stack.enter_context(closing(Listener(sockets, self._poller, settings)))
         self._ledger = Ledger(int(settings.latency_budget * 1e9))
@@ -78,14 +84,17 @@ class _Loop:
         stack.callback(self._board.close)
         self._children = [self._supervisor.manager] if self._supervisor.manager else []
         if settings.driver_model:
-            driver = Child("driver monitoring", "modeld.service.driver_worker", lambda: settings, self._poller)
+            start = partial(Child, "modeld.service.driver_worker:main", "modeld.driver", niceness=10)
+            driver = RestartingChild("driver monitoring", start, lambda: settings, self._poller)
             self._children.append(stack.enter_context(closing(driver)))
         if settings.remote_camera:
-            relay = Child("the remote camera's relay", "modeld.service.relay", lambda: settings, self._poller)
+            start = partial(Child, "modeld.service.relay:main", "modeld.relay")
+            relay = RestartingChild("the remote camera's relay", start, lambda: settings, self._poller)
             self._children.append(relay)
             stack.callback(relay.close, _RELAY_STOP_S)
         if settings.metrics_port:
-            exporter = Child("the metrics' exporter", "modeld.monitor.exporter", lambda: settings, self._poller)
+            start = partial(Child, "modeld.monitor.exporter:main", "modeld.metrics", niceness=10)
+            exporter = RestartingChild("the metrics' exporter", start, lambda: settings, self._poller)
             self._children.append(stack.enter_context(closing(exporter)))
         self._recording = None
         if (journal := self._supervisor.journal) is not None:
@@ -163,7 +172,7 @@ class _Loop:
         for child in self._children:
             if child.fileno() in readable:
                 self._supervisor.heard(child.receive())
-            child.tend()
+            child.check()
         now_ns = time.monotonic_ns()
         self._listener.audit(now_ns)
         chestnut_present = self._listener.world.chestnut_present

@@ -1,16 +1,14 @@
 """A daemon of one's own, on a bus that cannot meet a live one."""
 
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from modeld.engines.processes import die_with_parent
 from modeld.settings import Settings
+from modeld.util.process import start_module
 from modeld_msgs import Bus
 
 _STOP_S = 10
@@ -33,15 +31,7 @@ def private_daemon(
         ours |= {"step_deadline": _STEP_DEADLINE_S, "spare_worker": False}
         environment = {name: value for name, value in os.environ.items() if not name.startswith("MODELD_")}
         environment |= {f"MODELD_{key.upper()}": str(value) for key, value in ours.items()} | settings.engine_variables
-        daemon = subprocess.Popen(
-            [sys.executable, "-P", "-m", *command],
-            env=environment | dict(variables or {}),
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            pass_fds=descriptors,
-            preexec_fn=lambda: die_with_parent(signal.SIGTERM),
-        )
+        daemon = start_module(command, environment | dict(variables or {}), output=log, inherit=descriptors)
         try:
             yield daemon, bus
         finally:

@@ -4,7 +4,6 @@ It warps the camera's frames itself, because a dead worker's memory is gone.
 """
 
 import logging
-import os
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -21,19 +20,18 @@ from modeld.core.nv12 import Image
 from modeld.core.pairing import Frame
 from modeld.core.warp import Warp
 from modeld.service import channel
-from modeld.service.child import as_child
 from modeld.service.journal import Ended, Stepped
-from modeld.service.logs import repeats
+from modeld.service.logs import logging_to, repeats
 from modeld.settings import Settings
 from modeld.store.fault_file import SUFFIX, Moment, Recording, Subject, write_recording
 from modeld.store.task import explain
+from modeld.util.process import Parent
 
-_NICENESS = 5
 _MAX_WORKERS = 4
 _REPEAT_AFTER_S = 600
 """A model that fails again and again must not push its first recording off the disk."""
 
-log = logging.getLogger("modeld.service.recorder")
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -52,7 +50,7 @@ class _Recorder:
         self._saved_s: dict[tuple[str, str], float] = {}
         self._writer = ThreadPoolExecutor(1)
 
-    def heard(self, message: channel.Message | None, descriptors: list[int]) -> None:
+    def heard(self, message: object, descriptors: list[int]) -> None:
         match message:
             case channel.Attach():  # here it comes first
                 self._streams.clear()
@@ -118,15 +116,10 @@ class _Recorder:
         log.info("saved the %d steps before the fault in %s; `modeld replay` runs them", len(recording.moments), path)
 
 
-def main() -> None:
-    with as_child("modeld.recorder") as loop:
-        os.nice(_NICENESS)
-        if isinstance(settings := channel.receive(loop)[0], Settings):
-            with closing(_Recorder(settings)) as recorder:
-                log.info("recording faults in %s", settings.home / "faults")
-                while (received := channel.receive(loop))[0] is not None:
-                    recorder.heard(*received)
-
-
-if __name__ == "__main__":
-    main()
+@logging_to(logging.StreamHandler())
+def main(loop: Parent) -> None:
+    if isinstance(settings := loop.receive()[0], Settings):
+        with closing(_Recorder(settings)) as recorder:
+            log.info("recording faults in %s", settings.home / "faults")
+            while (received := loop.receive())[0] is not None:
+                recorder.heard(*received)

@@ -1,12 +1,14 @@
 """The loop's end of the fault recorder."""
 
+from functools import partial
+
 from modeld.bus.sockets import Poller
 from modeld.bus.visionipc import StreamBuffers
 from modeld.service import channel
 from modeld.service.cameras import Cameras
-from modeld.service.child import Child
 from modeld.service.journal import Entry
 from modeld.settings import Settings
+from modeld.util.process import Child, RestartingChild
 
 _STOP_S = 10.0  # to finish a file
 
@@ -15,7 +17,8 @@ class Recording:
     def __init__(self, settings: Settings, cameras: Cameras, poller: Poller, journal: list[Entry]) -> None:
         self._settings, self._cameras, self._journal = settings, cameras, journal
         self._mapped: list[StreamBuffers] = []
-        self.child = Child("the fault recorder", "modeld.service.recorder", self._greeting, poller)
+        start = partial(Child, "modeld.service.recorder:main", "modeld.recorder", niceness=5)
+        self.child = RestartingChild("the fault recorder", start, self._greeting, poller)
 
     def flush(self) -> None:
         """What a recorder that lags has no room for is lost, and it notices that."""

@@ -1,6 +1,7 @@
 """A camera on another machine: a process that decodes its frames, and serves them here as a camera server would."""
 
 import logging
+import time
 from collections.abc import Sequence
 
 import zmq
@@ -11,16 +12,15 @@ from modeld.bus.video import BACKLOG, VIDEO_SERVICES, Parcel, unpack
 from modeld.bus.video_decoder import Picture, VideoDecoder
 from modeld.core.geometry import Stream
 from modeld.engines.processes import reuse_freed_frames
-from modeld.service import channel
 from modeld.service.cameras import ROAD_STREAMS
-from modeld.service.child import as_child
-from modeld.service.logs import repeats
+from modeld.service.logs import logging_to, repeats
 from modeld.settings import Settings
+from modeld.util.process import BEAT_S, Parent
 from modeld_msgs import MessageError
 
-_SILENCE_MS = 5000
+_SILENCE_S = 5
 
-log = logging.getLogger("modeld.service.relay")
+log = logging.getLogger(__name__)
 
 
 class _Relay:
@@ -33,12 +33,17 @@ class _Relay:
         for subscriber in self._subscribers.values():
             self._poller.register(subscriber, zmq.POLLIN)
 
-    def serve(self, loop: int) -> None:
+    def serve(self, loop: Parent) -> None:
         """Until the loop hangs up."""
-        self._poller.register(loop, zmq.POLLIN)
+        self._poller.register(loop.fileno(), zmq.POLLIN)
         log.info("listening for frames from %s", self._address)
-        while loop not in (ready := dict(self._poller.poll(_SILENCE_MS))):
-            if not ready:
+        heard_s = time.monotonic()
+        while loop.fileno() not in (ready := dict(self._poller.poll(int(1000 * BEAT_S)))):
+            loop.beat()
+            if ready:
+                heard_s = time.monotonic()
+            elif time.monotonic() - heard_s >= _SILENCE_S:
+                heard_s = time.monotonic()
                 remedy = "check that it sends them, and the `port_scheme` and `renamed_services` settings"
                 log.warning("no frames come from %s; %s", self._address, remedy, extra=repeats("silence"))
             for stream in self._subscribers:
@@ -75,19 +80,15 @@ def _ignore(stream: Stream, cause: str) -> None:
     log.warning("ignoring a %s message: %s", service, cause, extra=repeats(service))
 
 
-def main() -> None:
-    with as_child("modeld.relay") as loop:
-        if not isinstance(settings := channel.receive(loop)[0], Settings) or not settings.remote_endpoints:
-            return
-        reuse_freed_frames()
-        streams = (*ROAD_STREAMS, Stream.DRIVER) if settings.driver_model else ROAD_STREAMS
-        with (
-            Sockets(settings.remote_endpoints) as remote,
-            Sockets(settings.endpoints) as local,
-            CameraServer(local, {}, later=streams) as server,
-        ):
-            _Relay(remote, server, streams).serve(loop.fileno())
-
-
-if __name__ == "__main__":
-    main()
+@logging_to(logging.StreamHandler())
+def main(loop: Parent) -> None:
+    if not isinstance(settings := loop.receive()[0], Settings) or not settings.remote_endpoints:
+        return
+    reuse_freed_frames()
+    streams = (*ROAD_STREAMS, Stream.DRIVER) if settings.driver_model else ROAD_STREAMS
+    with (
+        Sockets(settings.remote_endpoints) as remote,
+        Sockets(settings.endpoints) as local,
+        CameraServer(local, {}, later=streams) as server,
+    ):
+        _Relay(remote, server, streams).serve(loop)

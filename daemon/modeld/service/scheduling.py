@@ -1,15 +1,15 @@
 """Core pinning and real-time priority, for the threads that a frame passes through and for no others."""
 
-import functools
 import logging
 import os
 import threading
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modeld.service.logs import repeats
+from modeld.util.process import starting_cores
 
 if TYPE_CHECKING:  # workers import this module, and need no settings
     from modeld.settings import Settings
@@ -19,15 +19,9 @@ PRIORITY_REMEDY = "raise the limit, with LimitRTPRIO in the unit or rtprio in /e
 log = logging.getLogger(__name__)
 
 
-@functools.cache
-def _starting_cores() -> set[int]:
-    """First called before anything is pinned."""
-    return os.sched_getaffinity(0)
-
-
 def favour_loop(settings: "Settings") -> None:
     """Call it from the loop's thread, once its sockets are open."""
-    _starting_cores()
+    starting_cores()
     _pin([threading.get_native_id()], settings.cores)
     # ZeroMQ's thread carries each packet and message. On the loop's core it would wait for the loop to fall idle.
     carriers = [thread for thread, name in _threads(os.getpid()).items() if name.startswith("ZMQbg/IO")]
@@ -40,27 +34,6 @@ def favour_worker(pid: int, settings: "Settings", *, serving: bool) -> None:
         _pin(threads := _threads(pid), settings.cores)
         # On a shared core, the loop must be able to interrupt a worker that hangs, and the one that serves a shadow.
         _prioritise(threads, settings.realtime_priority and settings.realtime_priority - (1 if serving else 2))
-
-
-def demote(pid: int) -> None:
-    """For a worker that is to be killed: freeing its memory must not hold up its successor."""
-    with suppress(OSError):
-        if os.sched_getscheduler(pid) & ~os.SCHED_RESET_ON_FORK == os.SCHED_FIFO:
-            for thread in _threads(pid):
-                os.sched_setscheduler(thread, os.SCHED_OTHER | os.SCHED_RESET_ON_FORK, os.sched_param(0))
-
-
-@contextmanager
-def unpinned() -> Iterator[None]:
-    """Start processes inside it, or they inherit the loop's cores."""
-    if (cores := os.sched_getaffinity(0)) == _starting_cores():
-        yield
-        return
-    os.sched_setaffinity(0, _starting_cores())
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
 
 
 def _threads(pid: int) -> dict[int, str]:
@@ -82,7 +55,7 @@ def _pin(threads: Collection[int], cores: Collection[int]) -> None:
         except OSError:
             absent = set(cores)
         if absent:
-            usable = listed(_starting_cores())
+            usable = listed(starting_cores())
             log.warning("cannot run on core %s; choose `cores` from %s", listed(absent), usable, extra=repeats("cores"))
 
 

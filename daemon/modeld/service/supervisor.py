@@ -5,6 +5,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from modeld.bus.sockets import Poller
@@ -16,7 +17,6 @@ from modeld.models.contract import BIG_PREFIX
 from modeld.models.locate import is_stored, model_files
 from modeld.service import channel
 from modeld.service.cameras import Cameras
-from modeld.service.child import Child
 from modeld.service.journal import Entry
 from modeld.service.logs import repeats
 from modeld.service.manager.protocol import (
@@ -38,6 +38,7 @@ from modeld.service.worker_handle import Workers
 from modeld.settings import Settings
 from modeld.store.entry import Local
 from modeld.store.names import local_path
+from modeld.util.process import Child, RestartingChild
 
 _COMPILER_NICENESS = 10
 _UNTOLD = 64
@@ -70,9 +71,11 @@ def _check(settings: Settings) -> None:
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, cameras: Cameras, poller: Poller, interrupt: int) -> None:
+    def __init__(
+        self, settings: Settings, cameras: Cameras, poller: Poller, interrupt: int, spare: Child | None
+    ) -> None:
         _check(settings)
-        self._settings, self._cameras, self._workers = settings, cameras, Workers(interrupt)
+        self._settings, self._cameras, self._workers = settings, cameras, Workers(interrupt, spare)
         fallback = _named(settings.fallback, "fallback") if settings.fallback else None
         self.roster = Roster(settings.rules, fallback, self._concluded)
         self.crew = Crew(self.roster, self._hire, time.monotonic, self._failed)
@@ -85,17 +88,18 @@ class Supervisor:
         self._untold: deque[ToManager] = deque(maxlen=_UNTOLD)
         if settings.model and self._starting and (local_path(settings.model) or not settings.manager):
             self.roster.offer(_named(settings.model, self._starting, settings.behaviour))
-        self.manager: Child | None = None
+        self.manager: RestartingChild | None = None
         self.tend(engaged=False)  # the first worker should not wait for the manager's start
         if settings.manager:
             start = Start(settings, None)
-            self.manager = Child("the model manager", "modeld.service.manager", lambda: self._start(start), poller)
+            process = partial(Child, "modeld.service.manager.__main__:main", "modeld.manager", niceness=10)
+            self.manager = RestartingChild("the model manager", process, lambda: self._start(start), poller)
 
     def fileno(self) -> int:
         """Readable when `tend` has news from a worker."""
         return self._workers.news.fileno()
 
-    def heard(self, message: channel.Message | None) -> None:
+    def heard(self, message: object) -> None:
         """From the manager."""
         match message:
             case Progress(request, name, phase, detail, fraction):
@@ -118,7 +122,7 @@ class Supervisor:
 
     def tend(self, *, engaged: bool, chestnut_present: bool = False) -> None:
         self.crew.tend(engaged=engaged)
-        self._workers.reap()
+        self._workers.check()
         roster = self.roster
         for seat, member in self.crew.members.items():
             if seat.warm and member.runner not in self._announced:

@@ -3,14 +3,13 @@
 It is a process because a hung driver call cannot be interrupted: killing it has to be enough.
 """
 
+import logging
 import os
 import select
-import socket
-import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from setproctitle import setproctitle
@@ -25,15 +24,16 @@ from modeld.engines.factory import open_engine, warm_up
 from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.models.reader import read_contract
 from modeld.service import channel
-from modeld.service.child import as_child
+from modeld.service.logs import logging_to
 from modeld.store.fetch import fetched
 from modeld.store.task import Task
+from modeld.util.process import BEAT_S, Parent
 
 _HEARTBEAT_S, _LONGEST_COMPILE_S = 0.5, 3600
 
 
 class _Server:
-    def __init__(self, engine: Engine, mailbox: channel.Mailbox, loop: socket.socket) -> None:
+    def __init__(self, engine: Engine, mailbox: channel.Mailbox, loop: Parent) -> None:
         self._engine, self._mailbox, self._loop = engine, mailbox, loop
         self._images: dict[int, list[Image]] = {}
         self._announced: dict[int, list[Image]] = {}
@@ -43,7 +43,8 @@ class _Server:
         for descriptor in (requested, self._loop, roused):
             poller.register(descriptor, select.POLLIN)
         while True:
-            if roused in (ready := dict(poller.poll())):
+            self._loop.beat()
+            if roused in (ready := dict(poller.poll(1000 * BEAT_S))):
                 spin_ns = min(os.eventfd_read(roused), channel.ROUSED_NS)
                 if requested not in ready:
                     self._stand_ready(poller, spin_ns)
@@ -53,7 +54,7 @@ class _Server:
                 os.eventfd_write(finished, 1)
                 os.eventfd_read(requested)  # it takes one request, so the next may already have come
                 collect_if_due()
-            elif not self._obey(finished):
+            elif ready and not self._obey(finished):
                 return
 
     def _stand_ready(self, poller: "select.poll", spin_ns: int) -> None:
@@ -73,7 +74,7 @@ class _Server:
         channel.REPLY.pack_into(mailbox.reply, 0, started_ns, time.monotonic_ns())
 
     def _obey(self, finished: int) -> bool:
-        message, descriptors = channel.receive(self._loop)
+        message, descriptors = self._loop.receive()
         match message:
             case channel.Map(buffers):
                 with closing(replace(buffers, descriptors=descriptors)) as ours:
@@ -89,7 +90,7 @@ class _Server:
 class _Loader:
     """Each phase that it reports renews the loop's deadline."""
 
-    def __init__(self, loop: socket.socket, stack: ExitStack) -> None:
+    def __init__(self, loop: Parent, stack: ExitStack) -> None:
         self._loop, self._stack = loop, stack
         self.model_at_fault = False
 
@@ -111,7 +112,7 @@ class _Loader:
         return engine, ready
 
     def _enter(self, phase: str) -> None:
-        channel.send(self._loop, Loading(phase))
+        self._loop.send(Loading(phase))
 
     def _fetching(self) -> Task:
         """The loop starts another worker later, so this one does not insist."""
@@ -136,8 +137,8 @@ class _Loader:
         self._enter("loading")
 
 
-def _work(loop: socket.socket, loader: _Loader, descriptors: list[int]) -> None:
-    job, _ = channel.receive(loop)
+def _work(loop: Parent, loader: _Loader) -> None:
+    job, _ = loop.receive()
     if not isinstance(job, channel.Load):
         return
     setproctitle("modeld.worker")
@@ -145,19 +146,17 @@ def _work(loop: socket.socket, loader: _Loader, descriptors: list[int]) -> None:
     memory = os.memfd_create("modeld_mailbox")
     server = _Server(engine, channel.Mailbox(memory, ready.contract.output_size), loop)
     collect_by_hand()
-    channel.send(loop, ready, [memory])
-    server.serve(*descriptors)
+    events = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE), os.eventfd(0), os.eventfd(0)
+    loop.send(ready, [memory, *events])
+    server.serve(*events)
 
 
-def main() -> None:
-    with as_child("modeld.spare") as loop, suppress(BrokenPipeError), ExitStack() as stack:
+@logging_to(logging.StreamHandler())
+def main(loop: Parent) -> None:
+    with ExitStack() as stack:
         loader = _Loader(loop, stack)
         try:
-            _work(loop, loader, [int(descriptor) for descriptor in sys.argv[3:]])
+            _work(loop, loader)
         except (ModeldError, OSError) as error:
-            channel.send(loop, channel.Failed(error, loader.model_at_fault))
-            channel.receive(loop)  # the loop ends this process once it has read why
-
-
-if __name__ == "__main__":
-    main()
+            loop.send(channel.Failed(error, loader.model_at_fault))
+            loop.receive()  # the loop ends this process once it has read why

@@ -2,8 +2,6 @@
 
 import os
 import select
-import socket
-import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -11,11 +9,9 @@ from contextlib import ExitStack, suppress
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.crew import Fault, Finished, Loaded, Loading, News
 from modeld.core.pairing import Pair
-from modeld.engines.processes import dying_code, ending
 from modeld.service import channel
-from modeld.service.child import kill, spawn
-from modeld.service.scheduling import demote
 from modeld.store.task import explain
+from modeld.util.process import FROZEN_AFTER_S, Child, reap
 
 _SPIN_IF_STEP_UNDER_S = 0.002
 """Waking from sleep costs about 0.1 ms. Spinning saves that, but beside a slow engine it would only steal its core."""
@@ -24,55 +20,40 @@ _SPARE_PAUSE_S = 10.0
 _FINISHED = Finished()
 
 
-def _event(stack: ExitStack, flags: int = 0) -> int:
-    stack.callback(os.close, descriptor := os.eventfd(0, os.EFD_CLOEXEC | flags))
-    return descriptor
+def _new_process() -> Child:
+    return Child("modeld.service.worker:main", "modeld.spare")
 
 
 class Workers:
-    """What all workers share: a descriptor that is readable while any has news, a spare, and the burial of the dead."""
+    """What all workers share: a descriptor that is readable while any has news, and a spare process."""
 
-    def __init__(self, interrupt: int) -> None:
+    def __init__(self, interrupt: int, spare: Child | None) -> None:
         """No wait for a worker outlasts `interrupt` becoming readable."""
         self.interrupt, self.news = interrupt, select.epoll()
-        self._dying: list[subprocess.Popen[bytes]] = []
-        self._spare: Worker | None = None
-        self._spare_after_s = 0.0
+        self._spare, self._spare_after_s = spare, 0.0
 
     def hire(self, job: channel.Load) -> "Worker":
+        self.check()
         spare, self._spare, self._spare_after_s = self._spare, None, 0.0
-        if spare and spare.ended:
-            spare.close()
-            spare = None
-        worker = spare or Worker(self)
-        worker.load(job)
-        return worker
+        return Worker(self, spare or _new_process(), job)
 
     def keep_spare(self) -> None:
         """Importing the libraries takes half of a worker's start, so the next one does that beforehand."""
-        if (self._spare and not self._spare.ended) or time.monotonic() < self._spare_after_s:
-            return
-        if self._spare:
-            self._spare.close()
-        self._spare, self._spare_after_s = None, time.monotonic() + _SPARE_PAUSE_S
-        with suppress(OSError):  # all goes on without one
-            self._spare = Worker(self)
+        if not self._spare and time.monotonic() >= self._spare_after_s:
+            self._spare_after_s = time.monotonic() + _SPARE_PAUSE_S
+            with suppress(OSError):  # all goes on without one
+                self._spare = _new_process()
 
-    def bury(self, process: subprocess.Popen[bytes]) -> None:
-        """Without waiting: one that has a GPU takes many frames to die."""
-        if process.returncode is None:
-            demote(process.pid)
-        kill(process)
-        self._dying.append(process)
-
-    def reap(self) -> None:
-        self._dying = [process for process in self._dying if process.poll() is None]
+    def check(self) -> None:
+        reap()
+        if self._spare and (self._spare.exit_code is not None or self._spare.frozen()):
+            self._spare.kill()
+            self._spare = None
 
     def close(self) -> None:
         if self._spare:
-            self._spare.close()
-        for process in self._dying:
-            process.wait()
+            self._spare.kill()
+        reap(wait=True)
         self.news.close()
 
 
@@ -80,42 +61,25 @@ class Worker:
     ready: channel.Ready
     mailbox: channel.Mailbox
 
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
-        with ExitStack() as stack:
-            self._control, theirs = map(stack.enter_context, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-            events = _event(stack, os.EFD_SEMAPHORE), _event(stack), _event(stack)
-            self._requested, self._finished, self._roused = events
-            with theirs:
-                self._process = spawn("modeld.service.worker", (theirs.fileno(), *events))
-            self._descriptors = stack.pop_all()
-        self.pid = self._process.pid
-        self._control.setblocking(False)
-        self._poller = select.poll()
+    def __init__(self, workers: Workers, child: Child, job: channel.Load) -> None:
+        self._workers, self._child, self.pid = workers, child, child.pid
+        self._descriptors, self._poller = ExitStack(), select.poll()
         self._poller.register(workers.interrupt, select.POLLIN)
-        self._watched: tuple[int, ...] = ()
-        self._spin_ns = 0
-
-    @property
-    def ended(self) -> bool:
-        return self._process.poll() is not None
+        self._requested = self._finished = self._roused = -1
+        self._spin_ns, self._idle = 0, False
+        self._watch(child.fileno())
+        child.send(job)
 
     @property
     def quick(self) -> bool:
         """Whether its steps are so short that waking up counts."""
         return bool(self._spin_ns)
 
-    def load(self, job: channel.Load) -> None:
-        self._watched = self._finished, self._control.fileno()
-        for descriptor in self._watched:
-            self._poller.register(descriptor, select.POLLIN)
-            self._workers.news.register(descriptor, select.EPOLLIN)
-        self._send(job)
-
     def attach(self, streams: Sequence[StreamBuffers]) -> None:
         for buffers in streams:
-            self._send(channel.Map(buffers), buffers.descriptors)
-        self._send(channel.Attach())
+            self._child.send(channel.Map(buffers), buffers.descriptors)
+        self._child.send(channel.Attach())
+        self._idle = False
 
     def limber(self) -> None:
         """The worker limbers its engine, and sleeps again."""
@@ -130,6 +94,7 @@ class Worker:
         main, extra = pair
         channel.REQUEST.pack_into(self.mailbox.request, 0, main.stream, main.buffer, extra.stream, extra.buffer, skip)
         os.eventfd_write(self._requested, 1)
+        self._idle = False
 
     def silent(self) -> bool:
         """Whether it has no news."""
@@ -140,9 +105,11 @@ class Worker:
         while not (events := self._poller.poll(0)) and time.monotonic_ns() < spin_until_ns:
             pass
         if not events and not (timeout_s and (events := self._poller.poll(1000 * timeout_s))):
-            return None
-        if (source := events[0][0]) == self._finished:
+            frozen = self._idle and self._child.frozen()  # one that is not idle has a deadline
+            return Fault(f"its worker was frozen for {FROZEN_AFTER_S:.0f} s") if frozen else None
+        if (source := self._finished if (self._finished, select.POLLIN) in events else events[0][0]) == self._finished:
             os.eventfd_read(self._finished)
+            self._idle = True
             return _FINISHED
         if source == self._workers.interrupt:
             raise InterruptedError
@@ -152,20 +119,23 @@ class Worker:
             return Fault(f"its worker cannot be heard: {error.strerror}")
 
     def close(self) -> None:
-        self._workers.bury(self._process)
-        for descriptor in self._watched:
-            self._workers.news.unregister(descriptor)
         self._descriptors.close()
+        self._child.kill()
 
-    def _send(self, message: channel.Message, descriptors: Sequence[int] = ()) -> None:
-        with suppress(OSError):  # its death or its deadline will say more
-            channel.send(self._control, message, descriptors)
+    def _watch(self, descriptor: int) -> None:
+        self._poller.register(descriptor, select.POLLIN)
+        self._workers.news.register(descriptor, select.EPOLLIN)
+        self._descriptors.callback(self._workers.news.unregister, descriptor)
 
     def _heard(self) -> News:
-        match channel.receive(self._control):
+        match self._child.receive():
             case Loading() as loading, _:
                 return loading
-            case channel.Ready() as ready, (memory,):
+            case channel.Ready() as ready, (memory, *events):
+                for descriptor in events:
+                    self._descriptors.callback(os.close, descriptor)
+                self._requested, self._finished, self._roused = events
+                self._watch(self._finished)
                 self.ready, self.mailbox = ready, channel.Mailbox(memory, ready.contract.output_size)
                 os.close(memory)
                 if ready.step_s < _SPIN_IF_STEP_UNDER_S and len(os.sched_getaffinity(0)) > 2:
@@ -173,4 +143,4 @@ class Worker:
                 return Loaded(ready.contract.history_steps, ready.step_s)
             case channel.Failed(error, for_good), _:
                 return Fault(explain(error), error, for_good)
-        return Fault(f"its worker {ending(code) if (code := dying_code(self.pid)) else 'ended; see the lines above'}")
+        return Fault(f"its worker {self._child.ending}")

@@ -1,36 +1,25 @@
 """The manager's process: its sockets and threads."""
 
-import os
-import socket
+import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 
 from modeld.bus.params_watcher import ParamsWatcher
 from modeld.bus.sockets import Sockets
 from modeld.core.errors import ModeldError
-from modeld.service import channel
-from modeld.service.child import as_child
+from modeld.service.logs import logging_to
 from modeld.service.manager.announcer import SERVICE, Announcer
 from modeld.service.manager.desk import Desk
 from modeld.service.manager.manager import WATCHED, Manager
-from modeld.service.manager.protocol import Refusal, Start, ToLoop
+from modeld.service.manager.protocol import Refusal, Start
 from modeld.store.choice import read_choice
 from modeld.store.keys import request_of
+from modeld.util.process import Parent
 
-_NICENESS = 10
 _TICK_S = 1.0
-
-
-def _send(loop: socket.socket, message: ToLoop) -> None:
-    with suppress(ConnectionError):  # the listener will find it gone too
-        channel.send(loop, message)
-
-
-def _receive(loop: socket.socket) -> channel.Message | None:
-    return channel.receive(loop)[0]
 
 
 def _publisher(desk: Desk, sockets: Sockets) -> Callable[[bytes], object] | None:
@@ -41,12 +30,12 @@ def _publisher(desk: Desk, sockets: Sockets) -> Callable[[bytes], object] | None
         return None
 
 
-def _serve(loop: socket.socket, start: Start, desk: Desk, sockets: Sockets) -> None:
+def _serve(loop: Parent, start: Start, desk: Desk, sockets: Sockets) -> None:
     manager = Manager(desk, Announcer(desk.catalog, _publisher(desk, sockets)), read_choice(desk.settings.home))
     watcher, jobs, gone = ParamsWatcher(desk.params, WATCHED), desk.jobs, threading.Event()
 
     def listen() -> None:
-        while message := _receive(loop):
+        while message := loop.receive()[0]:
             jobs.post(partial(manager.heard, message))
         jobs.post(gone.set)
 
@@ -64,26 +53,22 @@ def _serve(loop: socket.socket, start: Start, desk: Desk, sockets: Sockets) -> N
         if time.monotonic() >= tick_at_s:
             tick_at_s = time.monotonic() + min(_TICK_S, desk.settings.check_interval)
             manager.tick()
+        loop.beat()
         manager.settle()
         jobs.serve(tick_at_s - time.monotonic())
     manager.stop()
 
 
-def main() -> None:
-    with as_child("modeld.manager") as loop:
-        os.nice(_NICENESS)
-        if not isinstance(start := _receive(loop), Start):
-            return
-        try:
-            desk = Desk(start.settings, partial(_send, loop))
-        except ModeldError as error:  # a restart would not mend the catalog, so it says why and stays
-            _send(loop, Refusal(request_of(None), "the catalog", str(error)))
-            while _receive(loop):
-                pass
-            return
-        with Sockets(start.settings.endpoints) as sockets, closing(desk.jobs):
-            _serve(loop, start, desk, sockets)
-
-
-if __name__ == "__main__":
-    main()
+@logging_to(logging.StreamHandler())
+def main(loop: Parent) -> None:
+    if not isinstance(start := loop.receive()[0], Start):
+        return
+    try:
+        desk = Desk(start.settings, loop.send)
+    except ModeldError as error:  # a restart would not mend the catalog, so it says why and stays
+        loop.send(Refusal(request_of(None), "the catalog", str(error)))
+        while loop.receive()[0]:
+            pass
+        return
+    with Sockets(start.settings.endpoints) as sockets, closing(desk.jobs):
+        _serve(loop, start, desk, sockets)

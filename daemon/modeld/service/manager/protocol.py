@@ -55,6 +55,8 @@ class Start:
     """What the loop has already: a local starting model, or whatever serves when the manager is restarted."""
     since_ns: int = field(default_factory=time.time_ns)
     """When the daemon started, by the wall clock. A selection made since then replaces `settings.model`."""
+    pending: tuple[tuple[str, str], ...] = ()
+    """The id and name of each request that the loop shows as being prepared. The manager resumes or refuses each."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Serving:
     big_coming: bool = False
     chestnut_present: bool = False
     """Without comma's external GPU, the Chestnut params must not exist: selfdrived raises alerts on them."""
+    in_use: tuple[Offer, ...] = ()
+    """Every model that has a worker. The manager keeps their files from being pruned."""
 
 
 @dataclass(frozen=True)
