@@ -6,6 +6,10 @@ from modeld.bus.params import Params
 from modeld.cli.app import app_for
 from modeld.core.errors import InputError, ModeldError
 from modeld.store import keys
+from modeld.store.catalogs import Catalogs, read_catalog
+from modeld.store.choice import update_choice
+from modeld.store.store import Store
+from modeld.store.task import Task
 from tests.support.fake_loop import eventually, tiny_model
 from tests.support.hub import Hub, flip_bit, sha256
 from tests.support.processes import Processes
@@ -65,6 +69,37 @@ def test_pull_use_rollback_prune_and_list(hub, run, modeld):
         "watcher": ([], "catalog"),
         "sp-b": (["previous", "stored"], "from LFS pointer"),
     }
+
+
+@pytest.mark.parametrize("setting", ["model", "fallback", "driver_model"])
+@pytest.mark.parametrize("form", ["id", "bundle", "ref", "folder", "file", "link"])
+def test_prune_keeps_what_the_configuration_names(hub, run, tmp_path, setting, form):
+    hub.add_model("spare", {FILE: b"spare"})
+    ref, sources = hub.add_bundle("B", {FILE: b"bundle"}), hub.settings().sources
+    store, catalogs = Store(hub.home, sources), Catalogs(hub.home, sources)
+    spare, bundle = (catalogs.entry(name, Task()) for name in ("spare", ref))
+    for entry in (spare, bundle):
+        store.install(entry, Task())
+    (tmp_path / "link.onnx").symlink_to(file := store.folder(spare) / FILE)
+    names = {"id": "spare", "bundle": "sp-B", "ref": ref, "folder": file.parent, "file": file}
+    (tmp_path / "my.toml").write_text(f'{setting} = "{names.get(form, tmp_path / "link.onnx")}"')
+    hub.take_down()
+
+    kept, other = (bundle, spare) if form in ("bundle", "ref") else (spare, bundle)
+    assert run("models", "prune", "--json", "--config", tmp_path / "my.toml")["models"] == [other.id]
+    assert store.faults(kept, Task()) == []
+
+
+def test_prune_keeps_the_last_proved_model_however_many_were_chosen_since(hub, run):
+    for number in range(8):
+        hub.add_model(f"m{number}", {FILE: bytes([number])})
+    store, catalog = Store(hub.home, hub.settings().sources), read_catalog(hub.catalog)
+    for number in range(8):
+        store.install(catalog.get(f"m{number}"), Task())
+        request = run("models", "use", f"m{number}", "--json")["request"]
+        if number == 0:
+            update_choice(hub.home, lambda choice, proved=request: choice.served(proved))
+    assert run("models", "prune", "--json")["models"] == ["m1", "m2", "m3", "m4", "m5"]
 
 
 def test_list_works_without_the_network(hub, modeld):

@@ -39,9 +39,9 @@ def watched_task() -> Iterator[Task]:
         yield Task(report, _PATIENCE)
 
 
-def fetch_model(name: str, settings: Settings) -> Path:
+def fetch_model(name: str, settings: Settings, *, update: bool = False) -> Path:
     """The path that `M` means. A catalog's model is verified first, and fetched if need be."""
     if path := local_path(name):
         return path
     with watched_task() as task:
-        return _in_use.enter_context(fetched(name, settings.home, settings.sources, task))
+        return _in_use.enter_context(fetched(name, settings.home, settings.sources, task, update=update))

@@ -40,14 +40,14 @@ def list_(
         log.warning("%s", error)
         bundles = []
     store, choice = Store(settings.home, settings.sources), current_choice(settings, catalogs.official)
-    rows = listing(catalogs.official, bundles, store, choice)
+    rows = listing(catalogs.official, bundles, store, choice, settings.home)
     if as_json:
         print(json.dumps([asdict(row) for row in rows], indent=2))
         return
     table = [("ID", "INDEX", "STATE", "MB", "SHA-256", "VERSION", "TITLE")]
     for row in rows:
         size = f"{row.size_bytes / 1e6:.1f}" if row.size_bytes else ""
-        kind = row.version or ("" if row.purpose == "driving" else row.purpose)
+        kind = (row.version or "") if row.purpose == "driving" else row.purpose
         table.append(
             (
                 row.id,
@@ -76,7 +76,7 @@ def pull(
     settings = settings_from(config)
     for name in filter(local_path, ids):
         raise InputError(f"{name} is a local model, which is used in place; pull takes an id from `modeld models list`")
-    paths = {name: str(fetch_model(name, settings)) for name in ids}
+    paths = {name: str(fetch_model(name, settings, update=True)) for name in ids}
     print(json.dumps(paths, indent=2) if as_json else "\n".join(paths.values()))
 
 

@@ -7,9 +7,9 @@ import re
 import time
 import tomllib
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 from pydantic import ConfigDict, model_validator
 
@@ -19,7 +19,7 @@ from modeld.models.files import edited_text, user_path
 from modeld.store import web
 from modeld.store.bundle import COMMIT, parse_bundles
 from modeld.store.documents import MAX_BYTES, Document, read_limited, validated
-from modeld.store.entry import BUNDLE_PREFIX, Entry, Local, Model
+from modeld.store.entry import BUNDLE_PREFIX, Entry, Local, Model, stored_records
 from modeld.store.names import local_path
 from modeld.store.sources import Sources
 from modeld.store.task import Task, Unavailable, explain
@@ -27,6 +27,8 @@ from modeld.store.task import Task, Unavailable, explain
 FRESH_S = 3600
 FIRST_OFFICIAL_INDEX = 10_000
 """The built-in models are numbered from here, clear of sunnypilot's."""
+
+_Model = TypeVar("_Model", bound=Model)
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class Catalog(Document):
 
     format: Literal[1]
     default: str
+    former_keys: tuple[str, ...] = ()
     models: tuple[Entry, ...]
 
     @model_validator(mode="after")
@@ -70,13 +73,27 @@ def read_catalog(path: Path) -> Catalog:
         raise InputError(f"cannot use the catalog {path}: {first_line(error)}; correct it, as UTF-8 TOML") from error
 
 
+@cache
+def _built_in() -> Catalog:
+    return read_catalog(Sources.catalog)
+
+
+def upgraded(model: _Model) -> _Model | Entry:
+    """Today's form of a model that an earlier modeld stored or chose."""
+    if not isinstance(model, Entry):
+        return model
+    if model.bundle:
+        return Entry.of_bundle(model.bundle)
+    return (model.key in _built_in().former_keys and _built_in().get(model.id)) or model
+
+
 class Catalogs:
     def __init__(self, home: Path, sources: Sources) -> None:
-        self.official = read_catalog(sources.catalog)
+        self.official, self._home = read_catalog(sources.catalog), home
         self._location, self._timeout_s = sources.bundle_catalog, sources.download_timeout
         self._remote = self._location.startswith(("http://", "https://"))
-        cache = home / "store" / "catalogs" / f"{hashlib.sha256(self._location.encode()).hexdigest()[:12]}.json"
-        self._file = cache if self._remote else user_path(self._location)
+        copy = home / "store" / "catalogs" / f"{hashlib.sha256(self._location.encode()).hexdigest()[:12]}.json"
+        self._file = copy if self._remote else user_path(self._location)
 
     def known_bundles(self) -> list[Entry]:
         """Those that can be had without the network."""
@@ -115,6 +132,8 @@ class Catalogs:
 
         if isinstance(wanted, int) or re.fullmatch(f"{BUNDLE_PREFIX}.+|{COMMIT}", wanted):
             task.advance("fetching", "sunnypilot's catalog")
+            if stored := self._stored_bundle(wanted):
+                return stored
             for refresh in (False, True):  # it may be newer than our copy
                 for entry in task.retrying(partial(self.bundles, refresh=refresh)):
                     if wanted in (entry.id, entry.ref, self.official.index(entry)):
@@ -124,6 +143,18 @@ class Catalogs:
         ids = [entry.id for entry in (*self.official.models, *self.known_bundles())]
         hint = "".join(f"did you mean {close}? " for close in difflib.get_close_matches(wanted, ids, 1))
         raise InputError(f"{wanted} is neither a file nor in a catalog; {hint}`modeld models list` shows the ids")
+
+    def _stored_bundle(self, wanted: str | int) -> Entry | None:
+        """A stored bundle keeps its name when the catalog is out of reach, or has dropped or renamed it."""
+        bundles = [upgraded(record.entry) for record in stored_records(self._home) if record.entry.bundle]
+        if not (stored := [entry for entry in bundles if wanted in (entry.id, entry.ref)]):
+            return None
+        listed: list[Entry] = []
+        try:
+            listed = self.bundles()
+        except ModeldError as error:
+            log.warning("%s; using the stored %s", error, stored[0].id)
+        return next(entry for entry in (*listed, *stored) if wanted in (entry.id, entry.ref))
 
     def _fetch(self) -> list[Entry]:
         if not self._location:

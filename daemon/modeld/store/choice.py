@@ -8,6 +8,7 @@ from typing import Literal
 
 from modeld.core.errors import InputError
 from modeld.models.disk import lock, write_durably
+from modeld.store.catalogs import upgraded
 from modeld.store.documents import Document, parse_json, read_limited, validated
 from modeld.store.entry import Model
 from modeld.store.task import explain
@@ -101,7 +102,9 @@ def _trimmed(history: list[Selection]) -> tuple[Selection, ...]:
 
 def read_choice(home: Path) -> Choice:
     try:
-        return validated(Choice, parse_json(read_limited(home / "choice.json")))
+        choice = validated(Choice, parse_json(read_limited(home / "choice.json")))
+        history = (old.model_copy(update={"model": upgraded(old.model)}) for old in choice.history)
+        return choice.model_copy(update={"history": tuple(history)})
     except (FileNotFoundError, NotADirectoryError):
         return Choice()
     except (OSError, InputError) as error:

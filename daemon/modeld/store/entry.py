@@ -1,18 +1,19 @@
-"""A model that can be chosen: a catalog's entry, or files used in place."""
+"""A model that can be chosen (a catalog's entry, or files used in place), and the record of a stored one."""
 
 import hashlib
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, model_validator
 
-from modeld.core.errors import printable
+from modeld.core.errors import InputError, printable
 from modeld.models.contract import BIG_PREFIX
 from modeld.models.files import SAMPLE
 from modeld.store.bundle import Bundle
-from modeld.store.documents import Document
+from modeld.store.documents import Document, parse_json, read_limited, validated
 from modeld.store.names import NAME
 
 MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
@@ -96,9 +97,54 @@ class Entry(_Strict):
         return self.bundle.is_big if self.bundle else any(file.name.startswith(BIG_PREFIX) for file in self.files)
 
     @property
+    def sidecar(self) -> str:
+        """The name of the file with its rules. A folder's behaviour.toml applies to driving models only."""
+        own = self.purpose != "driving" and self.behaviour and self.files
+        return f"{Path(self.files[0].name).stem}.behaviour.toml" if own else "behaviour.toml"
+
+    @property
     def behaviour_text(self) -> str:
         settings = sorted(self.behaviour.items())
         return "".join(f"{name} = {json.dumps(value)}\n" for name, value in [("format", 1), *settings])
+
+
+class Record(Document):
+    """It outlives pruning, so that a hash read from a pointer is trusted once only."""
+
+    format: Literal[1] = 1
+    entry: Entry
+    folder: str | None = None
+    files: tuple[File, ...]
+    former_ref: str | None = None
+    """Set if these are the files that an earlier modeld took from this ref, and the entry may now mean others."""
+
+    @property
+    def links(self) -> dict[str, str]:
+        return {file.name: f"../../blobs/{file.sha256}" for file in self.files}
+
+    @property
+    def hashes(self) -> set[str]:
+        return {file.sha256 for file in self.files if file.sha256} | {
+            c.sha256 for file in self.files for c in file.chunks
+        }
+
+
+def read_record(home: Path, key: str) -> Record | None:
+    """None if it is missing or damaged."""
+    with suppress(OSError, InputError):
+        record = validated(Record, parse_json(read_limited(home / "store" / "records" / f"{key}.json")))
+        if record.entry.key == key and record.files and all(file.pinned for file in record.files):
+            return record
+    return None
+
+
+def stored_keys(home: Path) -> list[str]:
+    """A link among the folders is only a model's former name."""
+    return sorted(path.name for path in (home / "store" / "models").glob("[!.]*") if not path.is_symlink())
+
+
+def stored_records(home: Path) -> list[Record]:
+    return [record for key in stored_keys(home) if (record := read_record(home, key))]
 
 
 def _absolute(path: object) -> Path:

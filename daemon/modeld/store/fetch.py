@@ -10,7 +10,7 @@ from modeld.store.task import Task
 
 
 @contextmanager
-def fetched(name: str, home: Path, sources: Sources, task: Task) -> Iterator[Path]:
+def fetched(name: str, home: Path, sources: Sources, task: Task, *, update: bool = False) -> Iterator[Path]:
     """A catalog's model is verified, fetched if need be, and kept from pruning for as long as this lasts."""
     if path := local_path(name):
         yield path
@@ -20,6 +20,8 @@ def fetched(name: str, home: Path, sources: Sources, task: Task) -> Iterator[Pat
     from modeld.store.store import Store
 
     store, entry = Store(home, sources), Catalogs(home, sources).entry(name, task)
+    if update:
+        store.update(entry, task)
     with store.hold(entry):
         store.install(entry, task)
         yield store.folder(entry)

@@ -1,13 +1,20 @@
 """Every model that can be named, with what is known of it here."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
+from modeld.core.behaviour import Behaviour, overridden
+from modeld.core.errors import InputError
+from modeld.models.reader import read_contract
 from modeld.store.catalogs import Catalog
 from modeld.store.choice import Choice
 from modeld.store.entry import Entry, Model
 from modeld.store.store import Store
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,9 +32,11 @@ class Row:
     pin: Literal["catalog", "from LFS pointer", "at first fetch"] | None = None
     """Where its hashes are from."""
     sha256: dict[str, str | None] | None = None
+    behaviour: dict[str, Any] | None = None
+    """Every rule that it runs under. None if that depends on files which are not here."""
 
 
-def listing(catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Choice) -> list[Row]:
+def listing(catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Choice, home: Path) -> list[Row]:
     marked = {"chosen": next(iter(choice.candidates(None)), None), "previous": choice.previous}
     marks = {state: selection.model for state, selection in marked.items() if selection}
     marks["default"] = catalog.default_entry
@@ -36,24 +45,43 @@ def listing(catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Ch
     def row(model: Model) -> Row:
         states = [state for state, other in marks.items() if other.key == model.key]
         if not isinstance(model, Entry):
-            return Row(model.name, str(model.path), states, title=str(model.path))
+            return Row(
+                model.name, str(model.path), states, title=str(model.path), behaviour=_rules(model, model.path, home)
+            )
         record = store.record(model.key)
         files = record.files if record else model.files
+        folder = store.folder(model) if store.folder(model).name in stored else None
         return Row(
             model.id,
-            str(store.folder(model)) if model.key in stored else None,
-            [*states, "stored"] if model.key in stored else states,
+            str(folder) if folder else None,
+            [*states, "stored"] if folder else states,
             model.title,
             model.purpose,
             catalog.index(model),
             model.ref,
             str(model.behaviour.get("version", "")) or None,
             sum(file.size or 0 for file in files) or None,
-            "catalog" if model.pinned else "from LFS pointer" if record else "at first fetch",
+            "catalog"
+            if model.pinned and not (record and record.former_ref)
+            else "from LFS pointer"
+            if record
+            else "at first fetch",
             {file.name: file.sha256 for file in files},
+            _rules(model, folder, home),
         )
 
     models: dict[str, Model] = {}
     for model in (*catalog.models, *bundles, *store.entries(), *marks.values()):
-        models.setdefault(model.key, model)
+        models.setdefault(store.folder(model).name if isinstance(model, Entry) else model.key, model)
     return [row(model) for model in models.values()]
+
+
+def _rules(model: Model, path: Path | None, home: Path) -> dict[str, Any] | None:
+    """A version settles every rule. Without one, the files decide."""
+    try:
+        if isinstance(model, Entry) and "version" in model.behaviour:
+            return overridden(Behaviour(), model.behaviour).settings
+        return read_contract(path, home=home).behaviour.settings if path else None
+    except InputError as error:
+        log.warning("cannot tell the rules of %s: %s", model.name, error)
+        return None

@@ -1,45 +1,28 @@
 """The store: for each model a record of its hashes, and a folder of links to blobs that can be made again from it."""
 
 import fcntl
+import logging
 import os
 import shutil
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from modeld.core.errors import InputError, ModeldError
 from modeld.models.disk import lock, sync_folder, write_durably
 from modeld.store import lfs, web
 from modeld.store.blobs import Blobs
-from modeld.store.documents import Document, parse_json, read_limited, validated
+from modeld.store.catalogs import read_catalog, upgraded
+from modeld.store.documents import read_limited
 from modeld.store.download import Download
-from modeld.store.entry import Blob, Entry, File
+from modeld.store.entry import Blob, Entry, File, Record, read_record, stored_keys, stored_records
+from modeld.store.names import local_path
 from modeld.store.sources import Sources
-from modeld.store.task import Task, Unavailable
+from modeld.store.task import Task, Unavailable, explain
 
-_BEHAVIOUR = "behaviour.toml"
-
-
-class Record(Document):
-    """It outlives pruning, so that a hash read from a pointer is trusted once only."""
-
-    format: Literal[1] = 1
-    entry: Entry
-    folder: str | None = None
-    files: tuple[File, ...]
-
-    @property
-    def links(self) -> dict[str, str]:
-        return {file.name: f"../../blobs/{file.sha256}" for file in self.files}
-
-    @property
-    def hashes(self) -> set[str]:
-        return {file.sha256 for file in self.files if file.sha256} | {
-            c.sha256 for file in self.files for c in file.chunks
-        }
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,25 +36,33 @@ class Pruned:
 
 class Store:
     def __init__(self, home: Path, sources: Sources) -> None:
-        self._root, self._sources = home / "store", sources
+        """Migrates the models that an earlier modeld stored under other keys."""
+        self._home, self._root, self._sources = home, home / "store", sources
         self._models, self._locks, self._blobs = self._root / "models", self._root / "locks", Blobs(self._root)
+        self._unmigrated: dict[str, Entry] = {}
+        """By today's key. In a read-only home, the old folder has to serve."""
+        for old in stored_records(home):
+            if (entry := upgraded(old.entry)).key == old.entry.key:
+                continue
+            if any(listed.key == old.entry.key for listed in read_catalog(sources.catalog).models):
+                continue  # the user's own catalog is a copy of the old one
+            try:
+                self._migrate(old, entry)
+            except OSError as error:
+                self._unmigrated[entry.key] = old.entry
+                log.warning("cannot update the stored rules of %s: %s", entry.id, explain(error))
 
     def folder(self, entry: Entry) -> Path:
-        return self._models / entry.key
+        return self._models / self._unmigrated.get(entry.key, entry).key
 
     def keys(self) -> list[str]:
-        return sorted(path.name for path in self._models.glob("[!.]*"))
+        return stored_keys(self._home)
 
     def record(self, key: str) -> Record | None:
-        """None if it is missing or damaged."""
-        with suppress(OSError, InputError):
-            record = validated(Record, parse_json(read_limited(self._root / "records" / f"{key}.json")))
-            if record.entry.key == key and record.files and all(file.pinned for file in record.files):
-                return record
-        return None
+        return read_record(self._home, key)
 
     def entries(self) -> list[Entry]:
-        return [record.entry for key in self.keys() if (record := self.record(key))]
+        return [record.entry for record in stored_records(self._home)]
 
     def hold(self, entry: Entry) -> ExitStack:
         """No process prunes the model until the result is closed."""
@@ -82,78 +73,124 @@ class Store:
 
     def faults(self, entry: Entry, task: Task) -> list[str]:
         """Reads every byte, and changes nothing."""
-        if not (record := self._known(entry)):
+        if not (record := self._known(self._unmigrated.get(entry.key, entry))):
             return ["its record is missing or damaged"]
         faults = [fault for file in record.files if (fault := self._blobs.fault(file, task))]
         return faults or ([] if self._is_linked(record) else ["its folder was changed or removed"])
 
     def install(self, entry: Entry, task: Task) -> Record:
         """Verifies the model, and fetches what is missing or damaged. Hold it first."""
-        try:
+        entry = self._unmigrated.get(entry.key, entry)
+        with _fetching(entry):
             with suppress(OSError):
                 lock(self._locks / "store").close()  # a pruning that began before it was held has to end first
-            if (record := self.record(entry.key)) and record == self._known(entry) and not self.faults(entry, task):
+            record = self.record(entry.key)
+            if record and record.former_ref:
+                remedy = f"`modeld models pull {entry.id}` checks them against the catalog"
+                log.warning("%s still has the files that an earlier modeld chose; %s", entry.id, remedy)
+            if record and record == self._known(entry) and not self.faults(entry, task):
                 return record
-            record = task.retrying(partial(self._pin, entry, task))
-            files = tuple(self._obtain(file, record, task) for file in record.files)
-            record = record.model_copy(update={"files": files})
-            task.retrying(partial(self._link, record))
-            return record
-        except web.BadSetting as error:
-            raise web.BadSetting(f"cannot fetch {entry.id}: {error}") from error
-        except Unavailable as error:
-            raise ModeldError(f"cannot fetch {entry.id}: {error}; try again, and it will resume") from error
-        except ModeldError as error:
-            raise ModeldError(
-                f"cannot fetch {entry.id}: {error}; add a source that has it, or choose another"
-            ) from error
+            return self._complete(task.retrying(partial(self._pin, entry, task)), task)
 
-    def prune(self, keep: Iterable[str]) -> Pruned:
-        """Removes all but the models with these keys, and those that some process holds."""
+    def update(self, entry: Entry, task: Task) -> None:
+        """Replaces the files that an earlier modeld chose with the entry's own. If that fails, they stay."""
+        if not (record := self.record(entry.key)) or not record.former_ref:
+            return
+        if _is_locked(self._locks / f"{entry.key}.held"):
+            log.warning("%s is in use, so its files are not updated; stop the daemon and pull it again", entry.id)
+            return
+        try:
+            with self.hold(entry), _fetching(entry):
+                self._complete(task.retrying(partial(self._new_record, entry, task)), task)
+        except ModeldError as error:
+            log.warning("%s", error)
+
+    def prune(self, keep: Iterable[str], names: Iterable[str] = ()) -> Pruned:
+        """Removes all but the models with these keys or `names` (ids, refs or paths), and those that are held."""
         with lock(self._locks / "store"):
             kept = {*keep, *(path.stem for path in self._locks.glob("*.held") if _is_locked(path))}
+            kept |= {key for name in names for key in self._keys_named(name)}
+            kept |= {_real_name(self._models / key) for key in kept}
+            kept |= {old.key for key, old in self._unmigrated.items() if key in kept}
             hashes = {sha256 for key in kept if (record := self.record(key)) for sha256 in record.hashes}
             # A model whose record is damaged still has its links.
-            hashes |= {link.resolve().name for key in kept for link in (self._models / key).glob("*.onnx")}
-            gone = [key for key in self.keys() if key not in kept]
-            names = [record.entry.id if (record := self.record(key)) else key for key in gone]
-            unused = [path for path in self._models.glob("*") if path.name not in kept]
+            hashes |= {sha256 for key in kept for sha256 in _linked_blobs(self._models / key)}
+            gone = {key: self.record(key) for key in self.keys() if key not in kept}
+            unused = [path for path in self._models.glob("*") if _real_name(path) not in kept]
+            # Without the files, there is no reason to keep an earlier modeld's choice of them.
+            unused += [self._record_path(key) for key, record in gone.items() if record and record.former_ref]
             for folder in (self._blobs.whole, self._blobs.partial):
                 unused += [path for path in folder.glob("*") if path.stem not in hashes]
-            return Pruned(names, sum(map(_remove, [*unused, *self._blobs.damaged.glob("*")])))
+            ids = [record.entry.id if record else key for key, record in gone.items()]
+            return Pruned(ids, sum(map(_remove, [*unused, *self._blobs.damaged.glob("*")])))
+
+    def _keys_named(self, name: str) -> set[str]:
+        """The stored models that a setting's value may need."""
+        if path := local_path(name):  # it can lead into the store, since `models pull` prints such paths
+            blobs = _linked_blobs(path)
+            return {key for key in self.keys() if blobs & _linked_blobs(self._models / key)}
+        if listed := read_catalog(self._sources.catalog).get(name):
+            return {listed.key}
+        return {entry.key for entry in self.entries() if entry.bundle and name.lower() in (entry.id, entry.ref)}
+
+    def _migrate(self, old: Record, entry: Entry) -> None:
+        """Gives the old files today's key and rules, without the network."""
+        if entry.bundle:  # a merged file used to be taken even where the commit has split ones
+            same = not any(file.name.endswith("driving_supercombo.onnx") for file in old.files)
+        else:
+            same = [file.sha256 for file in old.files] == [file.sha256 for file in entry.files]
+        record = old.model_copy(update={"entry": entry, "former_ref": None if same else old.entry.ref})
+        self._link(self.record(entry.key) or (same and self._known(entry)) or record)
+        # A configuration may name the old folder, so a link takes its place.
+        with lock(self._locks / "store"):
+            if not (former := self._models / old.entry.key).is_symlink():
+                _remove(former)
+                former.symlink_to(entry.key)
+                sync_folder(self._models)
 
     def _known(self, entry: Entry) -> Record | None:
-        if entry.files and all(file.sha256 for file in entry.files):  # the catalog's word counts over the record's
-            return Record(entry=entry, folder=entry.folder, files=entry.files)
-        return self.record(entry.key)
+        record = self.record(entry.key)
+        if entry.files and all(file.sha256 for file in entry.files) and not (record and record.former_ref):
+            return Record(entry=entry, folder=entry.folder, files=entry.files)  # the catalog overrides the record
+        return record
+
+    def _new_record(self, entry: Entry, task: Task) -> Record:
+        folder, files = (entry.folder, entry.files) if entry.pinned else lfs.pin(entry, self._sources, task)
+        return Record(entry=entry, folder=folder, files=files)
+
+    def _complete(self, record: Record, task: Task) -> Record:
+        record = record.model_copy(update={"files": tuple(self._obtain(file, record, task) for file in record.files)})
+        task.retrying(partial(self._link, record))
+        return record
+
+    def _record_path(self, key: str) -> Path:
+        return self._root / "records" / f"{key}.json"
 
     def _pin(self, entry: Entry, task: Task) -> Record:
-        if not (record := self._known(entry)):
-            folder, files = (entry.folder, entry.files) if entry.pinned else lfs.pin(entry, self._sources, task)
-            record = Record(entry=entry, folder=folder, files=files)
+        record = self._known(entry) or self._new_record(entry, task)
         with lock(self._locks / "store"):
             self._save(record)
         return record
 
     def _save(self, record: Record) -> None:
         if record != self.record(record.entry.key):
-            write_durably(self._root / "records" / f"{record.entry.key}.json", record.encode())
+            write_durably(self._record_path(record.entry.key), record.encode())
 
     def _obtain(self, file: File, record: Record, task: Task) -> File:
         if file.chunks and file.sha256 and not self._blobs.fault(file, task):
             return file
         for blob in file.chunks or [Blob(name=file.name, sha256=str(file.sha256), size=file.size)]:
-            download = Download(blob, record.entry.ref, record.folder, self._sources, task)
+            download = Download(blob, record.former_ref or record.entry.ref, record.folder, self._sources, task)
             task.retrying(partial(self._blobs.ensure, blob, download.attempt, task))
         if not file.chunks:
             return file
         return file.model_copy(update={"sha256": task.retrying(partial(self._blobs.join, file, task))})
 
     def _is_linked(self, record: Record) -> bool:
-        folder = self.folder(record.entry)
+        folder, sidecar = self.folder(record.entry), record.entry.sidecar
         try:
-            links = {path.name: str(path.readlink()) for path in folder.iterdir() if path.name != _BEHAVIOUR}
-            return links == record.links and read_limited(folder / _BEHAVIOUR) == record.entry.behaviour_text.encode()
+            links = {path.name: str(path.readlink()) for path in folder.iterdir() if path.name != sidecar}
+            return links == record.links and read_limited(folder / sidecar) == record.entry.behaviour_text.encode()
         except (OSError, InputError):
             return False
 
@@ -162,7 +199,7 @@ class Store:
             self._save(record)
             if not self._is_linked(record):
                 _remove(staged := self._models / ".staged")
-                write_durably(staged / _BEHAVIOUR, record.entry.behaviour_text.encode())
+                write_durably(staged / record.entry.sidecar, record.entry.behaviour_text.encode())
                 for name, target in record.links.items():
                     (staged / name).symlink_to(target)
                 sync_folder(staged)
@@ -171,6 +208,28 @@ class Store:
                 sync_folder(self._models)
             for file in record.files:
                 self._blobs.discard([chunk for chunk in file.chunks if chunk.sha256 != file.sha256])
+
+
+@contextmanager
+def _fetching(entry: Entry) -> Iterator[None]:
+    """Adds the model's name and a remedy to an error."""
+    try:
+        yield
+    except web.BadSetting as error:
+        raise web.BadSetting(f"cannot fetch {entry.id}: {error}") from error
+    except Unavailable as error:
+        raise ModeldError(f"cannot fetch {entry.id}: {error}; try again, and it will resume") from error
+    except ModeldError as error:
+        raise ModeldError(f"cannot fetch {entry.id}: {error}; add a source that has it, or choose another") from error
+
+
+def _real_name(path: Path) -> str:
+    return Path(os.path.realpath(path)).name  # unlike `resolve`, it accepts a loop of links
+
+
+def _linked_blobs(path: Path) -> set[str]:
+    """The names that a file, or a folder's ONNX files, lead to."""
+    return {_real_name(file) for file in (path.glob("*.onnx") if path.is_dir() else [path])}
 
 
 def _is_locked(path: Path) -> bool:

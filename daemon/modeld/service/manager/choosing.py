@@ -51,7 +51,8 @@ def current_choice(settings: Settings, catalog: Catalog) -> Choice:
 def prune(settings: Settings, catalog: Catalog) -> Pruned:
     choice = current_choice(settings, catalog)
     needed = [selection.model for selection in choice.needed]
-    starting = catalog.get(settings.model or "")
-    needed += [starting] if starting else []
-    needed += [] if any(selection.served for selection in choice.candidates(None)) else [catalog.default_entry]
-    return Store(settings.home, settings.sources).prune(model.key for model in needed)
+    # A fork with no active bundle starts the default, whatever served before.
+    if settings.fork_manager or not any(selection.served for selection in choice.candidates(None)):
+        needed.append(catalog.default_entry)
+    configured = filter(None, (settings.model, settings.fallback, settings.driver_model))
+    return Store(settings.home, settings.sources).prune((model.key for model in needed), configured)
