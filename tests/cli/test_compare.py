@@ -1,5 +1,4 @@
 import csv
-import fcntl
 import json
 import os
 import shutil
@@ -12,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from modeld.cli.app import app_for
+from modeld.compare.report import locked_output
 from modeld.core.errors import InputError
 from modeld.demo import recording
 from modeld.models.standin import save_standin
@@ -103,6 +103,27 @@ def test_two_models_differ_as_their_own_replays_do(compare, modeld, standin, seg
     assert "low-resolution video (96x64) cannot match" in summary["warnings"][0]
 
 
+def test_no_limit_is_met_because_the_log_lacks_a_value(compare, standin, segment, tmp_path):
+    run("replay", segment, "--model", standin(), "--device", "cpu", "--out", tmp_path / "own")
+    events = map(decode, read_log(tmp_path / "own/r--0/rlog.zst", Notes()))
+    messages = list(segment_events(IDS))
+    for event in events:
+        if (service := service_of(event)) in ("modelV2", "cameraOdometry"):
+            fields = getattr(event, service).to_dict()
+            if service == "modelV2":
+                fields["laneLines"] += fields["laneLines"][:2]
+                fields["leadsV3"] *= fields["frameId"] != IDS[-2]
+            if service == "modelV2" or fields["frameId"] < IDS[-5]:
+                messages.append(encode(service, fields, time_ns=event.logMonoTime))
+    write_log(shutil.copytree(segment, tmp_path / "fork/r--0") / "rlog.zst", messages)
+    limits = "lane_lines=0", "leads=1e9", "leads:p50=0", "pose=1e9"
+    summary = compare("recorded", standin(), tmp_path / "fork", *(f"--fail-above={each}" for each in limits), code=1)
+    assert [check["passed"] for check in summary["gate"]] == [True, False, True, False]
+    missing = {name: signal["missing"] for name, signal in summary["signals"].items() if signal["missing"]}
+    assert missing == {"leads": 1, "lead_probability": 1, "pose": 5, "pose_rotation": 5}
+    assert (set(maxima(summary).values()), summary["identical"]) == ({0}, False)
+
+
 def test_each_side_has_its_own_behaviour(compare, standin, segment):
     summary = compare(standin(), standin(), segment, "--behaviour-b", "longitudinal_smoothing=0")
     assert [summary[side]["behaviour"] for side in "ab"] == ["2026-06", "2026-06,longitudinal_smoothing=0.0"]
@@ -189,10 +210,8 @@ def test_other_files_and_other_runs_are_left_alone(compare, segment, tmp_path):
         compare("sample", "sample", segment)
     assert mine.read_text() == "my thesis"
     mine.unlink()
-    fcntl.flock(descriptor := os.open(tmp_path / "out", os.O_RDONLY), fcntl.LOCK_EX)
-    with pytest.raises(InputError, match="another comparison"):
+    with locked_output(tmp_path / "out"), pytest.raises(InputError, match="another comparison"):
         compare("sample", "sample", segment)
-    os.close(descriptor)
 
 
 @pytest.mark.parametrize("name", ["snow--1", pytest.param("demo--0", marks=pytest.mark.long)])

@@ -5,14 +5,21 @@ import numpy as np
 import pytest
 from PIL import Image as Pillow
 
-from modeld.compare import picture, series
-from modeld.compare.gate import Limit, judge, parse_limit
-from modeld.compare.motion import driven, plan_errors
-from modeld.compare.outlook import Outlook, outlooks
-from modeld.compare.part import Part
-from modeld.compare.signals import NAMES, SIGNALS, readings
-from modeld.compare.tally import MOMENTS, closer_side, distribution
-from modeld.compare.worst import Peak, Worst
+from modeld.compare import picture
+from modeld.compare.gate import Limit, check_limits, parse_limit
+from modeld.compare.job import Peak, Peaks
+from modeld.compare.report import MAX_CHART_POINTS, chart_points
+from modeld.compare.signals import (
+    NAMES,
+    SIGNALS,
+    Coverage,
+    ModelOutput,
+    compare_outputs,
+    missing_frames,
+    read_outputs,
+    unset_fields,
+)
+from modeld.compare.summary import WORST_FRAMES, closer_side, dead_reckoning, distribution, plan_errors, worst_case
 from modeld.core.decode import T_IDXS, X_IDXS
 from modeld.core.errors import InputError
 from modeld.core.geometry import Pinhole
@@ -38,8 +45,20 @@ def said(speed=20.0, drift=0.0, lane=0.0, lead=(0.9, 30, 0), brake=False, action
     return {"modelV2": encode("modelV2", model), "cameraOdometry": encode("cameraOdometry", odometry)}
 
 
-def differences(a, b, logged=(False, False)):
-    return {name: reading[2] for name, reading in zip(NAMES, readings(*outlooks(a, b, logged)), strict=True)}
+def differences(a, b, unset=((), ())):
+    return dict(zip(NAMES, compare_outputs(*read_outputs((a, b), unset))[0][:, 2], strict=True))
+
+
+def covered(a, b, coverage):
+    found = compare_outputs(*read_outputs((a, b)))[1]
+    return {name for name, each in zip(NAMES, found, strict=True) if each is coverage}
+
+
+def changed(messages, valid=True, **fields):
+    """A field that is None is left out."""
+    model = decode(messages["modelV2"]).modelV2.to_dict() | fields
+    kept = {name: value for name, value in model.items() if value is not None}
+    return messages | {"modelV2": encode("modelV2", kept, valid=valid)}
 
 
 @pytest.mark.parametrize(
@@ -65,12 +84,96 @@ def test_leads_that_neither_believes_in_do_not_differ():
 
 def test_what_a_log_lacks_is_unknown_and_not_zero():
     def known(a, b):
-        return {name for name, value in differences(a, b, (False, True)).items() if not math.isnan(value)}
+        return {name for name, value in differences(a, b, ((), unset_fields([b]))).items() if not math.isnan(value)}
 
     assert set(NAMES) - known(said(), said(action=(0, 0))) == {"curvature", "acceleration"}
     assert known(said(), {"cameraOdometry": said()["cameraOdometry"]}) == {"pose", "pose_rotation"}
-    assert known(said(), {"modelV2": encode("modelV2", {"position": {"x": [1, 2]}})}) == {"hard_brake"}
+    assert known(said(), {"modelV2": encode("modelV2", {"position": {"x": [1, 2]}})}) == set()
     assert "path" not in known(said(), said(speed=math.nan))
+
+
+def test_a_zero_is_a_value_if_the_log_has_others():
+    assert unset_fields([said(action=(0, 0)), said(action=(0.1, 0))]) == ["acceleration"]
+    assert unset_fields([said(action=(0, 0)), said(action=(0, 1))]) == []
+
+
+def lines(ys, x=X_IDXS):
+    return [{"x": x.tolist(), "y": (y + 0.01 * x).tolist()} for y in ys]
+
+
+def plan(t):
+    return {
+        "position": {"t": t.tolist(), "x": (20 * t).tolist(), "y": t.tolist()},
+        "velocity": {"x": [20] * len(t), "y": [0] * len(t)},
+    }
+
+
+FORKS = {
+    "six lines": {"laneLines": lines((-5.4, -1.8, 1.8, 5.4, -3.6, 3.6))},
+    "three lines": {"laneLines": lines((-5.4, -1.8, 1.8))},
+    "two lines": {"laneLines": lines((-1.8, 1.8))},
+    "shorter lines": {"laneLines": lines((-5.4, -1.8, 1.8, 5.4), X_IDXS[:17])},
+    "denser lines": {"laneLines": lines((-5.4, -1.8, 1.8, 5.4), np.arange(100.0))},
+    "a shorter plan": plan(T_IDXS[:22]),
+    "a denser plan": plan(np.linspace(0, 10, 101)),
+    "33 other times": plan(np.linspace(0, 8, 33)),
+    "more leads": {"leadsV3": [{"prob": 0.9, "x": [x], "y": [0]} for x in (30, 40, 50, 60, 70)]},
+    "the older leads": {"leadsV3": None, "leads": [{"prob": 0.9, "xyva": [30, 0, 1, 1]}]},
+}
+
+
+@pytest.mark.parametrize("fork", FORKS)
+def test_a_forks_message_is_read_like_the_usual_one(fork):
+    usual = said(drift=1, lane=0.01)
+    logged = changed(usual, **FORKS[fork])
+    assert differences(usual, logged) == pytest.approx(dict.fromkeys(NAMES, 0), abs=1e-5)
+    assert covered(usual, logged, Coverage.BOTH) == set(NAMES)
+
+
+@pytest.mark.parametrize(
+    ("fields", "one_sided"),
+    [
+        ({"leadsV3": [{"prob": 0.1, "x": [30], "y": [0]}]}, {"leads"}),
+        ({"leadsV3": [{"prob": 0.9}]}, {"leads"}),
+        ({"leadsV3": [{"prob": math.nan, "x": [30], "y": [0]}]}, {"leads", "lead_probability"}),
+        ({"leadsV3": None}, {"leads", "lead_probability"}),
+        ({"laneLines": None}, {"lane_lines"}),
+        ({"laneLines": lines((-5.4, -1.8))}, {"lane_lines"}),
+        ({"laneLines": lines((-5.4, -1.8, math.nan, 5.4))}, {"lane_lines"}),
+        ({"laneLines": lines((-5.4, -1.8, 1.8, 5.4), X_IDXS[:9])}, {"lane_lines"}),
+        (plan(T_IDXS[:17]), {"path", "path_lateral", "speed"}),
+        ({"position": {"x": [0, 80], "y": [0, 0]}}, {"path", "path_lateral"}),
+        ({"velocity": None}, {"speed"}),
+        ({"meta": None}, {"hard_brake"}),
+        ({"action": {"desiredCurvature": math.inf, "desiredAcceleration": math.nan}}, {"curvature", "acceleration"}),
+        ({"modelExecutionTime": 0}, {"step_time"}),
+    ],
+)
+def test_a_value_that_only_one_side_has(fields, one_sided):
+    sides = said(), changed(said(), **fields)
+    assert covered(*sides, Coverage.ONE_SIDED) == covered(*sides[::-1], Coverage.ONE_SIDED) == one_sided
+
+
+def test_a_message_that_is_absent_or_invalid_covers_nothing():
+    pose, model = {"pose", "pose_rotation"}, {"modelV2": said()["modelV2"]}
+    assert covered(said(), changed(said(), valid=False), Coverage.BOTH) == pose
+    assert covered(said(), model, Coverage.ABSENT) == pose
+    assert covered(said(), model | {"cameraOdometry": encode("cameraOdometry", {})}, Coverage.ONE_SIDED) == pose
+
+
+def test_probabilities_on_either_side_of_the_threshold_miss_no_lead():
+    assert not covered(said(lead=(0.51, 30, 0)), said(lead=(0.49, 30, 0)), Coverage.ONE_SIDED)
+
+
+@pytest.mark.parametrize(
+    ("frames", "missing"),
+    [("###1##", 1), ("###....###", 0), ("###.....###", 5), ("####.....", 5), ("." * 9, 9), ("", 0)]
+    + [(("." * (every - 1) + "#") * 4 + "." * gap, missing) for every, gap, missing in ((10, 19, 0), (10, 30, 30))]
+    + [(("." * 39 + "#") * 3, 0), ("#" + "." * 200 + "#", 200)],
+    ids=lambda value: str(value)[:12],
+)
+def test_only_gaps_that_the_logs_rate_does_not_explain_are_missing(frames, missing):
+    assert missing_frames(np.array([".#1".index(frame) for frame in frames], np.int8)).sum() == missing
 
 
 def test_against_a_qlog_both_sides_are_read_as_a_qlog_has_them():
@@ -85,12 +188,12 @@ def test_against_a_qlog_both_sides_are_read_as_a_qlog_has_them():
 
 
 def test_the_worst_moments_are_separate_events():
-    worst = Worst(3)
+    worst = Peaks(3)
     for frame_id, difference in {10: 1, 11: 5, 12: 4, 100: 2, 200: 0, 300: 3, 301: math.nan, 400: 2}.items():
-        worst.offer(Peak(difference, 0, frame_id, None))
-    assert [peak.frame_id for peak in worst.peaks] == [11, 300, 100]
-    worst.offer(Peak(4, 1, 12, None))
-    assert [(peak.drive, peak.frame_id) for peak in worst.peaks] == [(0, 11), (1, 12), (0, 300)]
+        worst.add(Peak(difference, 0, frame_id, None))
+    assert [peak.frame_id for peak in worst.largest] == [11, 300, 100]
+    worst.add(Peak(4, 1, 12, None))
+    assert [(peak.drive, peak.frame_id) for peak in worst.largest] == [(0, 11), (1, 12), (0, 300)]
 
 
 def steady(value, times_s):
@@ -99,16 +202,16 @@ def steady(value, times_s):
 
 def test_a_car_on_a_circle():
     times_s, horizons_s = np.arange(100, 110, 0.1), np.array([1, 2, 4])
-    (course,) = driven(np.array([103.0]), steady(10, times_s), steady(0.2, times_s))
+    (course,) = dead_reckoning(np.array([103.0]), steady(10, times_s), steady(0.2, times_s))
     circle = [50 * np.sin(0.2 * horizons_s), 50 * (1 - np.cos(0.2 * horizons_s)), [10] * 3]
     assert pytest.approx(np.array(circle), abs=1e-3) == course.T
 
 
 def test_motion_is_not_made_up_across_a_gap_or_past_the_end():
     times_s = np.r_[0:2.55:0.1, 3.9:10:0.1]
-    course = driven(np.array([0.0, 7.0]), steady(10, times_s), steady(0, times_s))
+    course = dead_reckoning(np.array([0.0, 7.0]), steady(10, times_s), steady(0, times_s))
     assert np.isnan(course[..., 0]).tolist() == [[False, False, True]] * 2
-    assert np.isnan(driven(np.array([0.0]), steady(10, times_s), steady(0, []))[..., :2]).all()
+    assert np.isnan(dead_reckoning(np.array([0.0]), steady(10, times_s), steady(0, []))[..., :2]).all()
 
 
 def test_errors_count_only_where_both_sides_have_one():
@@ -147,10 +250,27 @@ def test_a_distribution():
 
 def test_limits():
     assert parse_limit("Lane-Lines : p99 = 1e-1") == Limit("lane_lines", "p99", 0.1)
-    signals = {"path": {"max": 0.5}, "leads": {"max": None}}
-    limits = [parse_limit(text) for text in ("path=0.5", "path=0.49", "leads=9")]
-    assert [check["passed"] for check in judge(limits, signals, None)] == [True, False, False]
-    assert judge(limits, signals, "it is partial")[0]["failure"] == "it is partial"
+    leads = {"max": 1, "mean": 1, "p95": 1, "p99": 1, "missing": 3, "worst_case": worst_case(np.ones(97), 3)}
+    segment = {"drive": "r", "segment": "r--0", "compared": 100, "missing": {"leads": 3}}
+    summary = {
+        "complete": True,
+        "frames": {"left_out": {"not_finite": 0}},
+        "signals": {"path": {"max": 0.5, "missing": 0}, "pose": {"max": None}, "leads": leads},
+        "segments": [segment],
+    }
+
+    def failure(text, **changes):
+        (check,) = check_limits([parse_limit(text)], summary | changes)
+        assert check["passed"] == (check["failure"] is None)
+        return check["failure"]
+
+    assert failure("path=0.5") is failure("leads:p95=1") is None
+    assert "above" in failure("path=0.49")
+    assert "no frame has it" in failure("pose=9")
+    assert all("in 3 frames, first in r--0" in failure(f"leads:{each}=9") for each in ("max", "mean", "p99"))
+    assert "incomplete" in failure("path=1", complete=False)
+    assert "not finite" in failure("path=1", frames={"left_out": {"not_finite": 1}})
+    assert "no frame of short" in failure("path=1", segments=[segment, {"drive": "short", "compared": 0}])
 
 
 @pytest.mark.parametrize("text", ["path", "=1", "path=", "path=0,5", "path=nan", "path=inf", "path=-1", "path:p9=1"])
@@ -162,25 +282,27 @@ def test_what_is_no_limit(text):
 def test_thinning_keeps_each_signals_peak():
     values = np.zeros((7, 2, 3), np.float32)
     values[1, 0], values[6, 0], values[0, 1], values[5, 1] = (1, 3, 2), (0, 1, 1), np.nan, (9, 4, 5)
-    points = series.thinned(Part(np.arange(50, 57), None, values, *[None] * 5), 40, 4)
+    points = chart_points(np.arange(10, 17), values, 4)
     assert points.tolist() == [[[11, 1, 3, 2], [11, 0, 0, 0]], [[16, 0, 1, 1], [15, 9, 4, 5]]]
 
 
 def test_the_report_is_under_20_mb_whatever_the_footage():
     layout = Nv12.packed(960, 720)
     noise = Image(np.random.default_rng(0).integers(0, 256, layout.used_bytes, np.uint8), layout)
-    jpeg = picture.draw(picture.View(noise, Pinhole.centred(960, 720, 900), (0, 0, 0), (Outlook(), Outlook())))
+    jpeg = picture.draw(
+        picture.Picture(noise, Pinhole.centred(960, 720, 900), (0, 0, 0), (ModelOutput(), ModelOutput()))
+    )
     assert len(jpeg) <= picture.MAX_BYTES
-    assert len(SIGNALS) * (MOMENTS * picture.MAX_BYTES + series.MAX_POINTS * 16) * 4 / 3 < 17e6
+    assert len(SIGNALS) * (WORST_FRAMES * picture.MAX_BYTES + MAX_CHART_POINTS * 16) * 4 / 3 < 17e6
 
 
 def test_each_side_is_drawn_in_its_colour_where_it_goes():
     layout = Nv12.packed(96, 64)
     grey = Image(np.full(layout.used_bytes, 128, np.uint8), layout)
-    sides = outlooks(said(drift=-4), said(drift=4))
+    sides = read_outputs((said(drift=-4), said(drift=4)))
     for side in sides:
-        side.lanes[:] = side.lead[:] = np.nan
-    jpeg = picture.draw(picture.View(grey, Pinhole.centred(96, 64, 90), (0, 0, 0), sides))
+        side.lines, side.lead[:] = (), np.nan
+    jpeg = picture.draw(picture.Picture(grey, Pinhole.centred(96, 64, 90), (0, 0, 0), sides))
     red, _, blue = np.asarray(Pillow.open(io.BytesIO(jpeg)), int).transpose(2, 0, 1)
     assert np.nonzero(blue - red > 120)[1].mean() < 400 < 560 < np.nonzero(red - blue > 120)[1].mean()
 

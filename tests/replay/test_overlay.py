@@ -40,6 +40,21 @@ def test_true_lines_are_drawn_on_the_paint_by_probability(draw):
     assert unsure.sum() == pytest.approx(0.3 * sure.sum(), rel=0.1)
 
 
+def test_a_forks_message_is_drawn_like_the_usual_one(draw):
+    lines = [true_line(index) for index in (-1, 0, 1, 2)]
+    usual = {"laneLines": lines, "laneLineProbs": [1] * 4, "roadEdges": lines[:1], "roadEdgeStds": [0]}
+    usual["leadsV3"] = [{"prob": 1, "x": [20], "y": [1]}]
+    expected = draw(usual)
+    for change in (
+        {"laneLines": [*lines, true_line(-0.5), true_line(1.5)], "laneLineProbs": [1] * 6},
+        {"laneLineProbs": [], "roadEdgeStds": []},
+        {"laneLines": [{axis: values[:28] for axis, values in line.items()} for line in lines]},
+        {"laneLines": [{"y": line["y"]} for line in lines]},
+        {"leadsV3": [], "leads": [{"prob": 1, "xyva": [20, 1, 0, 0]}]},
+    ):
+        assert (draw(usual | change) != expected).any(axis=2).sum() < 20, change
+
+
 def test_rubbish_is_drawn_as_nothing_rather_than_a_crash(draw):
     line = {"x": [np.nan, 5, np.inf], "y": [1e38, np.nan, 0], "z": [0, 0, -np.inf]}
     lead = {"prob": 1, "x": [np.inf], "y": [np.nan]}

@@ -51,8 +51,8 @@ def compare(
     """Run two models over the same recordings or videos, and report what differs, and where."""
     from modeld.compare.gate import parse_limit
     from modeld.compare.job import RECORDED, SIDES, Compare
-    from modeld.compare.outputs import REPORT, SEGMENTS, SUMMARY, TABLE, claimed, write_outputs
-    from modeld.compare.wording import summary_lines
+    from modeld.compare.report import REPORT, SEGMENTS, SUMMARY, TABLE, locked_output, write_outputs
+    from modeld.compare.text import summary_lines
     from modeld.models.reader import read_contract
     from modeld.replay.batch import Spread, check_drives, run_batch
     from modeld.replay.choice import Choice
@@ -79,7 +79,7 @@ def compare(
         elif own:
             raise InputError(f"{side.upper()} is `{RECORDED}`, which is not run; leave out --{next(iter(own))}-{side}")
 
-    with claimed(out), segment_progress(sum(len(drive.names) for drive in drives)) as progress:
+    with locked_output(out), segment_progress(sum(len(drive.names) for drive in drives)) as progress:
         job = Compare(out / SEGMENTS, settings, footage, choices)
         batch = run_batch(job, drives, Spread(jobs, ray, exact, redo), notes, progress)
         batch.check_range()

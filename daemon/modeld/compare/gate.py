@@ -2,11 +2,12 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from modeld.compare.signals import NAMES
-from modeld.compare.tally import STATISTICS, Fields
+from modeld.compare.summary import STATISTICS, Fields
+from modeld.compare.text import counted
 from modeld.core.errors import InputError, did_you_mean
 
 
@@ -33,16 +34,35 @@ def parse_limit(text: str) -> Limit:
     return Limit(signal, statistic, limit)
 
 
-def judge(limits: Sequence[Limit], signals: Mapping[str, Fields], doubt: str | None) -> list[dict[str, Any]]:
-    """What was not measured in full does not pass. `doubt` says why nothing was."""
+def check_limits(limits: Sequence[Limit], summary: Fields) -> list[Fields]:
+    """A limit is never met because a value is missing."""
+    checks = []
+    for limit in limits:
+        failure = _exceeded(limit, summary) or incompleteness(summary)
+        value = summary["signals"][limit.signal][limit.statistic]
+        checks.append(limit._asdict() | {"value": value, "passed": not failure, "failure": failure})
+    return checks
 
-    def failure(limit: Limit, value: float | None) -> str | None:
-        if value is None:
-            return "no frame has it on both sides"
-        return "that is above the limit" if value > limit.limit else doubt
 
-    values = [signals[limit.signal][limit.statistic] for limit in limits]
-    return [
-        limit._asdict() | {"value": value, "passed": not (why := failure(limit, value)), "failure": why}
-        for limit, value in zip(limits, values, strict=True)
-    ]
+def incompleteness(summary: Fields) -> str | None:
+    """Why the figures do not cover all the input, if they do not."""
+    if not summary["complete"]:
+        return "the comparison is incomplete"
+    if summary["frames"]["left_out"]["not_finite"]:
+        return "a model's output was not finite"
+    compared = {segment["drive"] for segment in summary["segments"] if segment["compared"]}
+    drive = next((segment["drive"] for segment in summary["segments"] if segment["drive"] not in compared), None)
+    return drive and f"no frame of {drive} could be compared"
+
+
+def _exceeded(limit: Limit, summary: Fields) -> str | None:
+    signal = summary["signals"][limit.signal]
+    if signal[limit.statistic] is None:
+        return "no frame has it on both sides"
+    if signal[limit.statistic] > limit.limit:
+        return "that is above the limit"
+    if signal["missing"] and ((worst := signal["worst_case"][limit.statistic]) is None or worst > limit.limit):
+        first = next(segment["segment"] for segment in summary["segments"] if segment["missing"][limit.signal])
+        what = "misses the lead or has no value" if limit.signal == "leads" else "has no value"
+        return f"a side {what} in {counted(signal['missing'], 'frame')}, first in {first}"
+    return None

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ImageDraw, ImageFont
 
-from modeld.compare.outlook import Outlook
+from modeld.compare.signals import ModelOutput
 from modeld.core.arrays import Doubles
-from modeld.core.decode import X_IDXS
 from modeld.core.geometry import Pinhole, Rpy
 from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M
 from modeld.core.nv12 import Image
@@ -33,31 +32,31 @@ _STYLES = _Style("A", (60, 165, 255), 9), _Style("B", (255, 150, 20), 4)
 """B is thin and on top, so that both show where they agree."""
 
 
-class View(NamedTuple):
+class Picture(NamedTuple):
     image: Image
     camera: Pinhole
     rpy: Rpy
-    sides: tuple[Outlook, Outlook]
+    sides: tuple[ModelOutput, ModelOutput]
 
 
-def draw(view: View) -> bytes:
+def draw(picture: Picture) -> bytes:
     """As a JPEG."""
-    layout = view.image.layout
+    layout = picture.image.layout
     scale = min(_MAX_WIDTH / layout.width, _MAX_HEIGHT / layout.height)
     size = max(2, round(layout.width * scale)), max(2, round(layout.height * scale))
-    picture, camera = rgb(view.image, size), view.camera.scaled(*size)
-    for side, style in zip(view.sides, _STYLES, strict=True):
-        _draw_side(ImageDraw.Draw(picture, "RGBA"), side, style, camera, view.rpy)
-    horizon = camera.cy - camera.fy * math.tan(view.rpy[1])
-    picture = picture.crop((0, round(min(max(horizon - _SKY * size[1], 0), size[1] / 2)), *size))
+    canvas, camera = rgb(picture.image, size), picture.camera.scaled(*size)
+    for side, style in zip(picture.sides, _STYLES, strict=True):
+        _draw_side(ImageDraw.Draw(canvas, "RGBA"), side, style, camera, picture.rpy)
+    horizon = camera.cy - camera.fy * math.tan(picture.rpy[1])
+    canvas = canvas.crop((0, round(min(max(horizon - _SKY * size[1], 0), size[1] / 2)), *size))
     while True:
-        picture.save(jpeg := io.BytesIO(), "JPEG", quality=78)
+        canvas.save(jpeg := io.BytesIO(), "JPEG", quality=78)
         if jpeg.tell() <= MAX_BYTES:
             return jpeg.getvalue()
-        picture = picture.resize((max(1, picture.width * 3 // 4), max(1, picture.height * 3 // 4)))
+        canvas = canvas.resize((max(1, canvas.width * 3 // 4), max(1, canvas.height * 3 // 4)))
 
 
-def _draw_side(pen: ImageDraw.ImageDraw, side: Outlook, style: _Style, camera: Pinhole, rpy: Rpy) -> None:
+def _draw_side(pen: ImageDraw.ImageDraw, side: ModelOutput, style: _Style, camera: Pinhole, rpy: Rpy) -> None:
     def line(points: Doubles) -> None:
         pen.line(project(points, camera, rpy), style.colour, style.width)
 
@@ -66,8 +65,8 @@ def _draw_side(pen: ImageDraw.ImageDraw, side: Outlook, style: _Style, camera: P
     if len(corners := project(outline, camera, rpy)) > 2:
         pen.polygon(corners, (*style.colour, 45))
         line(outline)
-    for lane in side.lanes:
-        line(visible(np.column_stack([X_IDXS, lane])))
+    for points in side.lines:
+        line(visible(points))
     probability, x, y = side.lead.tolist()
     if probability > MIN_LEAD_PROB and len(box := project(lead_box(x, y, path), camera, rpy)) == 4:
         pen.line([*box, box[0]], style.colour, style.width)

@@ -1,5 +1,6 @@
 """Draws a `modelV2` over its frame, with the two views that the network sees below it."""
 
+from itertools import chain, islice, repeat
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from modeld.core.nv12 import Image, Nv12
 from modeld.core.optics import Optics
 from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, Warp
 from modeld.replay.lockstep import Moment
+from modeld.replay.recorded import LANE_LINES, leads_of, line_points, path_points
 
 WIDTH = 1024
 _MAX_HEIGHT = 768
@@ -34,16 +36,10 @@ def project(points: Doubles, camera: Pinhole, rpy: Rpy) -> Pixels:
     return list(zip(*((n[seen] / depth[seen]).clip(-1e4, 1e4).tolist() for n in (u, v)), strict=True))
 
 
-def _points(line: Any, farthest_m: float = _FARTHEST_M) -> Doubles:
-    if not len(line.x) == len(line.y) == len(line.z) > 0:
-        return np.empty((0, 3))
-    return visible(np.array([list(line.x), list(line.y), list(line.z)]).T, farthest_m)
-
-
 def visible(line: Doubles, farthest_m: float = _FARTHEST_M) -> Doubles:
     """A line's points at even distances ahead."""
     x = np.maximum.accumulate(np.nan_to_num(line[:, 0], posinf=0))
-    if (farthest_m := min(farthest_m, x[-1])) <= _NEAREST_M:
+    if not len(x) or (farthest_m := min(farthest_m, x[-1])) <= _NEAREST_M:
         return np.empty((0, 3))
     ahead = np.geomspace(_NEAREST_M, farthest_m, 48)
     return np.stack([ahead, np.interp(ahead, x, line[:, 1]), np.interp(ahead, x, line[:, 2])], axis=1)
@@ -92,21 +88,20 @@ class Overlay:
             if len(corners := project(outline, camera, rpy)) > 2 and opacity > 0:
                 pen.polygon(corners, (*colour, int(255 * min(opacity, 1))))
 
-        leads = [
-            lead for lead in model.leadsV3 if lead.prob > MIN_LEAD_PROB and lead.x and lead.y and lead.x[0] > _NEAREST_M
-        ]
-        path = _points(model.position, leads[0].x[0] if leads else _FARTHEST_M) + np.array(
-            [0, 0, DEFAULT_CAMERA_HEIGHT_M]
-        )
+        leads = [lead for lead in leads_of(model) if lead.probability > MIN_LEAD_PROB and lead.x > _NEAREST_M]
+        path = visible(path_points(model), leads[0].x if leads else _FARTHEST_M)
+        path[:, 2] += DEFAULT_CAMERA_HEIGHT_M
         ribbon(path, _PATH_HALF_WIDTH_M, _PATH, 0.35)
-        for line, probability in zip(model.laneLines, model.laneLineProbs, strict=False):
-            ribbon(_points(line), _LINE_HALF_WIDTH_M, _LANE, 0.85 * probability)
-        for edge, std_m in zip(model.roadEdges, model.roadEdgeStds, strict=False):
-            ribbon(_points(edge), 2 * _LINE_HALF_WIDTH_M, _EDGE, 0.85 * max(0.25, 1 - std_m))
+        # A line whose probability or deviation is not logged is drawn in full.
+        lines = islice(model.laneLines, LANE_LINES)
+        for line, probability in zip(lines, chain(model.laneLineProbs, repeat(1)), strict=False):
+            ribbon(visible(line_points(line)), _LINE_HALF_WIDTH_M, _LANE, 0.85 * probability)
+        for edge, std_m in zip(model.roadEdges, chain(model.roadEdgeStds, repeat(0)), strict=False):
+            ribbon(visible(line_points(edge)), 2 * _LINE_HALF_WIDTH_M, _EDGE, 0.85 * max(0.25, 1 - std_m))
 
         # The later slots are the leads in 2 and 4 s: usually the same car.
-        for lead in leads[:1] + [lead for lead in leads[1:2] if abs(lead.x[0] - leads[0].x[0]) > 3]:
-            box = lead_box(x := lead.x[0], lead.y[0], path)
+        for _, x, y in leads[:1] + [lead for lead in leads[1:2] if abs(lead.x - leads[0].x) > 3]:
+            box = lead_box(x, y, path)
             if len(corners := project(box, camera, rpy)) == len(box):
                 pen.polygon(corners, outline=_LEAD, width=2)
                 self._label(pen, (corners[3][0], corners[3][1] - 24), f"{x:.0f} m")

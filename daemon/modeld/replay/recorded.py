@@ -1,13 +1,21 @@
-"""What the car itself computed and did during a segment."""
+"""What the car itself computed and did during a segment, and how to read the `modelV2` of any release or fork."""
 
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from modeld.bus.inputs import enum_name
 from modeld.bus.outputs import OUTPUT_SERVICES
+from modeld.core.arrays import Doubles
+from modeld.core.decode import X_IDXS
+from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M
+
+LANE_LINES = 4
+"""A fork may add more after these, which are not lines on the road: FrogPilot adds the middles of the next lanes."""
 
 Samples = list[tuple[int, float]]
 """Values with their times, in the order of the log."""
@@ -54,3 +62,40 @@ class Recorded:
     def _turn(self, source: Turning, time_ns: int, rate: float) -> None:
         if math.isfinite(rate):
             self.yaw_rates[source].append((time_ns, rate))
+
+
+class Lead(NamedTuple):
+    probability: float
+    x: float
+    y: float
+
+
+def leads_of(model: Any) -> list[Lead]:
+    """The present lead first. A position that is not logged is NaN. Early releases have only `leads`."""
+    if leads := model.leadsV3:
+        return [Lead(lead.prob, next(iter(lead.x), math.nan), next(iter(lead.y), math.nan)) for lead in leads]
+    return [Lead(lead.prob, *[*lead.xyva, math.nan, math.nan][:2]) for lead in model.leads]
+
+
+def path_points(model: Any) -> Doubles:
+    """Rows of x, y and z, at the camera's height."""
+    return _points(list(model.position.x), model.position, 0.0)
+
+
+def line_points(line: Any) -> Doubles:
+    """Rows of x, y and z of a lane line or a road edge."""
+    return _points(list(line.x) or X_IDXS.tolist(), line, DEFAULT_CAMERA_HEIGHT_M)
+
+
+def ego_lines(model: Any) -> list[Doubles]:
+    """The points of the left and the right line of the car's own lane. One that is not logged has none."""
+    lines, absent = model.laneLines, np.empty((0, 3))
+    if len(lines) == 2 and lines[0].y and lines[1].y and lines[0].y[0] < 0 < lines[1].y[0]:
+        return [line_points(line) for line in lines]  # only these two are logged
+    return [line_points(lines[at]) if at < len(lines) else absent for at in (1, 2)]
+
+
+def _points(x: list[float], line: Any, flat_z: float) -> Doubles:
+    if len(x) != len(line.y):
+        return np.empty((0, 3))
+    return np.array([x, list(line.y), list(line.z) if len(line.z) == len(x) else [flat_z] * len(x)]).T

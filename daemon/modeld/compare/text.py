@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from modeld.compare.tally import STATISTICS, Fields
+from modeld.compare.summary import STATISTICS, Fields
 
 _REASONS = {
     "unfilled_history": "with unfilled history",
@@ -97,7 +97,11 @@ def _row(item: tuple[str, Fields]) -> Sequence[str]:
     name, signal = item
     where = next((f"{moment['segment']}, frame {moment['frame']}" for moment in signal["worst"]), "")
     figures = (figure(signal[statistic]) for statistic in STATISTICS)
-    return name, signal["unit"], *figures, where if signal["frames"] else "(no frame has it on both sides)"
+    if not signal["frames"]:
+        where = "(no frame has it on both sides)"
+    elif signal["missing"]:
+        where = f"{where} (missing in {counted(signal['missing'], 'frame')})".lstrip()
+    return name, signal["unit"], *figures, where
 
 
 def _error(row: Fields) -> Sequence[str]:
@@ -106,7 +110,7 @@ def _error(row: Fields) -> Sequence[str]:
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Two of text, some of figures, and one of text."""
+    """Each row has two columns of text, some of figures, and one more of text."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, unit, *figures, last in rows:
         aligned = (text.rjust(width) for text, width in zip(figures, widths[2:], strict=False))
