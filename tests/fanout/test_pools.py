@@ -7,9 +7,7 @@ from pathlib import Path
 import pytest
 
 from modeld.core.errors import InputError
-from modeld.fanout.base import Lost
-from modeld.fanout.cores import seeing_cores
-from modeld.fanout.local import LocalPool
+from modeld.fanout.pool import Abandoned, LocalPool, limited_cores
 from tests.support.cluster import two_nodes
 from tests.support.data import ROOT
 from tests.support.workers import Echo
@@ -23,7 +21,7 @@ def importable(monkeypatch):
 
 def test_workers_live_on_and_a_task_that_kills_them_is_given_up(caplog):
     results = dict(LocalPool(2).run(Echo, ["fatal", *range(12)], str, on_gpu=False))
-    assert results.pop("fatal") == Lost("3 workers died over it, and the last was killed by SIGKILL")
+    assert results.pop("fatal") == Abandoned("3 workers died over it, and the last was killed by SIGKILL")
     assert caplog.text.count("the worker on fatal was killed by SIGKILL; trying again") == 2
     assert sorted(results) == list(range(12))
     pids = {pid for pid, _, _ in results.values()}
@@ -39,7 +37,7 @@ def test_a_workers_error_ends_the_run():
 
 def test_a_process_sees_fewer_cores_only_for_a_while():
     before = os.sched_getaffinity(0)
-    with seeing_cores(1):
+    with limited_cores(1):
         assert len(os.sched_getaffinity(0)) == 1
     assert os.sched_getaffinity(0) == before
 

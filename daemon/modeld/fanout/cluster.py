@@ -17,9 +17,9 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.actor_pool import ActorPool
 
 from modeld.core.errors import InputError, ModeldError, first_line
-from modeld.fanout.base import ATTEMPTS, Host, Lost, Make, Result, Task, after_death, checked
+from modeld.fanout.pool import ATTEMPTS, Abandoned, Result, Task, TaskRunner, WorkerFactory, retry_or_abandon, unwrap
 
-_PATIENCE_S = 30
+_WAIT_LOG_INTERVAL_S = 30
 
 log = logging.getLogger(__name__)
 
@@ -31,15 +31,15 @@ def gpu_share(gpus: int, workers: int) -> float:
 
 class RayPool:
     def __init__(self, jobs: int | None, folder: Path) -> None:
-        """`folder` is one that the workers must see."""
+        """Every worker must be able to see `folder`."""
         self._jobs, self._folder = jobs, folder
         resources = ray.cluster_resources()
         self._cpus, self._gpus = (int(resources.get(kind, 0)) for kind in ("CPU", "GPU"))
         self.device = "cuda" if self._gpus else "cpu"
 
     def run(
-        self, make: Make[Task, Result], tasks: Sequence[Task], name: Callable[[Task], str], *, on_gpu: bool
-    ) -> Generator[tuple[Task, Result | Lost], None, None]:
+        self, make: WorkerFactory[Task, Result], tasks: Sequence[Task], name: Callable[[Task], str], *, on_gpu: bool
+    ) -> Generator[tuple[Task, Result | Abandoned], None, None]:
         if not self._cpus or (on_gpu and not self._gpus):
             kind, remedy = ("GPU", ", or use --device cpu") if self._cpus else ("CPU", "")
             raise InputError(f"the Ray cluster has no {kind}; add a node with one{remedy}")
@@ -48,8 +48,8 @@ class RayPool:
         log.info("starting %d workers on Ray, each with a CPU%s", count, f" and {share:g} GPU" if share else "")
         self._folder.mkdir(parents=True, exist_ok=True)
         with (
-            tempfile.NamedTemporaryFile(prefix=".shared-", dir=self._folder) as witness,
-            closing(_Actors(partial(_on_node, Path(witness.name), make), share)) as actors,
+            tempfile.NamedTemporaryFile(prefix=".shared-", dir=self._folder) as marker,
+            closing(_Actors(partial(_on_node, Path(marker.name), make), share)) as actors,
         ):
             for _ in range(count):
                 actors.add()
@@ -60,10 +60,10 @@ class RayPool:
                 number, answer = actors.next_answer()
                 if isinstance(answer, RayError):
                     deaths[number] += 1
-                    if not (answer := after_death(name(tasks[number]), deaths[number], _cause(answer))):
+                    if not (answer := retry_or_abandon(name(tasks[number]), deaths[number], _cause(answer))):
                         actors.submit(number, tasks[number])
                         continue
-                yield tasks[number], checked(answer)
+                yield tasks[number], unwrap(answer)
 
 
 class _Actors:
@@ -72,9 +72,9 @@ class _Actors:
     With Ray's own restarts, the task of an actor whose node is gone would wait for that node, while others stood idle.
     """
 
-    def __init__(self, make: Make[Any, Any], gpus: float) -> None:
+    def __init__(self, make: WorkerFactory[Any, Any], gpus: float) -> None:
         self._make, self._pool = make, ActorPool([])
-        self._class: Any = ray.remote(num_cpus=1, num_gpus=gpus)(Host)
+        self._class: Any = ray.remote(num_cpus=1, num_gpus=gpus)(TaskRunner)
         self._live: list[Any] = []
         self._starting: dict[Any, Any] = {}
         self._running: dict[Any, tuple[int, object, Any]] = {}
@@ -93,11 +93,11 @@ class _Actors:
         self._pool.submit(send, task)
 
     def next_answer(self) -> tuple[int, Any]:
-        """A task's number, with its result or with the error that tells of its actor's death."""
+        """A task's number, with its result or with the error from its actor's death."""
         while True:
             future = self._next_future()
             if future in self._starting:
-                self._admit(self._starting.pop(future), _answer(future))
+                self._on_started(self._starting.pop(future), _answer(future))
                 continue
             (number, task, actor), answer = self._running.pop(future), _answer(future)
             self.unfinished -= 1
@@ -108,9 +108,8 @@ class _Actors:
             if actor in self._live:
                 self._replace(actor)
                 return number, answer
-            self.submit(
-                number, task
-            )  # the pool keeps an actor until Ray knows it dead, and that is not the task's fault
+            # The pool used an actor that had already died, so this attempt does not count against the task.
+            self.submit(number, task)
 
     def _replace(self, actor: Any) -> None:
         ray.kill(actor)  # it may only have been out of reach
@@ -122,14 +121,14 @@ class _Actors:
             ray.kill(actor)
 
     def _next_future(self) -> Any:
-        while not (ready := ray.wait([*self._starting, *self._running], timeout=_PATIENCE_S)[0]):
+        while not (ready := ray.wait([*self._starting, *self._running], timeout=_WAIT_LOG_INTERVAL_S)[0]):
             if not self._running:
                 log.info("no worker is ready yet: Ray has no room for one, or it is compiling")
         return ready[0]
 
-    def _admit(self, actor: Any, answer: Any) -> None:
+    def _on_started(self, actor: Any, answer: Any) -> None:
         if not isinstance(answer, RayError):
-            checked(answer)
+            unwrap(answer)
             self._failed_starts = 0
             self._pool.push(actor)
             return
@@ -153,8 +152,8 @@ def _cause(error: RayError) -> str:
     return f"died ({first_line(error).rstrip('.')})"
 
 
-def _on_node(witness: Path, make: Make[Task, Result], cores: int) -> Callable[[Task], Result]:
+def _on_node(marker: Path, make: WorkerFactory[Task, Result], cores: int) -> Callable[[Task], Result]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # as the command does; an actor does not inherit it
-    if not witness.exists():
-        raise InputError(f"{socket.gethostname()} does not share {witness.parent}; choose an --out that all nodes see")
+    if not marker.exists():
+        raise InputError(f"{socket.gethostname()} does not share {marker.parent}; choose an --out that all nodes see")
     return make(cores)

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from modeld.core.errors import InputError, ModeldError
-from modeld.fanout.base import Lost, Pool
-from modeld.fanout.local import LocalPool
+from modeld.fanout.pool import Abandoned, LocalPool, Pool
 from modeld.fanout.ray_setup import connected
 from modeld.replay.drives import OUT_OF_RANGE
 from modeld.replay.notes import Notes
@@ -149,16 +148,18 @@ def _in_pool(batch: Batch, orders: Sequence[Order], pool: Pool) -> Outcoming:
     make = partial(Worker, batch.job, program_digest())
     with closing(pool.run(make, orders, lambda order: ", ".join(order.piece.names), on_gpu=on_gpu)) as results:
         for order, result in results:
-            batch.crashed |= isinstance(result, Lost)
-            yield from (_lost(order, result) if isinstance(result, Lost) else result).items()
+            batch.crashed |= isinstance(result, Abandoned)
+            yield from (_abandoned(order, result) if isinstance(result, Abandoned) else result).items()
     batch.seconds = time.monotonic() - started_s
 
 
-def _lost(order: Order, lost: Lost) -> Outcomes:
+def _abandoned(order: Order, abandoned: Abandoned) -> Outcomes:
     outcomes: Outcomes = {}
     for name in order.piece.names:
         outcomes[name] = notes = Notes()
-        notes.failure = f"{name} was given up: {lost.reason}; check for free memory, or try it alone without --jobs"
+        notes.failure = (
+            f"{name} was given up: {abandoned.reason}; check for free memory, or try it alone without --jobs"
+        )
     return outcomes
 
 

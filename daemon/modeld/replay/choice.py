@@ -12,7 +12,7 @@ from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.devices import Target, check_device, choose_target, hardware_name
 from modeld.engines.factory import open_engine
-from modeld.fanout.cores import seeing_cores
+from modeld.fanout.pool import limited_cores
 from modeld.models.contract import Contract
 from modeld.models.files import SAMPLE, source_digest
 from modeld.models.reader import read_contract
@@ -67,7 +67,7 @@ class Choice:
         contract = read_contract(*self.files or [SAMPLE], behaviour=str(self.contract.behaviour))
         if contract.sha256 != self.contract.sha256:
             raise InputError(f"{contract.networks[0].path} is not the file that the command read; start again")
-        with seeing_cores(cores if self.options.engine == "onnxruntime" else None):
+        with limited_cores(cores if self.options.engine == "onnxruntime" else None):
             engine = open_engine(contract, self.options)
         with closing(engine):
             yield Model(contract, engine)
