@@ -13,7 +13,7 @@ from modeld.engines.artifacts import cache, receipt
 from modeld.engines.artifacts.cache import Shelf
 from modeld.engines.artifacts.pack import Pack, PackWriter
 from modeld.engines.artifacts.receipt import recipe
-from modeld.engines.artifacts.validation import Run, judge
+from modeld.engines.artifacts.validation import BrokenModel, Rejected, Run, check_reference, judge
 from modeld.models.chunks import Joined
 from modeld.models.reader import read_contract
 
@@ -155,19 +155,43 @@ def spoiled(run, at, factor):
 def test_the_judge(layout):
     contract = read_contract(layout("off-policy"))
     outputs = np.random.default_rng(0).standard_normal((9, contract.output_size), np.float32)
-    good, pose = Run(outputs, outputs[1]), contract.heads["pose"]
+    good, pose = Run(outputs, outputs[1], {}), contract.heads["pose"]
     noisy, hidden = spoiled(good, pose, 1.1), spoiled(good, range(1576, 1576 + 990), 2)
-    assert judge(noisy, noisy, good, contract, 0.2)["pose"] == pytest.approx(0.1)
+    assert judge(noisy, noisy, good, contract, 0.2).heads["pose"] == pytest.approx(0.1)
     for runs, cause in (
         ((noisy, noisy, good), r"by 0\.1 in its pose head, over the limit of 0\.02.*--max-error"),
         ((hidden, hidden, good), "in its plan head"),
         ((spoiled(good, pose, 1 + 1e-6), good, good), "other outputs once it is reloaded"),
         ((good._replace(other_first=outputs[0]), good, good), "same output for different pictures"),
         ((good, spoiled(good, pose, np.nan), good), "non-finite output on the JIT.*--engine onnxruntime"),
-        ((good, good, spoiled(good, pose, np.nan)), "non-finite output on onnxruntime.*check its export$"),
     ):
-        with pytest.raises(ModeldError, match=cause):
+        with pytest.raises(Rejected, match=cause):
             judge(*runs, contract, 0.02)
+    with pytest.raises(BrokenModel, match=r"non-finite output on onnxruntime.*check its export$"):
+        check_reference(spoiled(good, pose, np.nan), contract)
+
+
+@pytest.mark.parametrize(
+    ("scene", "ours", "theirs", "passes", "words"),
+    [
+        ("noise", np.inf, 1, True, "on pure noise the output is not finite in float16"),
+        ("noise", 50, 1, True, ""),
+        ("noise", np.nan, np.nan, True, "even on onnxruntime"),
+        ("night", np.nan, np.nan, True, "even on onnxruntime"),
+        ("night", np.inf, 1, False, "non-finite output on night pictures"),
+        ("glare", 2, 1, False, "differs from onnxruntime"),
+    ],
+)
+def test_only_road_pictures_can_fail_a_build(layout, scene, ours, theirs, passes, words):
+    contract = read_contract(layout("off-policy"))
+    outputs = np.random.default_rng(0).standard_normal((9, contract.output_size), np.float32)
+    build, reference = (Run(outputs, outputs[1], {scene: outputs[:2] * factor}) for factor in (ours, theirs))
+    if passes:
+        warnings = judge(build, build, reference, contract, 0.02).warnings
+        assert [words in warning for warning in warnings] == [True] * bool(words)
+    else:
+        with pytest.raises(Rejected, match=words):
+            judge(build, build, reference, contract, 0.02)
 
 
 @pytest.mark.parametrize("position", [0, 5000, 9999])
@@ -200,6 +224,8 @@ def test_weights_are_staged_whole_across_chunks(tmp_path, staging_bytes):
 @pytest.mark.parametrize(("name", "counts"), [("a.py", True), ("a.cu", True), ("a.cuh", True), ("a.txt", False)])
 def test_the_recipe_follows_our_source(standin, tmp_path, monkeypatch, name, counts):
     monkeypatch.setattr(receipt, "_PACKAGE", tmp_path)
+    for folder in ("core", "models"):
+        (tmp_path / folder).mkdir()
     (kernels := tmp_path / "engines" / "kernels").mkdir(parents=True)
     before = recipe(contract := read_contract(standin()), "CPU", "x", "")
     (kernels / name).write_text("changed")

@@ -124,7 +124,7 @@ def test_commas_real_network_gives_the_same_numbers_through_our_loader(device):
 _LOAD = """
 import re, sys
 from pathlib import Path
-from modeld.engines.artifacts.compiler import Compiler
+from modeld.engines.artifacts.compiler import Compiler, Variant
 from modeld.engines.base import EngineOptions
 from modeld.engines.devices import Target
 from modeld.engines.factory import warm_up
@@ -132,7 +132,7 @@ from modeld.models.reader import read_contract
 
 contract = read_contract(Path(sys.argv[1]))
 compiler = Compiler(contract, Target("tinygrad", "CUDA"), EngineOptions(Path(sys.argv[2])))
-warm_up(compiler.load(compiler.artifact().file), contract.view)
+warm_up(compiler.load(compiler.artifact().file, Variant.HANDWRITTEN), contract.view)
 print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 """
 
@@ -147,6 +147,6 @@ def test_the_big_model_agrees_and_loads_in_little_memory(modeld, standin, home):
         subprocess.run([sys.executable, "-c", _LOAD, model, home], capture_output=True, check=True).stdout
     )
     print(f"worst head {receipt['validation']['error']:.2g}; peak {peak / model.stat().st_size:.2f} of its size")
-    assert receipt["kernels"]["fused"]
+    assert receipt["variant"] == "hand-written kernels"
     assert receipt["validation"]["error"] < GPU
     assert peak < 1.3 * model.stat().st_size

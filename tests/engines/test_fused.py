@@ -11,7 +11,7 @@ from onnx.helper import make_node
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Nv12
 from modeld.core.trial import head_errors, trial_steps
-from modeld.engines.artifacts.compiler import Compiler, can_fuse
+from modeld.engines.artifacts.compiler import Compiler, Variant, can_fuse
 from modeld.engines.artifacts.pack import PackWriter
 from modeld.engines.base import EngineOptions
 from modeld.engines.devices import Target
@@ -83,8 +83,8 @@ def test_every_pattern_keeps_its_outputs_on_the_gpu(patterns, trace, tmp_path, s
     with_random_tilings(trace, tmp_path, seed)
     compiler = Compiler(patterns, Target("tinygrad", "CUDA"), EngineOptions(tmp_path))
     _, receipt, file = compiler.artifact()
-    assert receipt["kernels"]["fused"]
-    assert_preserved(compiler.load(file), patterns)
+    assert receipt["variant"] == "hand-written kernels"
+    assert_preserved(compiler.load(file, Variant(receipt["variant"])), patterns)
 
 
 @long
@@ -126,9 +126,9 @@ def test_a_failed_build_falls_back_to_the_general_kernels(standin, tmp_path, mon
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     compiler = Compiler(read_contract(standin()), Target("tinygrad", "CUDA"), EngineOptions(tmp_path))
     _, receipt, file = compiler.artifact()
-    assert "without the hand-written kernels, which failed: tiny-stateful.onnx differs" in caplog.text
+    assert "not using hand-written kernels: it differs" in caplog.text
     assert not receipt["kernels"]["fused"]
-    assert "hand-written" not in compiler.load(file).description
+    assert "hand-written" not in compiler.load(file, Variant(receipt["variant"])).description
 
 
 @pytest.mark.parametrize(

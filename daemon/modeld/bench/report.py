@@ -15,7 +15,8 @@ from modeld.bench.scene import LAYOUT
 from modeld.bench.stepper import Stepper
 from modeld.core.behaviour import STEP_S
 from modeld.core.errors import InputError
-from modeld.engines.devices import choose_target, hardware_name
+from modeld.engines.devices import hardware_name
+from modeld.engines.factory import target_for
 from modeld.models.reader import read_contract
 from modeld.settings import Settings
 
@@ -30,7 +31,7 @@ def benchmark(
     settings: Settings, model: Path, frames: int, against: Sequence[str], *, plain: bool, starts: int, patience_s: float
 ) -> Report:
     contract = read_contract(model, behaviour=settings.behaviour, driver=False)
-    target = choose_target(settings.engine_options)
+    target = target_for(contract, settings.engine_options)
     peers = lineup(against, target)
     for peer in peers:
         if reason := unfit(peer, contract):

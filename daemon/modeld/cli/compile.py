@@ -41,24 +41,26 @@ def compile(
     from dataclasses import replace
 
     from modeld.engines.artifacts.compiler import Compiler
-    from modeld.engines.devices import choose_target
+    from modeld.engines.factory import target_for
 
     flags = {"cameras": cameras, "max_error": max_error, "behaviour": behaviour, "engine": engine, "device": device}
     settings = options.settings_from(config, **flags)
     contract = options.contract_of(model, settings, behaviour, settings.home)
     wanted = replace(settings.engine_options, chunked=chunk)
-    if (target := choose_target(wanted)).engine != "tinygrad":
+    if (target := target_for(contract, wanted)).engine != "tinygrad":
         if flag := "--tune" if tune else "--chunk" if chunk else "--json" if as_json else None:
             raise InputError(f"{flag} is for tinygrad's JIT, but the engine here is onnxruntime; add --engine tinygrad")
         _try_onnxruntime(contract, wanted)
         return
     if tune:
+        wanted = replace(wanted, device=target.device)
         _tune(contract, wanted, trials, again=ignore_shipped)
     path, receipt, file = Compiler(contract, target, wanted).artifact(exactly=True)
     file.close()
     validation, artifact = receipt["validation"], receipt["artifact"]
     lines = [
-        f"{contract.name} is ready for the tinygrad JIT on {target.device} ({receipt['architecture']})",
+        f"{contract.name} is ready for the tinygrad JIT on {target.device} ({receipt['architecture']}),"
+        f" with {receipt['variant']}",
         f"over {validation['steps']} steps, its worst head differs from onnxruntime's by {validation['error']:.2g}"
         f" (limit {validation['limit']:g})",
         f"{artifact['size'] / 1e6:.1f} MB{f' in {n} chunks' if (n := artifact['chunks']) > 1 else ''}, beside {path}",

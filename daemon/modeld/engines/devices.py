@@ -1,8 +1,12 @@
 """From what the user asked for to an engine and a device."""
 
+import functools
+import logging
 import platform
 import re
+from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +14,13 @@ from typing import NamedTuple
 from modeld.core.errors import InputError, did_you_mean
 from modeld.engines.base import EngineName, EngineOptions
 from modeld.engines.cuda import driver
+from modeld.engines.cuda.toolkit import NoCompiler, find_toolkit
 from modeld.engines.processes import core_count
 
 _NOT_PROCESSORS = ("DISK", "NPY", "NULL", "TINYFS")
 _DEVICE_FILES = {"AMD": "/dev/kfd", "QCOM": "/dev/kgsl-3d0"}
+
+log = logging.getLogger(__name__)
 
 
 class Target(NamedTuple):
@@ -55,13 +62,38 @@ def check_device(options: EngineOptions) -> str:
     return device
 
 
-def choose_target(options: EngineOptions) -> Target:
+def preferred_target(options: EngineOptions) -> Target:
+    """By the hardware alone, whether or not anything can be compiled for it."""
     device = check_device(options)
     if options.engine == "onnxruntime":
         return Target("onnxruntime", "CPU")
     if device == "AUTO":
         device = _first_gpu() or "CPU"
     return Target("onnxruntime" if device == "CPU" and options.engine == "auto" else "tinygrad", device)
+
+
+def choose_target(options: EngineOptions, is_built: Callable[[Target], bool] = lambda _: False) -> Target:
+    """Under `auto`, a GPU that nothing can be compiled for is passed over, unless the model is already built."""
+    target = preferred_target(options)
+    if target.cuda_ordinal is not None and check_device(options) == "AUTO" and not is_built(target):
+        try:
+            find_toolkit(target.cuda_ordinal)
+        except NoCompiler as error:
+            return cpu_instead(options, error)
+    return target
+
+
+def cpu_instead(options: EngineOptions, error: NoCompiler) -> Target:
+    """Raises the error if the GPU was asked for by name."""
+    if check_device(options) != "AUTO":
+        raise error
+    _warn_once(str(error))
+    return preferred_target(replace(options, device="cpu"))
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    log.warning("running on the CPU, which is much slower, because modeld %s", reason)
 
 
 def hardware_name(target: Target) -> str:

@@ -9,17 +9,36 @@ from modeld.core.warp import View
 from modeld.engines import head_start
 from modeld.engines.apart import WarpedApart, open_warp
 from modeld.engines.artifacts.cache import Building
-from modeld.engines.artifacts.compiler import Compiler
+from modeld.engines.artifacts.compiler import Compiler, Variant
 from modeld.engines.base import Engine, EngineOptions
-from modeld.engines.devices import Target, choose_target
+from modeld.engines.cuda.toolkit import NoCompiler
+from modeld.engines.devices import Target, choose_target, cpu_instead, preferred_target
 from modeld.models.contract import Contract
 
 _WARM_UP_STEPS, _WARM_UP_SIZE = 3, (64, 40)
 
 
+def target_for(contract: Contract, options: EngineOptions) -> Target:
+    """Where `open_engine` would run the model."""
+    return choose_target(options, lambda target: Compiler(contract, target, options).is_built())
+
+
 def open_engine(contract: Contract, options: EngineOptions, building: Building = nullcontext) -> Engine:
     """Compiles the model first, within `building`, unless the cache has it."""
-    target = choose_target(options)
+    return open_with_target(contract, options, building)[0]
+
+
+def open_with_target(contract: Contract, options: EngineOptions, building: Building) -> tuple[Engine, Target]:
+    """It looks for a compiler only once the cache has failed, so that a cached start does not pay for that."""
+    target = preferred_target(options)
+    try:
+        return _open_with_warp(contract, target, options, building), target
+    except NoCompiler as error:
+        target = cpu_instead(options, error)
+    return _open_with_warp(contract, target, options, building), target
+
+
+def _open_with_warp(contract: Contract, target: Target, options: EngineOptions, building: Building) -> Engine:
     if target.cuda_ordinal is None:
         head_start.give_up()
     apart = choose_target(replace(options, engine="auto", device=options.warp_device or target.device))
@@ -40,8 +59,9 @@ def _open(contract: Contract, target: Target, options: EngineOptions, building: 
         return building()
 
     compiler = Compiler(contract, target, options)
-    with compiler.artifact(building=building_alone).file as file:
-        return compiler.load(file)
+    _, receipt, file = compiler.artifact(building=building_alone)
+    with file:
+        return compiler.load(file, Variant(receipt["variant"]))
 
 
 def warm_up(engine: Engine, view: View) -> float:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
@@ -20,7 +21,7 @@ from modeld.core.warp import Warp
 from modeld.engines.cpu.draft import Draft, has_subgraphs
 from modeld.engines.cpu.image_queues import unqueue_images
 from modeld.engines.cpu.patterns import apply_patterns
-from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, Signal
+from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, Role, Signal
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import Loaded, load_graph, widen, widened
 
@@ -30,6 +31,8 @@ Values = dict[Signal, NDArray[Any]]
 _CPP_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)? ")
 _WEIGHTS_FOR_THREADS = 2_000_000
 """A smaller network takes a few milliseconds. On a busy machine, threads would spend as long waiting for each other."""
+
+_LARGE = float(np.finfo(np.float16).max) / 4  # real pictures may drive a value higher than the trial's do
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +88,7 @@ class OrtEngine:
 
     def __init__(self, contract: Contract, *, rewritten: bool = False) -> None:
         """A reference runs the graphs as they are. `rewritten` is the faster form, which serves."""
-        self._sessions = [_rewritten(net) if rewritten else (net, _session(net)) for net in contract.networks]
+        self._sessions = [_rewritten(net) if rewritten else (net, self._open(net)) for net in contract.networks]
         fed = replace(contract, networks=tuple(network for network, _ in self._sessions))
         self._warps = [Warp(contract.view) for _ in range(contract.view.shape[0])]
         self._kept_when_skipping = contract.kept_when_skipping
@@ -119,6 +122,9 @@ class OrtEngine:
 
     def close(self) -> None:
         self._sessions.clear()
+
+    def _open(self, network: Network) -> Any:
+        return _session(network)
 
     def _signals(self, narrow: Image, wide: Image, inputs: StepInputs) -> Values:
         cameras = list(zip(self._warps, (narrow, wide), inputs.warps, strict=False))
@@ -156,3 +162,33 @@ class OrtEngine:
                 value = (past[age - 1] if age else now[spec.signal]).ravel()
                 row[:] = value if age == newest else np.maximum(row, value)
         return (rows if spec.scale == 1 else rows * spec.scale).reshape(spec.shape)
+
+
+class _WatchedSession:
+    """Runs a network, and notes each value inside it that comes near float16's limit."""
+
+    def __init__(self, network: Network) -> None:
+        graph = load_graph(network)
+        proto, self.large = graph.model.graph, set[str]()
+        inner = {name for node in proto.node if node.op_type != "Constant" for name in node.output if name}
+        proto.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(inner - {x.name for x in proto.output}))
+        self._names, self._session = [output.name for output in proto.output], open_session(graph)
+
+    def run(self, names: Sequence[str], feed: dict[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        values = dict(zip(self._names, self._session.run(self._names, feed), strict=True))
+        for name, value in values.items():
+            # An attention mask's infinities are the same in float16.
+            if getattr(value, "dtype", None) == np.float32 and np.isfinite(value[np.abs(value) > _LARGE]).any():
+                self.large.add(name)
+        return [values[name] for name in names]
+
+
+class RangeFinder(OrtEngine):
+    """A reference that also finds the values that are too large for float16, or nearly so."""
+
+    @property
+    def large_values(self) -> frozenset[tuple[Role, str]]:
+        return frozenset((network.role, name) for network, session in self._sessions for name in session.large)
+
+    def _open(self, network: Network) -> Any:
+        return _WatchedSession(network)

@@ -6,7 +6,7 @@ import numpy as np
 
 from modeld.engines.artifacts.compiler import architecture, can_fuse
 from modeld.engines.base import EngineOptions
-from modeld.engines.cuda.build import cuda_compiler
+from modeld.engines.cuda.build import prepare_nvrtc
 from modeld.engines.cuda.driver import Gpu
 from modeld.engines.cuda.rig import CudaRig
 from modeld.engines.devices import choose_target
@@ -27,8 +27,11 @@ class Tuning:
     def __init__(self, contract: Contract, options: EngineOptions, *, again: bool = False) -> None:
         target = choose_target(options)
         arch, self._device = architecture(target, options.home), target.device
-        self._gpu = None if target.cuda_ordinal is None else Gpu(target.cuda_ordinal)
-        self._compiler = cuda_compiler(arch) if self._gpu else Compiler.for_device(target.device)
+        self._gpu = None
+        if target.cuda_ordinal is not None:
+            prepare_nvrtc(target.cuda_ordinal)
+            self._gpu = Gpu(target.cuda_ordinal)
+        self._compiler = Compiler.for_cuda(arch) if self._gpu else Compiler.for_device(target.device)
         self._trace = (FusedTrace if can_fuse(target, arch, options) else Trace)(contract, target.device)
         self.winners, self._calls = Winners(options.home, target.with_architecture(arch)), self._trace.searchable
         done = self.winners.searched_here if again else self.winners.__contains__

@@ -12,7 +12,9 @@ from modeld.bus.params import Params
 from modeld.bus.tuning import TUNING_KEYS, apply_tuning
 from modeld.core.errors import InputError, ModeldError, did_you_mean
 from modeld.engines.artifacts.compiler import architecture
-from modeld.engines.devices import check_device, choose_target, hardware_name
+from modeld.engines.cuda import driver
+from modeld.engines.cuda.toolkit import NoCompiler
+from modeld.engines.devices import check_device, hardware_name, preferred_target
 from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.models.reader import read_contract
 from modeld.service.manager.choosing import current_choice
@@ -33,26 +35,33 @@ class Caution(ModeldError):
 
 
 def gpu(settings: Settings) -> str:
-    target = choose_target(settings.engine_options)
+    target = preferred_target(settings.engine_options)
     if target.device == "CPU" and settings.device.lower() == "auto" and settings.engine != "onnxruntime":
         raise Caution("none was found, so models run on the CPU; install its driver, or set `device` to cpu")
     if target.device != "CPU":
         with tempfile.TemporaryDirectory() as scratch:
             architecture(target, Path(scratch))  # opens it
-    return f"{target.engine} on {hardware_name(target)}"
+    cuda = "" if target.cuda_ordinal is None else f", whose driver supports CUDA {driver.version()}"
+    return f"{target.engine} on {hardware_name(target)}{cuda}"
 
 
 def compiler(settings: Settings) -> str:
-    if (target := choose_target(settings.engine_options)).engine == "onnxruntime":
+    if (target := preferred_target(settings.engine_options)).engine == "onnxruntime":
         return "onnxruntime needs none"
     with tempfile.TemporaryDirectory() as scratch:  # not the home, in which root would leave files of its own
         arch = architecture(target, Path(scratch))
-        if target.cuda_ordinal is not None:
-            prepare_tinygrad(Path(scratch))
-            from modeld.engines.cuda.build import cuda_compiler
+        if target.cuda_ordinal is None:
+            return f"tinygrad has one for {target.with_architecture(arch)}"
+        prepare_tinygrad(Path(scratch))
+        from modeld.engines.cuda.build import prepare_nvrtc
 
-            cuda_compiler(arch)
-    return f"tinygrad has one for {target.with_architecture(arch)}"
+        try:
+            toolkit = prepare_nvrtc(target.cuda_ordinal)
+        except NoCompiler as error:
+            if check_device(settings.engine_options) != "AUTO":
+                raise
+            raise Caution(f"a model that is not yet built will run on the CPU, because modeld {error}") from error
+    return f"{toolkit} compiles for {arch}, with the headers in {toolkit.root}/include"
 
 
 def scheduling(settings: Settings) -> str:

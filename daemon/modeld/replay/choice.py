@@ -11,7 +11,7 @@ from modeld.core.errors import InputError
 from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.devices import Target, check_device, choose_target, hardware_name
-from modeld.engines.factory import open_engine
+from modeld.engines.factory import open_engine, target_for
 from modeld.fanout.pool import limited_cores
 from modeld.models.contract import Contract
 from modeld.models.files import SAMPLE, source_digest
@@ -59,7 +59,7 @@ class Choice:
         options = self.options
         if check_device(options) == "AUTO" and options.engine != "onnxruntime":
             options = replace(options, device=auto)
-        engine, device = choose_target(options)
+        engine, device = target_for(self.contract, options)
         return replace(self, options=replace(options, engine=engine, device=device))
 
     @contextmanager

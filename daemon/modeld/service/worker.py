@@ -19,8 +19,9 @@ from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Image
 from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import Engine
-from modeld.engines.devices import choose_target
-from modeld.engines.factory import open_engine, warm_up
+from modeld.engines.cuda.toolkit import NoCompiler
+from modeld.engines.devices import preferred_target
+from modeld.engines.factory import open_with_target, warm_up
 from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.models.reader import read_contract
 from modeld.service import channel
@@ -95,7 +96,7 @@ class _Loader:
         self.model_at_fault = False
 
     def load(self, job: channel.Load) -> tuple[Engine, channel.Ready]:
-        if (target := choose_target(job.options)).engine == "tinygrad":
+        if (target := preferred_target(job.options)).engine == "tinygrad":
             architecture(target, job.options.home)  # a missing device is not to be held against the model
         self.model_at_fault = True
         path = self._stack.enter_context(fetched(str(job.model), job.options.home, job.sources, self._fetching()))
@@ -105,7 +106,8 @@ class _Loader:
         if job.sha256s and set(job.sha256s) != {source.sha256 for source in contract.sources}:
             raise ModeldError(f"{path} has changed since it was verified; `modeld models verify` repairs it")
         self._enter("loading")
-        engine = self._stack.enter_context(closing(open_engine(contract, job.options, self._compiling)))
+        engine, target = open_with_target(contract, job.options, self._compiling)
+        self._stack.enter_context(closing(engine))
         self._enter("warming up")
         ready = channel.Ready(contract, target, engine.description, warm_up(engine, contract.view))
         self.model_at_fault = False
@@ -158,5 +160,5 @@ def main(loop: Parent) -> None:
         try:
             _work(loop, loader)
         except (ModeldError, OSError) as error:
-            loop.send(channel.Failed(error, loader.model_at_fault))
+            loop.send(channel.Failed(error, loader.model_at_fault and not isinstance(error, NoCompiler)))
             loop.receive()  # the loop ends this process once it has read why

@@ -80,6 +80,12 @@ class Shelf:
             reason = f"cannot use the cache in {self._folder.parent}: {first_line(error)}"
             raise ModeldError(f"{reason}; set MODELD_HOME to a writable folder with free space") from error
 
+    def has(self, recipe: Receipt, demands: Callable[[Receipt], list[str]]) -> bool:
+        """Whether `take` would not have to build."""
+        with suppress(_Unfit, OSError), self._check(recipe, demands).file:
+            return True
+        return False
+
     def _check(self, recipe: Receipt, demands: Callable[[Receipt], list[str]]) -> Checked:
         if not (receipt := _read_receipt(self._folder)):
             raise _Unfit("its receipt is missing or damaged" if self._folder.exists() else "")

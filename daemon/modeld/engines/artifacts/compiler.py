@@ -8,22 +8,32 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
+from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Nv12, Size
 from modeld.engines.artifacts.cache import Building, Checked, Shelf
 from modeld.engines.artifacts.pack import Pack, PackWriter
 from modeld.engines.artifacts.receipt import Receipt, recipe
-from modeld.engines.artifacts.validation import Run, default_limit, judge, trial_run
+from modeld.engines.artifacts.validation import (
+    BrokenModel,
+    Rejected,
+    Run,
+    check_reference,
+    default_limit,
+    judge,
+    trial_run,
+)
 from modeld.engines.base import Built, Engine, EngineOptions
 from modeld.engines.cuda import driver
+from modeld.engines.cuda.toolkit import NoCompiler, find_toolkit
 from modeld.engines.devices import Target
 from modeld.engines.fresh import in_fresh_process
-from modeld.engines.jit.arguments import is_float32
+from modeld.engines.jit.arguments import Precision, is_float32
 from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.engines.jit.winners import Winners, report_tuning
 from modeld.models.chunks import Joined
@@ -34,11 +44,25 @@ _FIRST_FOR_HANDWRITTEN = 80  # Ampere has the tensor core instruction that they 
 log = logging.getLogger(__name__)
 
 
+class Variant(StrEnum):
+    """The ways to build a model, fastest first. The first that passes validation serves."""
+
+    HANDWRITTEN = "hand-written kernels"
+    GENERAL = "general kernels"
+    MIXED = "float32 for large values"
+    FLOAT32 = "float32 throughout"
+
+    @property
+    def widens(self) -> bool:
+        return self in (Variant.MIXED, Variant.FLOAT32)
+
+
 class _Compiled(NamedTuple):
     recipe: Receipt
     kernels: dict[str, int]
     in_memory: Run
     reference: Run
+    precision: Precision
 
 
 def architecture(target: Target, home: Path) -> str:
@@ -56,32 +80,60 @@ def can_fuse(target: Target, architecture: str, options: EngineOptions) -> bool:
     return wanted and int(architecture.removeprefix("sm_")) >= _FIRST_FOR_HANDWRITTEN
 
 
+def remarks(receipt: Receipt) -> list[str]:
+    """Why a slower variant serves, and what validation saw but let pass."""
+    lines = [f"not using {entry['variant']}: {entry['reason']}" for entry in receipt["rejected"]]
+    lines += [f"using {receipt['variant']}, the fastest variant that passed validation"] if lines else []
+    return [*lines, *map(str, receipt["validation"]["warnings"])]
+
+
 class Compiler:
     def __init__(self, contract: Contract, target: Target, options: EngineOptions) -> None:
         self._contract, self._target, self._options = contract, target, options
         self._architecture = architecture(target, options.home)
         self._fuse = can_fuse(target, self._architecture, options)
         self._winners = Winners(options.home, target.with_architecture(self._architecture))
+        device = f"{target.device}-fused" if self._fuse else target.device
+        self._shelf = Shelf(options.home, contract.name, contract.sha256, device)
+        self._reference: Run | None = None
+
+    def is_built(self) -> bool:
+        return self._shelf.has(self._recipe(), functools.partial(self._demands, exactly=False))
 
     def artifact(self, *, exactly: bool = False, building: Building = nullcontext) -> Checked:
         """From the cache if it fits. With `exactly`, it must also have the options' cameras and form."""
-        contract, device = self._contract, self._target.device
-        shelf = Shelf(self._options.home, contract.name, contract.sha256, f"{device}-fused" if self._fuse else device)
-        checked = shelf.take(self._recipe(), self._build, functools.partial(self._demands, exactly=exactly), building)
-        kernels = checked.receipt["kernels"]
-        general = self._target.cuda_ordinal is not None and not kernels.get("fused")
-        report_tuning(kernels["tuned"], kernels["searchable"], contract, device, self._winners.target, general=general)
+        contract, (_, device), ordinal = self._contract, self._target, self._target.cuda_ordinal
+
+        def with_compiler() -> AbstractContextManager[object]:
+            if ordinal is not None:
+                find_toolkit(ordinal)
+            return building()
+
+        demands = functools.partial(self._demands, exactly=exactly)
+        checked = self._shelf.take(self._recipe(), self._build, demands, with_compiler)
+        for remark in remarks(checked.receipt):
+            log.warning("%s: %s", contract.name, remark)
+        if not Variant(checked.receipt["variant"]).widens:  # a search does not cover their float32 kernels
+            kernels, target = checked.receipt["kernels"], self._winners.target
+            general = ordinal is not None and not kernels.get("fused")
+            report_tuning(kernels["tuned"], kernels["searchable"], contract, device, target, general=general)
         return checked
 
-    def load(self, file: Joined, *, overlap: bool = True) -> Engine:
+    def load(self, file: Joined, variant: Variant, *, overlap: bool = True) -> Engine:
+        engine: Engine
         if (ordinal := self._target.cuda_ordinal) is not None:
             from modeld.engines.cuda.engine import CudaEngine
 
-            return CudaEngine(self._contract, ordinal, Pack(file), zero_copy=self._options.zero_copy, overlap=overlap)
-        prepare_tinygrad(self._options.home)
-        from modeld.engines.jit import portable
+            engine = CudaEngine(self._contract, ordinal, Pack(file), zero_copy=self._options.zero_copy, overlap=overlap)
+        else:
+            prepare_tinygrad(self._options.home)
+            from modeld.engines.jit import portable
 
-        return portable.load(self._contract, self._target.device, Pack(file))
+            precision = Precision(everywhere=variant is Variant.FLOAT32)  # only that changes the JIT's arguments
+            engine = portable.load(self._contract, self._target.device, Pack(file), precision)
+        if variant.widens and not is_float32(self._target.device):
+            engine.description += f", with {variant}"
+        return engine
 
     def _recipe(self) -> Receipt:
         return recipe(self._contract, self._target.device, self._architecture, self._winners.digest)
@@ -89,6 +141,12 @@ class Compiler:
     def _demands(self, receipt: Receipt, *, exactly: bool) -> list[str]:
         options, error, found = self._options, float(receipt["validation"]["error"]), []
         int(receipt["kernels"]["tuned"]), int(receipt["kernels"]["searchable"])  # raise now if they are damaged
+        Variant(receipt["variant"]), remarks(receipt)
+        if receipt["nvrtc"] and receipt["nvrtc"][0] > (supported := driver.version()).major:
+            found.append(f"NVRTC {receipt['nvrtc'][0]} compiled it and the driver now supports only CUDA {supported}")
+        for entry in receipt["rejected"] if exactly and options.max_error is not None else ():
+            if entry["error"] is not None and entry["error"] <= options.max_error:
+                found.append(f"the limit now allows {entry['variant']}")
         if options.max_error is not None and error > options.max_error:
             found.append(f"its error was {error:.3g} and the limit is now {options.max_error:g}")
         if exactly and not set(options.cameras) <= set(tried := _cameras_of(receipt)):
@@ -97,37 +155,59 @@ class Compiler:
             found.append("it is whole and is now wanted in chunks" if options.chunked else "it is in chunks, not whole")
         return found
 
-    def _build(self, descriptor: int, previous: Receipt) -> Receipt:
-        if self._fuse:
-            try:
-                return self._attempt(descriptor, previous, fuse=True)
-            except ModeldError as error:
-                log.warning("trying again without the hand-written kernels, which failed: %s", error)
-                os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_SET))
-        return self._attempt(descriptor, previous, fuse=False)
+    def _variants(self) -> list[Variant]:
+        if is_float32(self._target.device):
+            return [Variant.FLOAT32]
+        return [variant for variant in Variant if self._fuse or variant is not Variant.HANDWRITTEN]
 
-    def _attempt(self, descriptor: int, previous: Receipt, *, fuse: bool) -> Receipt:
-        options, start = _inheriting(self._options, previous), time.monotonic()
-        usual = default_limit(float32=is_float32(self._target.device))
+    def _build(self, descriptor: int, previous: Receipt) -> Receipt:
+        options, variants = _inheriting(self._options, previous), self._variants()
+        toolkit = None if (ordinal := self._target.cuda_ordinal) is None else find_toolkit(ordinal)
+        rejected: list[dict[str, Any]] = []
+        for variant in variants:
+            try:
+                receipt = self._attempt(descriptor, options, variant)
+                break
+            except ModeldError as error:
+                # Precision mends only wrong results. A model that tinygrad cannot compile at all stays that way.
+                mendable = isinstance(error, Rejected) or variant in (Variant.HANDWRITTEN, Variant.MIXED)
+                if variant is variants[-1] or not mendable or isinstance(error, BrokenModel | NoCompiler):
+                    raise
+                reason = (str(error).rpartition("; ")[0] or str(error)).replace(self._contract.name, "it")
+                rejected.append({"variant": variant, "reason": reason, "error": getattr(error, "error", None)})
+                log.info("the build with %s failed, so a slower one is tried: %s", variant, reason)
+                os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_SET))
+        return {**receipt, "rejected": rejected, "nvrtc": toolkit and toolkit.version}
+
+    def _attempt(self, descriptor: int, options: EngineOptions, variant: Variant) -> Receipt:
+        start, usual = time.monotonic(), default_limit(float32=is_float32(self._target.device))
         limit = usual if options.max_error is None else options.max_error
-        compiled = in_fresh_process("compiler", functools.partial(self._compile, descriptor, fuse=fuse), descriptor)
-        reloaded = in_fresh_process("validator", functools.partial(self._reload, descriptor), descriptor)
-        errors = judge(reloaded, compiled.in_memory, compiled.reference, self._contract, limit)
+        compiled = in_fresh_process("compiler", functools.partial(self._compile, descriptor, variant), descriptor)
+        self._reference = compiled.reference  # the next variant's compiler need not run it again
+        reloaded = in_fresh_process("validator", functools.partial(self._reload, descriptor, variant), descriptor)
+        errors, warnings = judge(reloaded, compiled.in_memory, compiled.reference, self._contract, limit)
         log.info("compiled and validated in %.1f s", time.monotonic() - start)
         validation = {"steps": len(reloaded.outputs), "error": max(errors.values()), "heads": errors}
+        validation |= {"warnings": warnings, "limit": limit, "limit_overridden": options.max_error is not None}
         return {
             **compiled.recipe,
             "source_names": [source.name for source in self._contract.sources],
             "cameras": [vars(Nv12.padded(*size)) for size in options.cameras],
-            "kernels": compiled.kernels | {"fused": fuse},
-            "validation": validation | {"limit": limit, "limit_overridden": options.max_error is not None},
+            "variant": variant,
+            "float32_values": sorted(name for _, name in compiled.precision.values),
+            "kernels": compiled.kernels | {"fused": self._fuses(variant)},
+            "validation": validation,
             "chunked": bool(options.chunked),
         }
 
-    def _compile(self, descriptor: int, *, fuse: bool) -> _Compiled:
+    def _fuses(self, variant: Variant) -> bool:
+        return self._fuse and variant in (Variant.HANDWRITTEN, Variant.MIXED)
+
+    def _compile(self, descriptor: int, variant: Variant) -> _Compiled:
         os.nice(self._options.niceness)
         prepare_tinygrad(self._options.home)
         from modeld.engines.cuda.build import build as build_cuda
+        from modeld.engines.cuda.build import prepare_nvrtc
         from modeld.engines.fused.build import build as build_fused
         from modeld.engines.jit.portable import build as build_portable
         from modeld.engines.jit.step import check_operators
@@ -135,28 +215,41 @@ class Compiler:
 
         contract, device, cameras = self._contract, self._target.device, self._options.cameras
         check_operators(contract)
-        reference = OrtEngine(contract)  # first, since it refuses in a second what would fail after minutes
+        if (ordinal := self._target.cuda_ordinal) is not None:
+            prepare_nvrtc(ordinal)
+        # First, since it refuses in seconds what would fail after minutes.
+        check_reference(reference := self._reference or trial_run(OrtEngine(contract), contract, cameras), contract)
+        precision, arch, winners = self._precision(variant), self._architecture, self._winners
         with os.fdopen(descriptor, "wb", closefd=False) as file:
-            if fuse:
+            if self._fuses(variant):
                 # The same launches one at a time, so that any difference is a race between them.
-                alone = functools.partial(self._load_staged, descriptor, overlap=False)
-                built = Built(alone, build_fused(contract, device, self._architecture, self._winners, PackWriter(file)))
-            elif self._target.cuda_ordinal is None:
-                built = build_portable(contract, device, self._winners, PackWriter(file))
+                alone = functools.partial(self._load_staged, descriptor, variant, overlap=False)
+                built = Built(alone, build_fused(contract, device, arch, winners, PackWriter(file), precision))
+            elif ordinal is None:
+                built = build_portable(contract, device, winners, PackWriter(file), precision)
             else:
-                built = build_cuda(contract, device, self._architecture, self._winners, PackWriter(file))
-        kernels = {"searchable": len(built.kernels), "tuned": sum(key in self._winners for key in built.kernels)}
-        runs = (trial_run(engine, contract, cameras) for engine in (built.in_memory(), reference))
-        return _Compiled(self._recipe(), kernels, *runs)
+                built = build_cuda(contract, device, arch, winners, PackWriter(file), precision)
+        kernels = {"searchable": len(built.kernels), "tuned": sum(key in winners for key in built.kernels)}
+        return _Compiled(self._recipe(), kernels, trial_run(built.in_memory(), contract, cameras), reference, precision)
 
-    def _reload(self, descriptor: int) -> Run:
+    def _precision(self, variant: Variant) -> Precision:
+        from modeld.engines.ort import RangeFinder
+
+        if variant is not Variant.MIXED:
+            return Precision(everywhere=variant is Variant.FLOAT32)
+        trial_run(finder := RangeFinder(self._contract), self._contract, self._options.cameras)
+        if not finder.large_values:
+            raise Rejected("it has no value near float16's limit")
+        return Precision(values=finder.large_values)
+
+    def _reload(self, descriptor: int, variant: Variant) -> Run:
         os.nice(self._options.niceness)
-        with closing(self._load_staged(descriptor, overlap=True)) as engine:
+        with closing(self._load_staged(descriptor, variant, overlap=True)) as engine:
             return trial_run(engine, self._contract, self._options.cameras)
 
-    def _load_staged(self, descriptor: int, *, overlap: bool) -> Engine:
+    def _load_staged(self, descriptor: int, variant: Variant, *, overlap: bool) -> Engine:
         with Joined([Path(f"/proc/self/fd/{descriptor}")]) as file:
-            return self.load(file, overlap=overlap)
+            return self.load(file, variant, overlap=overlap)
 
 
 def _inheriting(options: EngineOptions, previous: Receipt) -> EngineOptions:

@@ -1,18 +1,24 @@
 """Compiles the JIT's kernels into a plan. It needs NVRTC and the CUDA headers, but no GPU and no C compiler."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import NamedTuple
 
-from modeld.core.errors import ModeldError, first_line
+from modeld.core.errors import first_line
 from modeld.engines.artifacts.pack import ALIGNMENT, PackWriter
 from modeld.engines.base import Built
+from modeld.engines.cuda.driver import BadCode, Gpu, architecture
 from modeld.engines.cuda.plan import Launch, Plan, Program, Region, dependencies
+from modeld.engines.cuda.toolkit import NoCompiler, Toolkit, refused_code, use_toolkit
+from modeld.engines.jit.arguments import AS_STORED, Precision
 from modeld.engines.jit.internals import Binary, Call, Compiler, View, binary_of
 from modeld.engines.jit.portable import PortableEngine, capture
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
 from modeld.engines.processes import process_pool
 from modeld.models.contract import Contract
+
+_PROBE = '#include <cuda_fp16.h>\nextern "C" __global__ void probe(half* x) { *x = 1.f; }'
 
 
 class Access(NamedTuple):
@@ -51,18 +57,27 @@ class Memory:
         return region, offset
 
 
-def cuda_compiler(arch: str) -> Compiler:
-    compiler = Compiler.for_cuda(arch)
+def prepare_nvrtc(ordinal: int) -> Toolkit:
+    """Points tinygrad at an NVRTC, and checks that the driver loads a kernel from it. Call it before compiling."""
+    toolkit = use_toolkit(ordinal)
     try:
-        compiler.from_source("#include <cuda_fp16.h>")
-    except Exception as error:  # a missing library, missing headers or an unknown architecture
-        reason = f"cannot compile for CUDA {arch}: {first_line(error)}"
-        raise ModeldError(f"{reason}; install the CUDA toolkit, or set NVRTC_PATH and CUDA_PATH") from error
-    return compiler
+        code = Compiler.for_cuda(architecture(ordinal)).from_source(_PROBE)
+    except Exception as error:  # an incomplete installation, or headers of another version
+        detail = next((line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error))
+        reason = f"cannot compile for the GPU: {toolkit} fails with the headers in {toolkit.root}/include ({detail})"
+        raise NoCompiler(f"{reason}; install that CUDA toolkit or extra again") from error
+    with closing(Gpu(ordinal)) as gpu:
+        try:
+            gpu.load(code, "probe")
+        except BadCode as error:
+            raise refused_code(toolkit, error) from error
+    return toolkit
 
 
-def build(contract: Contract, device: str, arch: str, winners: Winners, pack: PackWriter) -> Built:
-    compiler, trace = cuda_compiler(arch), Trace(contract, device)
+def build(
+    contract: Contract, device: str, arch: str, winners: Winners, pack: PackWriter, precision: Precision = AS_STORED
+) -> Built:
+    compiler, trace = Compiler.for_cuda(arch), Trace(contract, device, precision=precision)
     kernels = {call.kernel.key: call.kernel for call in trace.calls}
     with process_pool("modeld.compiler") as pool:
         codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(winners.get, kernels)), strict=True))
@@ -76,7 +91,8 @@ def build(contract: Contract, device: str, arch: str, winners: Winners, pack: Pa
 
     def in_memory() -> PortableEngine:
         # The same machine code under tinygrad's own run time, so that any difference is the plan's fault.
-        return PortableEngine(contract, device, capture(contract, device, lambda kernel: codes[kernel.key])[0])
+        jits, _ = capture(contract, device, lambda kernel: codes[kernel.key], precision)
+        return PortableEngine(contract, device, jits, precision)
 
     return Built(in_memory, set(trace.searchable))
 

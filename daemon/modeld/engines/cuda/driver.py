@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_uint8, c_uint64, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,19 @@ _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
 _MAX_SHARED_BYTES = 8
 _FIRST_TO_OVERLAP = 9  # Hopper
 _ABSENT = (34, 100, 101)  # a stub library, no device, no such device
+_BAD_CODE = (200, 209, 218, 222)  # an invalid image, none for this GPU, invalid PTX, PTX that is too new
 _MAPPED = 0x02  # host memory that kernels can address
+
+
+class Version(NamedTuple):
+    major: int
+    minor: int
+
+    def __str__(self) -> str:
+        return f"{self.major}.{self.minor}"
+
+
+OLDEST = Version(11, 4)  # for cuGraphInstantiateWithFlags
 
 
 class CudaError(ModeldError):
@@ -26,6 +38,10 @@ class CudaError(ModeldError):
 
 class NoDevice(CudaError):
     """There is none, as opposed to one that is busy or broken."""
+
+
+class BadCode(CudaError):
+    """The driver cannot load what was compiled."""
 
 
 @functools.cache
@@ -40,7 +56,7 @@ def call(name: str, *arguments: Any) -> None:
     if status := getattr(_library(), name)(*arguments):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        kind = NoDevice if status in _ABSENT else CudaError
+        kind = NoDevice if status in _ABSENT else BadCode if status in _BAD_CODE else CudaError
         raise kind(f"CUDA's {name} failed: {(text.value or b'unknown error').decode()} ({status})")
 
 
@@ -58,6 +74,12 @@ def device_count() -> int:
         return 0
     except CudaError as error:  # a broken GPU must not pass for a machine without one
         raise CudaError(f"the GPU does not work: {error}; check nvidia-smi, or use --device cpu") from error
+
+
+def version() -> Version:
+    """The newest CUDA that the driver supports."""
+    number = _get(c_int, "cuDriverGetVersion").value
+    return Version(number // 1000, number % 1000 // 10)
 
 
 def address_of(array: Bytes) -> int:

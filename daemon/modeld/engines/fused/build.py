@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 
 from modeld.engines.artifacts.pack import PackWriter
-from modeld.engines.cuda.build import Access, Memory, cuda_compiler, waits_of
+from modeld.engines.cuda.build import Access, Memory, waits_of
 from modeld.engines.cuda.plan import Launch, Plan, Program, Region
 from modeld.engines.fused.kernels import Kernel, Tiling
 from modeld.engines.fused.launches import ENTRY, Part, chain, for_the_gpu, generated_part, joined
 from modeld.engines.fused.trace import FusedTrace, Handwritten
+from modeld.engines.jit.arguments import Precision
 from modeld.engines.jit.internals import Call, Compiler, binary_of
 from modeld.engines.jit.winners import Opts, Winners
 from modeld.engines.processes import process_pool
@@ -17,9 +18,11 @@ Compile = Callable[[Sequence[str]], Iterable[bytes]]
 """From each launch's source to its code."""
 
 
-def build(contract: Contract, device: str, arch: str, winners: Winners, pack: PackWriter) -> set[str]:
+def build(
+    contract: Contract, device: str, arch: str, winners: Winners, pack: PackWriter, precision: Precision
+) -> set[str]:
     """Returns the keys of the kernels that a search can improve."""
-    compiler, trace = cuda_compiler(arch), FusedTrace(contract, device)
+    compiler, trace = Compiler.for_cuda(arch), FusedTrace(contract, device, precision)
 
     def compile_all(sources: Sequence[str]) -> list[bytes]:
         with process_pool("modeld.compiler") as pool:

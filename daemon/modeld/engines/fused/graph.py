@@ -5,7 +5,7 @@ constant, so it fires on any export of a layer. Only float16 is taken.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -24,8 +24,8 @@ _RULES = (convolution, product, layer_norm, attention, unit_length, elementwise)
 
 
 class FusingGraph(Graph):
-    def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool, launch: Launch) -> None:
-        super().__init__(loaded, upload, float32=float32)
+    def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool, wide: Set[str], launch: Launch) -> None:
+        super().__init__(loaded, upload, float32=float32, wide=wide)
         self._tools = Tools(upload, launch)
 
     def _evaluate(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:

@@ -9,6 +9,7 @@ from tinygrad import Tensor, dtypes
 from modeld.engines.fused.graph import FusingGraph
 from modeld.engines.fused.kernels import Kernel
 from modeld.engines.jit import internals
+from modeld.engines.jit.arguments import AS_STORED, Precision
 from modeld.engines.jit.trace import Trace
 from modeld.models.contract import Contract
 
@@ -19,9 +20,9 @@ class Handwritten(NamedTuple):
 
 
 class FusedTrace(Trace):
-    def __init__(self, contract: Contract, device: str) -> None:
+    def __init__(self, contract: Contract, device: str, precision: Precision = AS_STORED) -> None:
         self._labels: dict[Handwritten, str] = {}
-        super().__init__(contract, device, functools.partial(FusingGraph, launch=self._launch))
+        super().__init__(contract, device, functools.partial(FusingGraph, launch=self._launch), precision)
         self._labelled = {label: handwritten for handwritten, label in self._labels.items()}
 
     def handwritten(self, call: internals.Call) -> Handwritten | None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
-from modeld.models.contract import IMAGE_SIGNALS, Contract, Input, Network, Signal
+from modeld.models.contract import IMAGE_SIGNALS, Contract, Input, Network, Role, Signal
 
 CAMERA_FIELDS = 5
 """The integers of each camera: the frame's first byte, width, height, stride and chroma offset."""
@@ -28,6 +28,16 @@ class Slot(NamedTuple):
         return np.zeros(self.shape, self.dtype)
 
 
+class Precision(NamedTuple):
+    """Where float32 replaces the model's float16. On the CPU it always does."""
+
+    everywhere: bool = False
+    values: frozenset[tuple[Role, str]] = frozenset()
+    """Or only in these values, each with its network, and in the nodes that make or read them."""
+
+
+AS_STORED = Precision()
+
 FRAMES = Slot((2 * MAX_FRAME_BYTES,), "uint8")
 FLOATS = Slot((StepInputs.SIZE,), "float32")
 INTEGERS = Slot((FRAME_CLOCK + 1,), "int64")
@@ -35,34 +45,34 @@ INTEGERS = Slot((FRAME_CLOCK + 1,), "int64")
 _PACKED = struct.Struct(f"={FRAME_CLOCK + 1}q")
 
 
-def is_float32(device: str) -> bool:
+def is_float32(device: str, precision: Precision = AS_STORED) -> bool:
     """Whether float16 is computed as float32 there: CPUs have no fast float16."""
-    return device == "CPU"
+    return device == "CPU" or precision.everywhere
 
 
-def dtype_of(spec: Input, device: str) -> str:
-    return "float32" if is_float32(device) and spec.dtype == "float16" else spec.dtype
+def dtype_of(spec: Input, device: str, precision: Precision) -> str:
+    return "float32" if is_float32(device, precision) and spec.dtype == "float16" else spec.dtype
 
 
 def ring_name(network: Network, spec: Input) -> str:
     return f"{spec.name} of {network.role}" if spec.signal is Signal.STATE else str(spec.signal)
 
 
-def ring_slots(contract: Contract, device: str) -> dict[str, Slot]:
+def ring_slots(contract: Contract, device: str, precision: Precision = AS_STORED) -> dict[str, Slot]:
     """Each has a spare row, so that a step never overwrites one that it reads."""
     slots = {}
     for network in contract.networks:
         for spec in (spec for spec in network.inputs if spec.depth):
             depth = contract.history_depths.get(spec.signal, spec.depth)
             rows = spec.depth if spec.signal is Signal.STATE else len(spec.window.ages)
-            dtype = "uint8" if spec.signal in IMAGE_SIGNALS else dtype_of(spec, device)
+            dtype = "uint8" if spec.signal in IMAGE_SIGNALS else dtype_of(spec, device, precision)
             slots[ring_name(network, spec)] = Slot((depth + 1, math.prod(spec.shape) // rows), dtype)
     return slots
 
 
-def arguments(contract: Contract, device: str) -> dict[str, Slot]:
+def arguments(contract: Contract, device: str, precision: Precision = AS_STORED) -> dict[str, Slot]:
     fixed = {"frames": FRAMES, "floats": FLOATS, "integers": INTEGERS}
-    return fixed | {"output": Slot((contract.output_size,), "float32")} | ring_slots(contract, device)
+    return fixed | {"output": Slot((contract.output_size,), "float32")} | ring_slots(contract, device, precision)
 
 
 def pack_integers(narrow_start: int, narrow: Nv12, wide_start: int, wide: Nv12, runs: int, frames: int) -> bytes:

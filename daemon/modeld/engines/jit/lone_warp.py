@@ -17,9 +17,13 @@ class JitWarp:
         def run(frames: Tensor, matrix: Tensor, integers: Tensor, planes: Tensor) -> None:
             planes.assign(warp(frames, matrix, integers, view, cameras=1)[0]).realize()
 
-        open_device(device)
+        def choose(kernel: internals.Kernel) -> internals.Code:
+            # tinygrad would make PTX, which a driver refuses from an NVRTC that is at all newer than itself.
+            return internals.Compiler.for_cuda(arch).code(kernel, None) if device.startswith("CUDA") else kernel.ast
+
+        arch = open_device(device)
         self._inbox, self._planes = Inbox(device), empty(Slot(view.shape[1:], "uint8"), device)
-        self._jit = internals.captured(run, [*self._inbox.tensors, self._planes], device, lambda kernel: kernel.ast)
+        self._jit = internals.captured(run, [*self._inbox.tensors, self._planes], device, choose)
 
     def __call__(self, image: Image, matrix: Floats) -> Bytes:
         self._inbox.fill(image, image, np.array(matrix, np.float32).ravel())

@@ -13,6 +13,8 @@ from tinygrad import Context, Device, Tensor
 from modeld.core.arrays import Floats
 from modeld.core.errors import Absent, InputError, first_line
 from modeld.core.nv12 import MAX_FRAME_BYTES, Image
+from modeld.engines.cuda.toolkit import use_toolkit
+from modeld.engines.devices import Target
 from modeld.engines.jit import internals
 from modeld.engines.jit.arguments import FLOATS, FRAMES, INTEGERS, Slot, pack_integers
 from modeld.engines.jit.toolchain import has_clang
@@ -22,6 +24,8 @@ def open_device(device: str) -> str:
     """Returns the architecture that its kernels are compiled for."""
     if device == "CPU" and not has_clang():
         raise InputError("tinygrad needs clang on the CPU; install clang or modeld[zig], or use --engine onnxruntime")
+    if (ordinal := Target("tinygrad", device).cuda_ordinal) is not None:
+        use_toolkit(ordinal)
     try:
         Device[device]
         arch = internals.device_arch(device)

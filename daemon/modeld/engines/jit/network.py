@@ -5,14 +5,14 @@ no C compiler; slices are taken early; weights are stored in the order that kern
 product gets a kernel of its own, with plain inputs, and with its bias, activation and residual fused in.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from tinygrad import Tensor
+from tinygrad import Tensor, dtypes
 
 from modeld.core.errors import InputError, first_line
 from modeld.engines.jit import internals
@@ -28,15 +28,19 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class Graph:
-    def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool) -> None:
-        """With `float32`, all weights but convolutions' are still stored as float16, and widened when read."""
+    def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool, wide: Set[str] = frozenset()) -> None:
+        """With `float32`, all weights but convolutions' are still stored as float16, and widened when read.
+
+        Without it, only the values named in `wide` are float32, and the nodes that make or read them compute in it.
+        """
         model = loaded.model
         if float32:
             widen(model.graph)
         self.proto, self.constants = model.graph, constants_of(model.graph) | loaded.weights
-        self._upload, self._float32 = upload, float32
+        self._upload, self._float32, self._wide = upload, float32, wide
+        self._widened: set[str] = set()  # those of `wide` that the model has as float16
         self._opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 1)
-        self._uploaded: dict[tuple[str, tuple[int, ...]], Tensor] = {}
+        self._uploaded: dict[tuple[str, tuple[int, ...], str], Tensor] = {}
         self._stored = _stored_values(model.graph)
 
     def __call__(self, inputs: Mapping[str, Value]) -> Callable[[str], Sliceable]:
@@ -46,7 +50,8 @@ class Graph:
             if node.output[0] in self.constants:
                 continue
             try:
-                results = self._evaluate(node, values)
+                wide = not self._wide.isdisjoint([*node.input, *node.output])
+                results = (self._evaluate_wide if wide else self._evaluate)(node, values)
             except (AssertionError, TypeError, ValueError, LookupError, RuntimeError) as error:
                 raise InputError(
                     f"tinygrad cannot run its {node.op_type} node {node.name}: {first_line(error)}"
@@ -78,6 +83,23 @@ class Graph:
         result = operator(*(x.whole() if isinstance(x, Sliceable) else x for x in arguments))
         return [Sliceable.of(tensor) for tensor in (result if isinstance(result, tuple) else (result,))]
 
+    def _evaluate_wide(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
+        """In float32, on tinygrad's kernels. Results that are not wide go back to float16."""
+        given = {name: values[name] for name in node.input if name}
+        if not any(isinstance(value, Sliceable) for value in given.values()):
+            return self._evaluate(node, values)
+        half = any(name in self._widened or _is_float16(value) for name, value in given.items())
+        if node.op_type == "Cast" and (half := attributes_of(node)["to"] == onnx.TensorProto.FLOAT16):
+            node = onnx.helper.make_node("Cast", node.input, node.output, node.name, to=onnx.TensorProto.FLOAT)
+        results = Graph._evaluate(self, node, {name: _as_float32(value) for name, value in given.items()})
+        for position, (name, result) in enumerate(zip(node.output, results, strict=False)):
+            if half and isinstance(result, Sliceable) and result.whole().dtype == dtypes.float32:
+                if name in self._wide:
+                    self._widened.add(name)
+                else:
+                    results[position] = result.mapped(Tensor.half)
+        return results
+
     def _argument(self, node: onnx.NodeProto, position: int, values: Mapping[str, Value]) -> Any:
         if not (name := node.input[position]):
             return None
@@ -93,9 +115,9 @@ class Graph:
         if not value.ndim:
             return Sliceable.of(Tensor(value))  # a literal in the kernel
         order = order or tuple(range(value.ndim))
-        if (name, order) not in self._uploaded:
-            self._uploaded[name, order] = self._upload(np.ascontiguousarray(value.transpose(order)))
-        tensor = self._uploaded[name, order].permute(np.argsort(order).tolist())
+        if (key := (name, order, value.dtype.name)) not in self._uploaded:
+            self._uploaded[key] = self._upload(np.ascontiguousarray(value.transpose(order)))
+        tensor = self._uploaded[key].permute(np.argsort(order).tolist())
         return Sliceable.of(tensor.float() if self._float32 and value.dtype == np.float16 else tensor)
 
     def _placed(self, name: str, value: Value) -> Value:
@@ -113,6 +135,16 @@ def in_numpy(node: onnx.NodeProto, opset: int, given: Mapping[str, Any]) -> list
         # Before opset 13 the evaluator takes them one by one, as if each left the others where they were.
         return [(np.squeeze if node.op_type == "Squeeze" else np.expand_dims)(given[node.input[0]], tuple(axes))]
     return list(map(np.asarray, ReferenceEvaluator(node, opsets={"": opset}).run(None, dict(given))))
+
+
+def _is_float16(value: Value) -> bool:
+    return bool(value.dtype == np.float16 if isinstance(value, np.ndarray) else value.whole().dtype == dtypes.half)
+
+
+def _as_float32(value: Value) -> Value:
+    if isinstance(value, np.ndarray):
+        return widened(value)
+    return value.mapped(Tensor.float) if _is_float16(value) else value
 
 
 def _hollow(x: Tensor) -> NDArray[Any]:

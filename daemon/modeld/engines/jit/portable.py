@@ -13,7 +13,7 @@ from modeld.core.nv12 import Image
 from modeld.engines.artifacts.pack import Pack, PackWriter
 from modeld.engines.base import Built
 from modeld.engines.jit import internals
-from modeld.engines.jit.arguments import Clocks, arguments, ring_slots
+from modeld.engines.jit.arguments import AS_STORED, Clocks, Precision, arguments, ring_slots
 from modeld.engines.jit.memory import Inbox, empty, upload
 from modeld.engines.jit.step import Step
 from modeld.engines.jit.winners import Winners
@@ -23,9 +23,9 @@ Jits = Mapping[str, Callable[..., None]]
 
 
 class PortableEngine:
-    def __init__(self, contract: Contract, device: str, jits: Jits) -> None:
+    def __init__(self, contract: Contract, device: str, jits: Jits, precision: Precision = AS_STORED) -> None:
         self.description = f"the tinygrad JIT on {device}"
-        self._device, self._jits, self._slots = device, jits, ring_slots(contract, device).values()
+        self._device, self._jits, self._slots = device, jits, ring_slots(contract, device, precision).values()
         self._inbox, self._output = Inbox(device), empty(arguments(contract, device)["output"], device)
         self._clocks = Clocks(contract, device)
         self.reset()
@@ -58,7 +58,10 @@ class PortableEngine:
 
 
 def capture(
-    contract: Contract, device: str, choose: Callable[[internals.Kernel], internals.Code]
+    contract: Contract,
+    device: str,
+    choose: Callable[[internals.Kernel], internals.Code],
+    precision: Precision = AS_STORED,
 ) -> tuple[Jits, list[tuple[Tensor, NDArray[Any]]]]:
     """The step's JITs, and the weights that they hold."""
     weights: list[tuple[Tensor, NDArray[Any]]] = []
@@ -71,27 +74,27 @@ def capture(
         Tensor.realize(*function(*tensors))
 
     def fresh_arguments() -> list[Tensor]:
-        _, _, _, *slots = arguments(contract, device).values()
+        _, _, _, *slots = arguments(contract, device, precision).values()
         return [*Inbox(device).tensors, *(upload(slot.zeros(), device) for slot in slots)]
 
     jits = {
         name: internals.captured(partial(realised, function), fresh_arguments(), device, choose)
-        for name, function in Step(contract, device, keep).functions.items()
+        for name, function in Step(contract, device, keep, precision=precision).functions.items()
     }
     return jits, weights
 
 
-def build(contract: Contract, device: str, winners: Winners, pack: PackWriter) -> Built:
+def build(contract: Contract, device: str, winners: Winners, pack: PackWriter, precision: Precision) -> Built:
     keys: set[str] = set()
 
     def choose(kernel: internals.Kernel) -> internals.Code:
         keys.update([kernel.key] if kernel.searchable else [])
         return kernel.with_opts(winners.get(kernel.key))
 
-    jits, weights = capture(contract, device, choose)
+    jits, weights = capture(contract, device, choose, precision)
     pack.finish(internals.dumps(jits, {internals.buffer_id(tensor): pack.add(array) for tensor, array in weights}))
-    return Built(lambda: PortableEngine(contract, device, jits), keys)
+    return Built(lambda: PortableEngine(contract, device, jits, precision), keys)
 
 
-def load(contract: Contract, device: str, pack: Pack) -> PortableEngine:
-    return PortableEngine(contract, device, internals.loads(pack.program, pack))
+def load(contract: Contract, device: str, pack: Pack, precision: Precision) -> PortableEngine:
+    return PortableEngine(contract, device, internals.loads(pack.program, pack), precision)

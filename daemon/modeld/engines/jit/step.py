@@ -6,7 +6,16 @@ from collections.abc import Callable, Mapping, Sequence
 from tinygrad import Tensor, dtypes
 
 from modeld.core.errors import InputError
-from modeld.engines.jit.arguments import FRAME_CLOCK, RUN_CLOCK, dtype_of, is_float32, ring_name, ring_slots
+from modeld.engines.jit.arguments import (
+    AS_STORED,
+    FRAME_CLOCK,
+    RUN_CLOCK,
+    Precision,
+    dtype_of,
+    is_float32,
+    ring_name,
+    ring_slots,
+)
 from modeld.engines.jit.internals import onnx_operators
 from modeld.engines.jit.network import Graph, Upload, Value
 from modeld.engines.jit.ring import Ring
@@ -31,9 +40,19 @@ def check_operators(contract: Contract) -> None:
 
 
 class Step:
-    def __init__(self, contract: Contract, device: str, upload: Upload, graph: Callable[..., Graph] = Graph) -> None:
-        self._contract, self._device = contract, device
-        self._graphs = [graph(load_graph(network), upload, float32=is_float32(device)) for network in contract.networks]
+    def __init__(
+        self,
+        contract: Contract,
+        device: str,
+        upload: Upload,
+        graph: Callable[..., Graph] = Graph,
+        precision: Precision = AS_STORED,
+    ) -> None:
+        self._contract, self._device, self._precision = contract, device, precision
+        self._graphs = []
+        for network in contract.networks:
+            wide = {name for role, name in precision.values if role is network.role}
+            self._graphs.append(graph(load_graph(network), upload, float32=is_float32(device, precision), wide=wide))
 
     @property
     def functions(self) -> dict[str, Function]:
@@ -78,7 +97,7 @@ class Step:
         return now | {signal: floats[at] for signal, at in HOST_SIGNALS.items()}, rings
 
     def _value(self, network: Network, spec: Input, now: Signals, rings: Mapping[str, Ring]) -> Value:
-        ages, dtype = spec.window.all_ages, dtype_of(spec, self._device)
+        ages, dtype = spec.window.all_ages, dtype_of(spec, self._device, self._precision)
         if spec.signal is Signal.CONSTANT:
             return spec.constant(dtype)
         if spec.signal is Signal.STATE:
