@@ -1,12 +1,15 @@
+import struct
+from fractions import Fraction
+
 import av
 import numpy as np
 import pytest
 
 from modeld.core.errors import InputError
-from modeld.core.nv12 import Image, Nv12
-from modeld.replay.clip import resampled
+from modeld.replay.clip import rate_checked, resampled
+from modeld.replay.notes import Notes
 from tests.replay.test_routes import Played
-from tests.support.recordings import number_in, write_video
+from tests.support.recordings import write_video
 
 
 @pytest.mark.parametrize(
@@ -42,20 +45,190 @@ def test_a_variable_rate_an_audio_track_and_an_awkward_name(tmp_path):
     times_s = [n / 40 for n in range(8)] + [0.2 + n / 20 for n in range(4)]
     played = Played(write_video(tmp_path / "a: b|c 100%d.mkv", range(12), times_s=times_s, prepare=with_audio))
     assert (played.ids, played.shown) == (list(range(8)), [[n] for n in (0, 2, 4, 6, 8, 9, 10, 11)])
+    assert played.notes.warnings == []
     assert [note.split(": ")[2].split(";")[0] for note in played.notes.assumptions] == [
         "no intrinsics",
         "no calibration",
         "no speed",
         "no wide camera",
+        "30.8 frames a second",
     ]
 
 
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-def test_rotation_metadata_is_obeyed(tmp_path, degrees):
-    path = write_video(tmp_path / "phone.mp4", [1234], prepare=lambda _, stream: stream.set_display_rotation(degrees))
-    ((shot,),) = (tick.shots for tick in Played(path).ticks)
-    turned_back = np.rot90(shot.image.layout.planes(shot.image.pixels)[0], -degrees // 90)
-    assert number_in(Image(np.r_[turned_back.ravel(), np.zeros(192 * 60, np.uint8)], Nv12.packed(192, 120))) == 1234
+GREY = np.random.default_rng(0).integers(16, 236, (48, 64), np.uint8)
+
+
+def write_tracks(path, *tracks, codec="libx264", prepare=lambda *streams: None, first_pts=0, options=None):
+    """Lossless. Each track is a list of luma planes."""
+    with av.open(path, "w") as output:
+        sizes = [{"height": track[0].shape[0], "width": track[0].shape[1]} for track in tracks]
+        streams = [output.add_stream(codec, 20, options or {"qp": "0"}, **size) for size in sizes]
+        prepare(*streams)
+        for stream, track in zip(streams, tracks, strict=True):
+            for pts, luma in enumerate(track, first_pts):
+                planes = np.vstack([luma, np.full_like(luma[::2], 128)])
+                frame = av.VideoFrame.from_ndarray(planes, format="nv12")
+                frame.pts = pts
+                output.mux(stream.encode(frame))
+            output.mux(stream.encode(None))
+    return path
+
+
+def flat(levels, shape=(48, 64)):
+    return [np.full(shape, level, np.uint8) for level in levels]
+
+
+def lumas(played):
+    return [image.layout.planes(image.pixels)[0] for tick in played.ticks for _, image in tick.shots]
+
+
+def levels(played):
+    return [round(luma.mean()) for luma in lumas(played)]
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+def test_rotation_and_mirroring_are_obeyed(tmp_path, degrees, mirrored):
+    path = write_tracks(tmp_path / "a.mp4", [GREY], prepare=lambda s: s.set_display_rotation(degrees, hflip=mirrored))
+    turned = np.rot90(GREY, degrees // 90)
+    played = Played(path)
+    np.testing.assert_array_equal(lumas(played), [np.fliplr(turned) if mirrored else turned])
+    assert played.notes.warnings == []
+
+
+def test_a_slanted_rotation_is_told(tmp_path):
+    played = Played(write_tracks(tmp_path / "a.mp4", [GREY], prepare=lambda stream: stream.set_display_rotation(80)))
+    np.testing.assert_array_equal(lumas(played), [np.rot90(GREY)])
+    assert "nearest quarter turn" in played.notes.warnings[0]
+
+
+@pytest.mark.parametrize(("name", "degrees", "shape"), [("a.ts", 0, (48, 96)), ("a.mp4", 90, (96, 48))])
+def test_pixels_are_made_square(tmp_path, name, degrees, shape):
+    def prepare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+        stream.set_display_rotation(degrees)
+
+    assert lumas(Played(write_tracks(tmp_path / name, [GREY] * 3, prepare=prepare)))[0].shape == shape
+
+
+def test_the_containers_crop_comes_before_the_rotation(tmp_path):
+    path = write_tracks(tmp_path / "a.mp4", [GREY] * 2, prepare=lambda stream: stream.set_display_rotation(90))
+    data = bytearray(path.read_bytes())
+    aperture = struct.pack(">I4s8i", 40, b"clap", 40, 1, 32, 1, 4, 1, -2, 1)  # 40x32, 4 right of and 2 above the centre
+    for parent in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1"):
+        at = data.rindex(parent) - 4
+        struct.pack_into(">I", data, at, (size := struct.unpack_from(">I", data, at)[0]) + len(aperture))
+    path.write_bytes(data[: at + size] + aperture + data[at + size :])
+    np.testing.assert_array_equal(lumas(Played(path)), [np.rot90(GREY[6:38, 16:56])] * 2)
+
+
+def test_what_an_edit_list_trims_is_not_shown(tmp_path):
+    played = Played(write_tracks(tmp_path / "a.mp4", flat(range(20, 60)), first_pts=-30))
+    assert (levels(played), played.notes.warnings) == (list(range(50, 60)), [])
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.ts"])
+def test_b_frames_keep_their_order(tmp_path, name):
+    options = {"qp": "1", "x264-params": "bframes=3:b-adapt=0:scenecut=0"}
+    played = Played(write_tracks(tmp_path / name, flat(range(20, 140, 10)), options=options))
+    assert (levels(played), played.notes.warnings) == (list(range(20, 140, 10)), [])
+
+
+@pytest.mark.parametrize(
+    ("shape", "aspect", "lit", "warnings"),
+    [((24, 32), 1, np.s_[:], 1), ((48, 32), 1, np.s_[:, 16:48], 1), ((48, 32), 2, np.s_[:], 0)],
+)
+def test_a_new_size_keeps_its_proportions(tmp_path, shape, aspect, lit, warnings):
+    def prepare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(aspect)
+
+    before = write_tracks(tmp_path / "1.ts", flat([100] * 30))
+    after = write_tracks(tmp_path / "2.ts", flat([200] * 30, shape), first_pts=30, prepare=prepare)
+    (path := tmp_path / "both.ts").write_bytes(before.read_bytes() + after.read_bytes())
+    played, expected = Played(path), np.full((48, 64), 16)
+    expected[lit] = 200
+    np.testing.assert_array_equal(lumas(played), flat([100] * 30) + [expected] * 30)
+    assert sum("changes size from 64x48" in text for text in played.notes.warnings) == warnings
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.mkv", "a.ts"])
+def test_the_first_track_is_used_unless_another_is_chosen(tmp_path, name):
+    path = write_tracks(tmp_path / name, flat([50] * 4), flat([90] * 40, (96, 128)))
+    first, second = Played(path), Played(path, track=2)
+    assert (levels(first), levels(second), second.notes.warnings) == ([50] * 4, [90] * 40, [])
+    assert first.notes.warnings == [f"{path} has 2 video tracks (1: 64x48, 2: 128x96); using track 1 (see --track)"]
+    with pytest.raises(InputError, match="no usable video track 3"):
+        Played(path, track=3)
+
+
+def test_a_thumbnail_is_no_track(tmp_path):
+    played = Played(write_tracks(tmp_path / "a.mp4", flat([50], (96, 128)), flat([90] * 3)))
+    assert (levels(played), played.notes.warnings) == ([90] * 3, [])
+
+
+def test_cover_art_is_no_track(tmp_path):
+    def attach(output, _):
+        jpeg = av.CodecContext.create("mjpeg", "w")
+        jpeg.width, jpeg.height, jpeg.pix_fmt, jpeg.time_base = 640, 480, "yuvj420p", Fraction(1)
+        (packet,) = [*jpeg.encode(av.VideoFrame(640, 480, "yuvj420p")), *jpeg.encode(None)]
+        output.add_attachment("cover.jpg", "image/jpeg", bytes(packet))
+
+    played = Played(write_video(tmp_path / "a.mkv", range(3), prepare=attach))
+    assert (played.shown, played.notes.warnings) == ([[0], [1], [2]], [])
+
+
+def test_a_track_in_an_unknown_codec_is_passed_over(tmp_path):
+    path = write_tracks(tmp_path / "a.mkv", flat([50] * 3), flat([90] * 3))
+    path.write_bytes(path.read_bytes().replace(b"V_MPEG4/ISO/AVC", b"V_UNKNOWN/CODEC", 1))
+    played = Played(path)
+    assert levels(played) == [90] * 3
+    assert "(1: cannot be decoded, 2: 64x48); using track 2" in played.notes.warnings[0]
+
+
+def test_streams_that_appear_in_mid_file_are_ignored(tmp_path):
+    path = write_tracks(tmp_path / "a.ts", flat(range(20, 220)))
+    data, at = path.read_bytes(), path.stat().st_size // 188 * 9 // 10 * 188
+    # So many that PyAV, which reads past its table of streams, is sure to take one for ours.
+    gps = b"".join(bytes([0x47, 0x43, pid, 0x10]) + b"\0\0\1\xbf\0\xb2" + b"\x55" * 178 for pid in range(64))
+    path.write_bytes(data[:at] + gps + data[at:])
+    assert levels(Played(path)) == list(range(20, 220))
+
+
+@pytest.mark.parametrize("kept", [-20, -600, 900])
+def test_a_file_that_was_cut_before_its_index_says_so(tmp_path, kept):
+    path = write_tracks(tmp_path / "a.mp4", [GREY] * 3)
+    data = path.read_bytes()
+    path.write_bytes(data[: data.rindex(b"stsd") + kept])
+    with pytest.raises(InputError, match="cut off before its index"):
+        Played(path)
+
+
+@pytest.mark.parametrize(
+    ("times_s", "told"),
+    [
+        (np.arange(100) / 19.98, []),
+        (np.arange(100) / 29.97, []),
+        ([7], []),
+        (np.arange(100) / 10, ["has 10 frames a second, and the model needs 20; pictures are repeated"]),
+        (np.arange(2) / 2, ["has 2 frames a second,"]),
+        (np.arange(5) * 5, ["has 0.2 frames a second, and the model needs 20; each picture is used once"]),
+        (np.r_[np.arange(60) / 30, 2 + np.arange(60) / 15], ["has 15 frames a second from 2.0 s"]),
+        (np.r_[np.arange(11) / 20, 1.5 + np.arange(60) / 20], ["has no picture for 1 s at 0.5 s"]),
+        (np.r_[np.arange(11) / 20, 60.5 + np.arange(60) / 20], ["jumps by 60 s at 0.5 s"]),
+        (np.r_[np.arange(11) / 20, np.arange(60) / 20], ["jumps by -0.5 s at 0.5 s"]),
+    ],
+)
+def test_slow_and_uneven_times_are_told_once(times_s, told):
+    timed = [(time_s, None) for time_s in times_s]
+    assert list(rate_checked(timed, "a", notes := Notes())) == timed
+    assert len(notes.warnings) == len(told)
+    assert all(text in warning for text, warning in zip(told, notes.warnings, strict=True))
+
+
+def test_a_slow_video_is_told_even_for_a_few_frames(tmp_path):
+    played = Played(write_video(tmp_path / "a.mp4", range(8), times_s=[n / 10 for n in range(8)]), frames=range(4))
+    assert played.shown == [[0], [1], [1], [2]]
+    assert "has 10 frames a second" in played.notes.warnings[0]
 
 
 @pytest.mark.parametrize(("size", "used"), [((321, 201), (320, 200)), ((8200, 100), (4096, 48))])

@@ -33,6 +33,7 @@ def compare(
     behaviour_a: _OwnBehaviour = None,
     behaviour_b: _OwnBehaviour = None,
     frames: options.Frames = None,
+    track: options.Track = None,
     fov: options.Fov = None,
     focal: options.Focal = None,
     pitch: options.Pitch = None,
@@ -65,7 +66,7 @@ def compare(
         config, **shared, calibrate=calibrate, camera_offset=camera_offset, lateral_delay=lateral_delay
     )
     limits, notes = [parse_limit(text) for text in fail_above or ()], Notes()
-    footage = Footage(fov, focal, pitch, yaw, speed, None, options.parse_frames(frames), settings.calibration)
+    footage = Footage(fov, focal, pitch, yaw, speed, None, options.parse_frames(frames), settings.calibration, track=track)
     drives = find_drives(sources, notes)
     check_drives(drives, out / SEGMENTS)
 

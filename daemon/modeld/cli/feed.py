@@ -20,6 +20,7 @@ def feed(
     loop: Annotated[bool, Option("--loop", help="Start again at the end.")] = False,
     driver: Annotated[bool, Option("--driver", help="Also play a segment's driver camera.")] = False,
     frames: options.Frames = None,
+    track: options.Track = None,
     fov: options.Fov = None,
     focal: options.Focal = None,
     pitch: options.Pitch = None,
@@ -47,7 +48,7 @@ def feed(
     if send and settings.transport != "zmq":
         raise InputError("--send is for another machine, which msgq cannot reach; add --transport zmq")
     scaled, part = parse_size(size) if size else None, options.parse_frames(frames)
-    footage = Footage(fov, focal, pitch, yaw, speed, scaled, part, settings.calibration, driver)
+    footage = Footage(fov, focal, pitch, yaw, speed, scaled, part, settings.calibration, driver, track=track)
     drives = find_drives(sources, notes)
     setproctitle("modeld.feed")
     with Sockets(settings.endpoints) as sockets, progress_bar() as bar:

@@ -43,6 +43,7 @@ Focal = Annotated[float | None, Option(metavar="PX", help="Or its focal length, 
 Pitch = Annotated[float | None, Option(metavar="RAD", help="Positive if the horizon is above the picture's centre.")]
 Yaw = Annotated[float | None, Option(metavar="RAD", help="Positive if the road vanishes right of the centre.")]
 Speed = Annotated[float | None, Option(metavar="M/S", help="The car's speed.")]
+Track = Annotated[int | None, Option(min=1, metavar="N", help="Which video track of a file to use. The first is 1.")]
 Frames = Annotated[str | None, Option(metavar="FIRST:STOP", help="Only these frame ids. A plain video's start at 0.")]
 
 Jobs = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="Share the segments among so many workers.")]

@@ -22,6 +22,7 @@ def replay(
     video: Annotated[bool, Option("--video", help="Also draw overlay.mp4.")] = False,
     recorded: Annotated[bool, Option("--recorded", help="Draw the log's own modelV2. It needs no model.")] = False,
     frames: options.Frames = None,
+    track: options.Track = None,
     fov: options.Fov = None,
     focal: options.Focal = None,
     pitch: options.Pitch = None,
@@ -74,7 +75,7 @@ def replay(
         replay_faults(sources, out, model, settings, as_json=as_json)
         return
     part = options.parse_frames(frames)
-    footage = Footage(fov, focal, pitch, yaw, speed, None, part, settings.calibration, bool(settings.driver_model))
+    footage = Footage(fov, focal, pitch, yaw, speed, None, part, settings.calibration, bool(settings.driver_model), track=track)
     notes = Notes()
     drives = find_drives(sources, notes)
     check_drives(drives, out)

@@ -15,6 +15,9 @@ from modeld.replay.video import Video
 
 _MAX_HOLD_S = 2.0
 """A longer jump in a video's times is a cut, not a picture to repeat."""
+_PAUSE_S = 0.25
+_RATED_GAPS = 20
+_SLOW_HZ, _FAST_HZ = 19, 21
 
 Item = TypeVar("Item")
 
@@ -40,11 +43,64 @@ def resampled(timed: Iterable[tuple[float, Item]]) -> Iterator[Item]:
         due_s += STEP_S
 
 
+def rate_checked(
+    timed: Iterable[tuple[float, Item]], source: str, notes: Notes
+) -> Generator[tuple[float, Item], None, None]:
+    """Passes the items on, and notes the first place where each kind of timing fault shows."""
+    gaps: list[tuple[float, float]] = []  # the length of each, and when it began
+    told: set[str] = set()
+
+    def first(kind: str) -> bool:
+        new = kind not in told
+        told.add(kind)
+        return new
+
+    def check() -> None:
+        lengths_s = sorted(length_s for length_s, _ in gaps if length_s >= 0)
+        usual_s = lengths_s[:-1] or lengths_s  # one pause is not a rate
+        rate_hz = len(usual_s) / sum(usual_s) if any(usual_s) else 1 / STEP_S
+        if rate_hz < _SLOW_HZ and first("slow"):
+            effect = "pictures are repeated, so the car seems to stand and jump"
+            notes.warn(
+                f"{source} has {rate_hz:.3g} frames a second{f' from {gaps[0][1]:.1f} s' if gaps[0][1] else ''}, "
+                f"and the model needs 20; {effect if rate_hz >= 1 / _MAX_HOLD_S else 'each picture is used once'}, "
+                "and the model misjudges motion"
+            )
+        elif rate_hz > _FAST_HZ and first("fast"):
+            notes.assume(f"{source}: {rate_hz:.3g} frames a second; taking the nearest picture for each 50 ms")
+        for length_s, at_s in gaps:
+            if 0 <= length_s <= max(_PAUSE_S, 2 / rate_hz):
+                continue
+            if not 0 <= length_s <= _MAX_HOLD_S:
+                if first("jump"):
+                    notes.warn(f"{source} jumps by {length_s:.3g} s at {at_s:.1f} s; going on without a pause")
+            elif first("pause"):
+                notes.warn(f"{source} has no picture for {length_s:.2g} s at {at_s:.1f} s; repeating the one before")
+        gaps.clear()
+
+    start_s = previous_s = None
+    try:
+        for time_s, item in timed:
+            if start_s is None or previous_s is None:
+                start_s = time_s
+            else:
+                gaps.append((time_s - previous_s, previous_s - start_s))
+            previous_s = time_s
+            if len(gaps) == _RATED_GAPS:
+                check()
+            yield time_s, item
+    finally:
+        check()
+
+
 def clip_ticks(clip: Clip, footage: Footage, notes: Notes) -> Generator[Tick, None, None]:
     (name,) = clip.names
-    with closing(Video(clip.source, notes, footage.size)) as video:
+    with (
+        closing(Video(clip.source, notes, footage.size, footage.track)) as video,
+        closing(rate_checked(((each.time_s, each) for each in video.pictures()), str(clip.source), notes)) as timed,
+    ):
         expected = round(video.duration_s / STEP_S) if video.duration_s else None
-        for frame_id, picture in enumerate(resampled((picture.time_s, picture) for picture in video.pictures())):
+        for frame_id, picture in enumerate(resampled(timed)):
             if frame_id >= footage.frames.stop:
                 return
             if frame_id >= footage.frames.start:

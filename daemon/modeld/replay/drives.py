@@ -27,6 +27,8 @@ def ticks_of(
 ) -> Generator[Tick, None, None]:
     """Decoded a few frames ahead. Raises `InputError` if there is none."""
     reuse_freed_frames()
+    if footage.track and not isinstance(drive, Clip):
+        notes.warn("--track applies only to plain videos, not to openpilot's segments")
     ticks = (
         clip_ticks(drive, footage, notes) if isinstance(drive, Clip) else route_ticks(drive, footage, notes, lead_in)
     )

@@ -1,21 +1,18 @@
 """How much of the segments before a piece of work is replayed, to bring history and filters to where they would be."""
 
 from collections.abc import Sequence
-from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from modeld.core.action import STANDSTILL_MPS
 from modeld.core.behaviour import STEP_NS
-from modeld.core.errors import InputError
 from modeld.replay.comma2k19 import read_comma2k19
 from modeld.replay.logs import OverLimit
 from modeld.replay.notes import Notes
 from modeld.replay.segment_log import SegmentLog, read_segment_log
 from modeld.replay.sources import NARROW_VIDEOS, WIDE_VIDEOS, Segment
-from modeld.replay.video import Video
+from modeld.replay.video import extent_of
 
 FILTER_FRAMES = 200
 """On top of the model's history. The confidence class and a lane change remember this long."""
@@ -88,14 +85,6 @@ def _frames_since_moving(log: SegmentLog) -> int | None:
 def _pictures(segment: Segment) -> tuple[Path | None, int]:
     """The video that sets the pace, and its length."""
     for path in segment.find((*NARROW_VIDEOS, *WIDE_VIDEOS)):
-        with suppress(OSError):
-            if count := _count(path, path.stat().st_mtime_ns):
-                return path, count
+        if count := extent_of(path).pictures:
+            return path, count
     return None, 0
-
-
-@lru_cache(1024)
-def _count(path: Path, _modified_ns: int) -> int:
-    with suppress(InputError), closing(Video(path, Notes())) as video:
-        return video.count()
-    return 0

@@ -78,6 +78,8 @@ class Footage:
     """A fixed one from the settings. `pitch_rad` and `yaw_rad` count over it."""
     driver: bool = False
     """Whether to decode the driver camera too."""
+    track: int | None = None
+    """Which of a plain video's tracks to use, from 1."""
 
     def __post_init__(self) -> None:
         if self.fov_deg is not None and self.focal_px is not None:
