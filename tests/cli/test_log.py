@@ -1,9 +1,11 @@
 import csv
 import io
 import json
+import tracemalloc
 
 import pytest
 
+from modeld.replay import dump
 from modeld_msgs import encode
 from tests.support.data import reference
 from tests.support.recordings import write_log
@@ -88,3 +90,29 @@ def test_old_slots_missing_schemas_and_empty_selections_are_told(modeld):
     assert modeld("log", qlog, "-s", "driverMonitoringState", "-f", "isRHD").output.count('"isRHD": false') == 121
     assert "no schema for the content of radarState" in modeld("log", qlog, "-s", "radarState").log
     assert "no message in" in modeld("log", qlog, "-s", "liveDelay").log
+
+
+def test_a_folder_of_segments_is_one_table_and_a_broken_log_fails_alone(modeld, tmp_path):
+    for name in ("r--2/rlog.zst", "r--9/qlog", "r--10/qlog"):
+        (path := tmp_path / name).parent.mkdir()
+        write_log(path, [encode("carState", {"vEgo": 3}, time_ns=1)])
+    (tmp_path / "r--9/rlog").touch()
+    (tmp_path / "r--3--rlog").write_text("rubbish")
+    process = modeld.start("log", tmp_path, "--csv", "-f", "vEgo").wait(2)
+    assert process.output.splitlines() == [
+        "logMonoTime,service,valid,segment,vEgo",
+        *(f"1,carState,True,r--{number},3.0" for number in (2, 9, 10)),
+    ]
+    assert ["r--3--rlog is not a usable log" in error for error in process.errors] == [True]
+
+
+def test_a_table_is_not_held_in_memory(tmp_path):
+    found = ({"logMonoTime": n, "data": {"x": [n / 7] * 50, **({"late": 1} if n == 999 else {})}} for n in range(1000))
+    tracemalloc.start()
+    with (tmp_path / "table.csv").open("w") as out:
+        dump.write_csv(found, out)
+    peak_bytes = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    header, first, *_, last = csv.reader((tmp_path / "table.csv").read_text().splitlines())
+    assert (header[-1], first[-2:], last[-1]) == ("late", ["0.0", ""], "1")
+    assert peak_bytes < 1 << 20

@@ -51,7 +51,7 @@ def test_a_variable_rate_an_audio_track_and_an_awkward_name(tmp_path):
         "no calibration",
         "no speed",
         "no wide camera",
-        "30.8 frames a second",
+        "33.3 frames a second",
     ]
 
 
@@ -194,7 +194,7 @@ def test_streams_that_appear_in_mid_file_are_ignored(tmp_path):
     assert levels(Played(path)) == list(range(20, 220))
 
 
-@pytest.mark.parametrize("kept", [-20, -600, 900])
+@pytest.mark.parametrize("kept", [-20, -600, -2000])
 def test_a_file_that_was_cut_before_its_index_says_so(tmp_path, kept):
     path = write_tracks(tmp_path / "a.mp4", [GREY] * 3)
     data = path.read_bytes()

@@ -8,12 +8,15 @@ import pytest
 from modeld.core.errors import InputError
 from modeld.core.geometry import Stream, rotation
 from modeld.core.inputs import World
+from modeld.replay.cameras import stamps_of
 from modeld.replay.drives import ticks_of
 from modeld.replay.lockstep import moments_of
 from modeld.replay.notes import Notes
+from modeld.replay.segment_log import read_segment_log
 from modeld.replay.sources import find_drives
 from modeld.replay.ticks import Footage
 from modeld_msgs import decode, encode, schema, service_of
+from tests.support.data import reference
 from tests.support.recordings import RPY, eof_ns, number_in, segment_events, write_log, write_segment, write_video
 
 IDS = range(3000, 3020)
@@ -119,6 +122,110 @@ def test_a_logger_that_started_in_mid_stream(tmp_path):
 def test_either_the_index_or_the_camera_states_will_do(tmp_path, lacking):
     played = Played(write_segment(tmp_path / "r--0", IDS, events=without(lacking, segment_events(IDS))))
     assert (played.ids, played.shown) == (list(IDS), [[n, n] for n in IDS])
+
+
+def state(frame_id, **fields):
+    fields = {"frameId": frame_id, "timestampEof": eof_ns(frame_id)} | fields
+    return encode("roadCameraState", fields, time_ns=eof_ns(frame_id) + 2_000_000)
+
+
+def index(frame_id, position, **fields):
+    fields = {"frameId": frame_id, "segmentId": position, "timestampEof": eof_ns(frame_id), "type": 1} | fields
+    return encode("roadEncodeIdx", fields, time_ns=eof_ns(frame_id) + 30_000_000)
+
+
+def speeds(ids):
+    return [encode("carState", {"vEgo": n - 3000}, time_ns=eof_ns(n) - 1_000_000) for n in ids]
+
+
+LONG = range(3000, 3045)
+DROPPED = [n for n in LONG if n != 3010]
+LOGS = {
+    "an index that shares its service with other videos": (
+        LONG,
+        [
+            event
+            for at, n in enumerate(LONG)
+            for event in (index(n, at), index(n, at // 9, type=4), index(at, at // 2, type=5), index(n, 2**32 - 1))
+        ],
+        None,
+    ),
+    "a decimated index": (LONG, [index(n, n - 3000) for n in LONG[7::10]], None),
+    "an index that lacks its first events": (LONG, [index(n, n - 3000) for n in LONG[3:]], None),
+    "an index that counts from the route's start": (LONG, [index(n, n) for n in LONG], None),
+    "an index without times, and few states": (
+        LONG,
+        [*(index(n, n - 3000, timestampEof=0) for n in LONG), *map(state, LONG[19::20])],
+        None,
+    ),
+    "an index without positions": (LONG, [*(index(n, 0) for n in LONG), *map(state, LONG)], "about 2 frames (0.1 s)"),
+    "no index, and a dropped frame": (DROPPED, list(map(state, DROPPED)), "about 2 frames (0.1 s)"),
+    "no index, and few states": (LONG, list(map(state, LONG[19::20])), "up to 20 frames (1 s)"),
+}
+
+
+@pytest.mark.parametrize("kind", LOGS)
+def test_logs_of_every_age_give_each_picture_its_id_and_time(tmp_path, kind):
+    ids, events, doubt = LOGS[kind]
+    played = Played(write_segment(tmp_path / "r--2", ids, videos=["qcamera.ts"], events=[*events, *speeds(ids)]))
+    assert played.shown == [[n] for n in played.ids] == [[n] for n in ids]
+    assert [tick.pair.main.eof_ns for tick in played.ticks] == list(map(eof_ns, ids))
+    assert [doubt in warning for warning in played.notes.warnings] == [True] * bool(doubt)
+
+
+@pytest.mark.parametrize(
+    ("events", "doubt"),
+    [
+        ([index(n, at) for at, n in enumerate(DROPPED) if at % 11 == 0], "may be 1 frame (0.05 s) off"),
+        ([index(n, n - 2995) for n in LONG[2:]], "starts at picture 7, so ids and inputs may be 7 frames"),
+        ([index(n, n - 3000, timestampEof=0) for n in DROPPED], "50 ms late"),
+        ([], "may be a few seconds off"),
+    ],
+)
+def test_ids_and_times_that_cannot_be_known_are_told(tmp_path, events, doubt):
+    played = Played(write_segment(tmp_path / "r--2", DROPPED, videos=["qcamera.ts"], events=[*events, *speeds(LONG)]))
+    assert any(doubt in warning for warning in played.notes.warnings)
+
+
+def test_frame_times_on_a_simulators_clock_give_way_to_the_logs(tmp_path):
+    own_ns = {n: n * 50_000_000 for n in IDS}
+    events = [e for n in IDS for e in (state(n, timestampEof=own_ns[n]), index(n, n - 3000, timestampEof=own_ns[n]))]
+    played = Played(write_segment(tmp_path / "r--2", IDS, videos=["qcamera.ts"], events=[*events, *speeds(IDS)]))
+    assert [world.speed_mps for world in played.worlds] == list(range(20))
+    assert ["own clock" in warning for warning in played.notes.warnings] == [True]
+
+
+@pytest.mark.parametrize("wraps", [0, 1])
+def test_without_an_index_the_videos_own_times_place_it(tmp_path, wraps):
+    def ended_ns(frame_id):
+        return eof_ns(frame_id) + wraps * 2**33 * 10**9 // 90_000
+
+    events = [encode("roadCameraState", {"frameId": n, "timestampEof": ended_ns(n)}, time_ns=ended_ns(n)) for n in LONG]
+    folder = write_segment(tmp_path / "r--2", LONG, videos=[], log="qlog", events=events[19::20])
+    write_video(folder / "qcamera.ts", LONG, times_s=[eof_ns(n) / 1e9 for n in LONG])
+    played = Played(folder)
+    assert (played.ids, played.notes.warnings) == (list(LONG), [])
+
+
+@pytest.mark.parametrize("name", ["demo--0", "night--1", "snow--1"])
+def test_a_real_qlog_without_its_index_gives_the_same_ids(tmp_path, name):
+    ((segment,),) = (drive.segments for drive in find_drives([str(reference(f"data/real/{name}"))], Notes()))
+    video, log = segment.files["qcamera.ts"], read_segment_log(segment, Notes())
+    right = stamps_of(segment, Stream.NARROW, video, log, None, Notes())
+    log.indexes.clear()
+    found = stamps_of(segment, Stream.NARROW, video, log, None, Notes())
+    assert right.doubts == found.doubts == []
+    assert [found[at].frame_id for at in range(1200)] == [right[at].frame_id for at in range(1200)]
+    # Times between states are counted, and a real camera's are each up to 5 ms off the beat.
+    assert max(abs(found[at].eof_ns - right[at].eof_ns) for at in range(1200)) < 10_000_000
+
+
+def test_a_camera_that_the_log_does_not_list_and_a_lock_are_told(tmp_path):
+    events = without(["wideRoadEncodeIdx", "wideRoadCameraState"], segment_events(IDS))
+    (write_segment(tmp_path / "r--0", IDS, events=events) / "rlog.lock").touch()
+    locked, borrowed = Played(tmp_path).notes.warnings
+    assert "still being written" in locked
+    assert "ecamera.hevc: its log does not list this camera's frames" in borrowed
 
 
 def test_broken_files_give_way_to_the_smaller_ones(tmp_path):

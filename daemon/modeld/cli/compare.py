@@ -66,7 +66,9 @@ def compare(
         config, **shared, calibrate=calibrate, camera_offset=camera_offset, lateral_delay=lateral_delay
     )
     limits, notes = [parse_limit(text) for text in fail_above or ()], Notes()
-    footage = Footage(fov, focal, pitch, yaw, speed, None, options.parse_frames(frames), settings.calibration, track=track)
+    footage = Footage(
+        fov, focal, pitch, yaw, speed, None, options.parse_frames(frames), settings.calibration, track=track
+    )
     drives = find_drives(sources, notes)
     check_drives(drives, out / SEGMENTS)
 

@@ -75,7 +75,9 @@ def replay(
         replay_faults(sources, out, model, settings, as_json=as_json)
         return
     part = options.parse_frames(frames)
-    footage = Footage(fov, focal, pitch, yaw, speed, None, part, settings.calibration, bool(settings.driver_model), track=track)
+    footage = Footage(
+        fov, focal, pitch, yaw, speed, None, part, settings.calibration, bool(settings.driver_model), track=track
+    )
     notes = Notes()
     drives = find_drives(sources, notes)
     check_drives(drives, out)

@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -73,11 +72,6 @@ class Batch:
 
 def check_drives(drives: Sequence[Drive], out: Path) -> None:
     """Refuses, before any work is done, what would lose something."""
-    for name, count in Counter(name for drive in drives for name in drive.names).items():
-        if count > 1:
-            raise InputError(
-                f"{count} sources would all be written to {out / name}; rename one, or give each an --out of its own"
-            )
     for drive in drives:
         if isinstance(drive, Clip) and (isinstance(drive.source, str) or drive.source.is_char_device()):
             raise InputError(f"{drive.source} is a live source; play it with `modeld feed`, or save it to a file first")

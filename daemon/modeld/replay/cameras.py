@@ -8,13 +8,12 @@ from modeld.core.behaviour import STEP_NS
 from modeld.core.errors import InputError
 from modeld.core.geometry import Stream
 from modeld.core.pairing import HALF_FRAME_NS
-from modeld.replay.comma2k19 import FRAMES_PER_SEGMENT
 from modeld.replay.notes import Notes
 from modeld.replay.segment_log import SegmentLog
 from modeld.replay.sources import DRIVER_VIDEOS, NARROW_VIDEOS, SMALL_VIDEO, WIDE_VIDEOS, Segment
-from modeld.replay.stamps import Stamp, Stamps
+from modeld.replay.stamps import FRAMES_PER_SEGMENT, LOGGED_TIMES, Stamp, Stamps
 from modeld.replay.ticks import Footage, Shot
-from modeld.replay.video import Picture, Video
+from modeld.replay.video import Picture, Video, extent_of
 
 _MAX_FRAMES = 1440  # the longest that a segment gets
 _OWN_LOGS = {Stream.WIDE: "wideRoad", Stream.DRIVER: "driver"}
@@ -90,19 +89,36 @@ def stamps_of(
     segment: Segment, stream: Stream, video: Path, log: SegmentLog, last: Stamp | None, notes: Notes
 ) -> Stamps:
     """`last` is the frame before the segment, which is all there is to go by without a log."""
+    logged_ns = next((event.time_ns for event in log.events if event.time_ns), None)
+
+    def indexed(name: str, state: str) -> Stamps | None:
+        return Stamps.indexed(log.indexes[name], log.states[state], lambda: extent_of(video).pictures)
 
     def logged(indexes: list[str], state: str) -> Stamps | None:
-        index = next((log.indexes[name] for name in indexes if log.indexes[name]), [])
-        return Stamps.of(index, log.states[state])
+        found = next(filter(None, (indexed(name, state) for name in indexes)), None)
+        if not found and log.states[state]:
+            start_ns = last.eof_ns + STEP_NS if last else logged_ns
+            found = Stamps.unindexed(log.states[state], *extent_of(video), start_ns)
+        if found and state in log.untimed and LOGGED_TIMES not in found.doubts:
+            found.doubts.append(LOGGED_TIMES)
+        return found
 
-    own = logged([f"{name}EncodeIdx"], f"{name}CameraState") if (name := _OWN_LOGS.get(stream)) else None
+    name = _OWN_LOGS.get(stream)
+    if name and (found := logged([f"{name}EncodeIdx"], f"{name}CameraState")):
+        return found
     small = video.name.endswith(SMALL_VIDEO)
-    if found := own or logged(["qRoadEncodeIdx", "roadEncodeIdx"][not small :], "roadCameraState"):
+    if found := logged(["qRoadEncodeIdx", "roadEncodeIdx"][not small :], "roadCameraState"):
+        if name:
+            found.doubts.append(
+                "its log does not list this camera's frames; using the road camera's ids and times, "
+                "which are off by a frame for each that only one of them dropped"
+            )
         return found
     notes.assume(f"{segment.name}: no log tells of its frames; counting them at 20 Hz")
     first_id = FRAMES_PER_SEGMENT * (segment.number or 0)
-    start_ns = next((event.time_ns for event in log.events if event.time_ns), (first_id + 1) * STEP_NS)
-    return Stamps({0: last.later(1) if last else Stamp.ending(first_id, start_ns)})
+    first = last.later(1) if last else Stamp.ending(first_id, logged_ns or (first_id + 1) * STEP_NS)
+    doubt = "its log lists no frames, so ids are only counted, and inputs may be a few seconds off"
+    return Stamps({0: first}, doubts=[doubt] if logged_ns else [])
 
 
 def open_cameras(
@@ -121,6 +137,8 @@ def open_cameras(
             except InputError as error:
                 notes.warn(f"{error}; going on without it")
             else:
+                for doubt in stamps.doubts:
+                    notes.warn(f"{path}: {doubt}")
                 needed_ns = since_ns
                 yield camera
                 break

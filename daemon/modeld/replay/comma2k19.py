@@ -13,11 +13,10 @@ from modeld.replay.notes import Notes
 from modeld.replay.recorded import Samples, Turning
 from modeld.replay.segment_log import SegmentLog
 from modeld.replay.sources import Segment
-from modeld.replay.stamps import IndexEntry, Stamp
+from modeld.replay.stamps import FRAMES_PER_SEGMENT, IndexEntry, Stamp
 from modeld.replay.ticks import Logged
 from modeld_msgs import MessageError
 
-FRAMES_PER_SEGMENT = 1200
 _FRAME_TIMES, _ORIENTATIONS, _VELOCITIES, _SPEED_TIMES, _SPEEDS = ARRAYS = (
     "global_pose/frame_times",
     "global_pose/frame_orientations",
@@ -52,6 +51,7 @@ def read_comma2k19(segment: Segment, notes: Notes) -> SegmentLog | None:
     if not (times_ns := nanoseconds(_FRAME_TIMES)):
         return None
     log, first_id = SegmentLog(), FRAMES_PER_SEGMENT * (segment.number or 0)
+    notes.assume(f"{segment.name}: comma2k19's arrays have no frame ids; counting from {first_id}")
     log.indexes["roadEncodeIdx"] = [
         IndexEntry(0, position, Stamp.ending(first_id + position, time_ns), time_ns)
         for position, time_ns in enumerate(times_ns)

@@ -5,17 +5,21 @@ import csv
 import difflib
 import json
 import math
+import pickle
 import re
-from collections.abc import Iterable, Iterator, Sequence
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any, TextIO
 
 import capnp
 import numpy as np
 
 from modeld.bus.inputs import input_service
-from modeld.core.errors import InputError
+from modeld.core.errors import InputError, printable
 from modeld.replay.log_writer import is_ours
+from modeld.replay.logs import stream_log
 from modeld.replay.notes import Notes
 from modeld_msgs import SERVICES, MessageError, decode, schema, service_of
 
@@ -37,7 +41,7 @@ def _nearest(name: str, known: Iterable[str]) -> str:
 def checked_selection(services: Sequence[str], fields: Sequence[str]) -> tuple[list[str], list[str]]:
     """A field may begin with its service. The time, service and flag of a message are always shown."""
     event = schema().Event.schema
-    parts = [field.partition(".") for field in fields if field not in _ENVELOPE]
+    parts = [field.partition(".") for field in fields if field not in (*_ENVELOPE, "segment")]
     services = [*services, *(first for first, _, rest in parts if rest and first in SERVICES)]
     fields = [rest if rest and first in SERVICES else first + dot + rest for first, dot, rest in parts]
     for service in services:
@@ -57,6 +61,32 @@ def _paths(field: Any) -> Iterator[str]:
         for name, child in (field.schema.elementType if listed else field.schema).fields.items():
             yield name
             yield from (f"{name}.{path}" for path in _paths(child))
+
+
+def records_of(
+    logs: Mapping[str, Sequence[Path]], services: Sequence[str], fields: Sequence[str], notes: Notes
+) -> Iterator[Record]:
+    """From each segment's first usable log. If there are several segments, each record names its own.
+
+    A segment without a usable log raises once the others are done.
+    """
+    errors = []
+    for name, paths in logs.items():
+        for path in paths:
+            messages = stream_log(path, notes)
+            try:
+                first = next(messages)
+            except InputError as error:
+                if path == paths[-1]:
+                    errors.append(str(error))
+                else:
+                    notes.warn(f"{error}; going on without it")
+                continue
+            for record in records(chain([first], messages), services, fields, notes):
+                yield record | {"segment": printable(name)} if len(logs) > 1 else record
+            break
+    if errors:
+        raise InputError("; ".join(errors))
 
 
 def records(
@@ -125,7 +155,11 @@ def write_json_lines(found: Iterable[Record], out: TextIO) -> None:
 
 
 def write_csv(found: Iterable[Record], out: TextIO) -> None:
-    """A column for each number: lists and structs are spread out, as in `position.x.0`."""
+    """A column for each number: lists and structs are spread out, as in `position.x.0`.
+
+    Any row may add columns to the header, so the rows wait in a temporary file. If `found` raises an `InputError`,
+    those before it are still written.
+    """
 
     def cells(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict | list):
@@ -134,14 +168,25 @@ def write_csv(found: Iterable[Record], out: TextIO) -> None:
         else:
             yield name, as_cell(value) if isinstance(value, str) else value
 
-    def row(record: Record) -> Record:
-        data = record.pop("data", {})
-        return record | dict(cells(data, "" if isinstance(data, dict) else "data"))
-
-    rows = list(map(row, found))
-    writer = csv.DictWriter(out, list(dict.fromkeys(chain(_ENVELOPE, *rows))), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
+    columns, count, refusal = dict.fromkeys(_ENVELOPE), 0, None
+    with tempfile.TemporaryFile() as rows:
+        try:
+            for record in found:
+                data = record.pop("data", {})
+                row = dict(chain(cells(record, ""), cells(data, "" if isinstance(data, dict) else "data")))
+                columns.update(row)  # only its keys matter
+                pickle.dump([row.get(name) for name in columns], rows)
+                count += 1
+        except InputError as error:
+            refusal = error
+        rows.seek(0)
+        writer = csv.writer(out, lineterminator="\n")
+        writer.writerow(columns)
+        for _ in range(count):
+            values = pickle.load(rows)
+            writer.writerow(values + [None] * (len(columns) - len(values)))
+    if refusal:
+        raise refusal
 
 
 def as_cell(text: str) -> str:

@@ -2,9 +2,11 @@
 
 import bz2
 import io
+import math
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import zstandard
 
@@ -24,41 +26,59 @@ class OverLimit(InputError):
 
 
 def read_log(path: Path, notes: Notes) -> Iterator[bytes]:
-    """The messages before any damage. Raises `InputError` if there are none."""
-    data, damage = _inflate(path)
-    count = 0
-    try:
-        for count, _ in enumerate(split_log(data), 1):
-            if count > MAX_MESSAGES:
-                raise OverLimit(f"{path} holds over {MAX_MESSAGES:,} messages, the limit for one log; split it")
-    except MessageError as error:
-        damage = damage or str(error)
-    if not count:
-        raise InputError(f"{path} is not a usable log: {damage or 'it is empty'}")
-    if damage:
-        notes.warn(f"{path} is damaged ({damage}); using the {count} messages before that")
-    data.seek(0)
-    return islice(split_log(data), count)
+    """As `stream_log`, but it is held in memory, and so refused past the limits. It raises when it is called."""
+    messages = list(islice(stream_log(path, notes, limited=True), MAX_MESSAGES + 1))
+    if len(messages) > MAX_MESSAGES:
+        raise OverLimit(f"{path} holds over {MAX_MESSAGES:,} messages, the limit for one log; split it")
+    return iter(messages)
 
 
-def _inflate(path: Path) -> tuple[io.BytesIO, str | None]:
-    """All that can be decompressed, and why the rest cannot. Names lie, so the content decides the format."""
-    data, damage = io.BytesIO(), None
+def stream_log(path: Path, notes: Notes, *, limited: bool = False) -> Iterator[bytes]:
+    """The messages before any damage. Raises `InputError` if there are none. The content decides the format."""
     try:
         file = path.open("rb")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
+    count, unparsed = 0, None
     with file:
+        inflated = _Inflated(file, path, MAX_LOG_BYTES if limited else math.inf)
         try:
-            for chunk in _chunks(file):
-                if data.write(chunk) and data.tell() > MAX_LOG_BYTES:
-                    raise OverLimit(f"{path} inflates past {MAX_LOG_BYTES >> 20} MiB, the limit for one log; split it")
+            for message in split_log(io.BufferedReader(inflated, _CHUNK_BYTES)):
+                count += 1
+                yield message
+        except MessageError as error:
+            unparsed = str(error)
+    damage = inflated.damage or unparsed
+    if not count:
+        raise InputError(f"{path} is not a usable log: {damage or 'it is empty'}")
+    if damage:
+        notes.warn(f"{path} is damaged ({damage}); using the {count} messages before that")
+
+
+class _Inflated(io.RawIOBase):
+    """All that can be decompressed. It ends at the first damage."""
+
+    def __init__(self, file: io.BufferedReader, path: Path, limit_bytes: float) -> None:
+        self._chunks, self._path, self._left_bytes = filter(None, _chunks(file)), path, limit_bytes
+        self._chunk = memoryview(b"")
+        self.damage: str | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            self._chunk = self._chunk or memoryview(next(self._chunks, b""))
         except EOFError:
-            damage = "it is cut off"
+            self.damage = "it is cut off"
         except (OSError, zstandard.ZstdError) as error:
-            damage = first_line(error)
-    data.seek(0)
-    return data, damage
+            self.damage = first_line(error)
+        size = min(len(buffer), len(self._chunk))
+        buffer[:size], self._chunk = self._chunk[:size], self._chunk[size:]
+        self._left_bytes -= size
+        if self._left_bytes < 0:
+            raise OverLimit(f"{self._path} inflates past {MAX_LOG_BYTES >> 20} MiB, the limit for one log; split it")
+        return size
 
 
 def _chunks(file: io.BufferedReader) -> Iterator[bytes]:

@@ -19,10 +19,9 @@ from modeld.core.errors import InputError
 from modeld.core.geometry import Rpy
 from modeld.models.files import replacing, source_digest
 from modeld.replay.comma2k19 import ARRAYS
-from modeld.replay.sources import Clip, Drive
+from modeld.replay.sources import RECEIPT, Clip, Drive
 from modeld.store.documents import Document, parse_json, read_limited, validated
 
-RECEIPT = "receipt.json"
 _SAMPLED_BYTES = 1 << 16
 
 

@@ -1,5 +1,6 @@
 """What a segment's log says about its frames and the daemon's inputs."""
 
+import os
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,13 +13,18 @@ from modeld.core.inputs import World
 from modeld.replay.logs import OverLimit, read_log
 from modeld.replay.notes import Notes
 from modeld.replay.recorded import Recorded
-from modeld.replay.sources import QLOGS, RLOGS, Segment
+from modeld.replay.sources import LOCK, QLOGS, RLOGS, Segment
 from modeld.replay.stamps import IndexEntry, Stamp
 from modeld.replay.ticks import Logged
 from modeld_msgs import MessageError, decode, decode_car_params, service_of
 
 _INDEXES = ("roadEncodeIdx", "wideRoadEncodeIdx", "qRoadEncodeIdx", "driverEncodeIdx")
 _STATES = ("roadCameraState", "wideRoadCameraState", "driverCameraState")
+_DRIVER_TYPE, _OTHER_TYPES = 5, (2, 4)
+"""Until 2020, the road camera's index also listed the driver video, and videos that we do not read."""
+_NOT_ENCODED = 2**32 - 1
+_MAX_LOGGING_DELAY_NS = 10_000_000_000
+"""A frame time that is further from its message's is on another clock, as a simulator's or a webcam's is."""
 _OUR_OWN = "modeldOptics"  # other forks put other structs in its slot
 
 
@@ -30,6 +36,8 @@ class SegmentLog:
     """What `initData` tells of the time before the route began."""
     indexes: dict[str, list[IndexEntry]] = field(default_factory=lambda: defaultdict(list))
     states: dict[str, dict[int, Stamp]] = field(default_factory=lambda: defaultdict(dict))
+    untimed: set[str] = field(default_factory=set)
+    """The camera states that have the time of their logging, for lack of their own."""
     recorded: Recorded = field(default_factory=Recorded)
     latest_ns: int = -1
 
@@ -40,11 +48,15 @@ class SegmentLog:
         name = service_of(event)
         if name in _INDEXES:
             index = getattr(event, name)
-            entry = IndexEntry(index.segmentNum, index.segmentId, _stamp(index), event.logMonoTime)
-            self.indexes[name].append(entry)
+            if index.type.raw not in _OTHER_TYPES and index.segmentId != _NOT_ENCODED:
+                stamp = _stamp(index, event.logMonoTime) or Stamp(index.frameId, 0, 0)
+                entry = IndexEntry(index.segmentNum, index.segmentId, stamp, event.logMonoTime)
+                self.indexes["driverEncodeIdx" if index.type.raw == _DRIVER_TYPE else name].append(entry)
         elif name in _STATES:
             state = getattr(event, name)
-            self.states[name][state.frameId] = _stamp(state, event.logMonoTime)
+            if not (own := _stamp(state, event.logMonoTime)):
+                self.untimed.add(name)
+            self.states[name][state.frameId] = own or Stamp.ending(state.frameId, event.logMonoTime)
         elif name == "initData":
             self._add_start(event.initData)
         if (service := input_service(event)) and service != _OUR_OWN:
@@ -64,13 +76,18 @@ class SegmentLog:
                 self.at_start.append(Logged.made(0, "carParams", delays))
 
 
-def _stamp(message: Any, fallback_ns: int = 0) -> Stamp:
-    return Stamp.ending(message.frameId, message.timestampEof or fallback_ns, message.timestampSof)
+def _stamp(message: Any, logged_ns: int) -> Stamp | None:
+    """None unless the message has times on the log's clock."""
+    if not message.timestampEof or abs(message.timestampEof - logged_ns) > _MAX_LOGGING_DELAY_NS:
+        return None
+    return Stamp.ending(message.frameId, message.timestampEof, message.timestampSof)
 
 
 def read_segment_log(segment: Segment, notes: Notes) -> SegmentLog:
     """From the best log, continued by the qlog where that goes on for longer. With no log, it is empty."""
     log = SegmentLog()
+    if os.path.exists(segment.folder / LOCK):  # noqa: PTH110 (False, not an error, if it cannot be read)
+        notes.warn(f"{segment.name} has an {LOCK}, so it is still being written or was cut off")
     for path in segment.find((*RLOGS, *QLOGS)):
         try:
             messages = read_log(path, notes)

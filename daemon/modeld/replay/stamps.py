@@ -1,14 +1,24 @@
 """From a picture's position in a segment's video to its frame id and times."""
 
+import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+from statistics import median_low
 from typing import NamedTuple
 
 from modeld.core.behaviour import STEP_NS
 
 READOUT_NS = 18_000_000
 """From a frame's start to its end, where a recording does not say."""
+FRAMES_PER_SEGMENT = 1200
+LOGGED_TIMES = "its log has no frame times on its own clock; using the times of logging, up to about 50 ms late"
+
+_QLOG_STRIDE, _MAX_STRIDE = 20, 40
+_START_SLACK = 2  # in real logs, the camera's states begin this many frames before its video
+_JITTER_NS = 5_000_000
+_TS_WRAP_NS = 2**33 / 90_000 * 1e9  # MPEG-TS counts 90 kHz in 33 bits
 
 
 class Stamp(NamedTuple):
@@ -25,7 +35,7 @@ class Stamp(NamedTuple):
 
 
 class IndexEntry(NamedTuple):
-    """An `EncodeIndex`. Its stamp's times are zero in logs from before late 2020."""
+    """An `EncodeIndex`. Its stamp's times are zero if the log has none, as before late 2020."""
 
     segment: int
     position: int
@@ -34,29 +44,103 @@ class IndexEntry(NamedTuple):
 
 
 class Stamps:
-    """Positions that the log does not describe continue at 20 Hz from the nearest one that it does."""
+    """Positions that the log does not describe continue at 20 Hz from the nearest earlier one that it does."""
 
-    def __init__(self, known: Mapping[int, Stamp], *, indexed: bool = False) -> None:
+    def __init__(self, known: Mapping[int, Stamp], count: int | None = None, doubts: Sequence[str] = ()) -> None:
         self._known, self._positions = known, sorted(known)
-        self.count = self._positions[-1] + 1 if indexed else None
+        self.count = count
         """How many pictures the log says that there are."""
+        self.doubts = list(doubts)
+        """Why ids or times may be wrong, and by how much."""
 
     @classmethod
-    def of(cls, index: Sequence[IndexEntry], states: Mapping[int, Stamp]) -> "Stamps | None":
-        """`states` holds the camera's state messages by frame id."""
+    def indexed(
+        cls, index: Sequence[IndexEntry], states: Mapping[int, Stamp], pictures: Callable[[], int]
+    ) -> "Stamps | None":
+        """`states` are the camera's, by frame id. `pictures` counts the video's. None if the index is of no use."""
         if not index:
-            lowest = min(states, default=0)
-            return cls({frame_id - lowest: stamp for frame_id, stamp in states.items()}) if states else None
+            return None
         ((segment, _),) = Counter(entry.segment for entry in index).most_common(1)
-        entries = [entry for entry in index if entry.segment == segment]  # a neighbour's may stray in at the ends
-        lowest = min(entry.position for entry in entries)  # a logger that starts late discards up to a keyframe
+        own = [entry for entry in index if entry.segment == segment]  # a neighbour's may stray in at the ends
+        entries = {entry.position: entry for entry in own}
+        if 2 * len(entries) < len({entry.stamp.frame_id for entry in own}):  # the logger left the positions unset
+            return None
+        positions, doubts = sorted(entries), []
+        lowest, listed, stride = positions[0], positions[-1] + 1, _stride(positions)
+        # Either the logger started late and discarded the pictures up to a keyframe, or the first events are missing.
+        skipped = 0 if lowest < stride or pictures() == listed else lowest
+        if skipped and (stride > 1 or pictures() != listed - skipped):
+            off = min(skipped, FRAMES_PER_SEGMENT)
+            doubts.append(f"its index starts at picture {lowest}, so ids and inputs may be {_frames(off)} off")
+        if lost := max(
+            (
+                entries[after].stamp.frame_id - entries[before].stamp.frame_id - (after - before)
+                for before, after in pairwise(positions)
+                if after - before > 1
+            ),
+            default=0,
+        ):
+            doubts.append(
+                f"frames were dropped where its index has a gap, so ids there may be {_frames(abs(lost))} off"
+            )
+        state_ids = sorted(states)
 
         def timed(entry: IndexEntry) -> Stamp:
             frame_id = entry.stamp.frame_id
-            return entry.stamp if entry.stamp.eof_ns else states.get(frame_id, Stamp.ending(frame_id, entry.logged_ns))
+            if entry.stamp.eof_ns:
+                return entry.stamp
+            if state_ids:  # a qlog has only some, and those at a boundary may be in the next segment's log
+                nearest = state_ids[max(bisect_right(state_ids, frame_id) - 1, 0)]
+                if abs(frame_id - nearest) <= _MAX_STRIDE:
+                    return states[nearest].later(frame_id - nearest)
+            if LOGGED_TIMES not in doubts:
+                doubts.append(LOGGED_TIMES)
+            return Stamp.ending(frame_id, entry.logged_ns)
 
-        return cls({entry.position - lowest: timed(entry) for entry in entries}, indexed=True)
+        known = {position - skipped: timed(entry) for position, entry in entries.items()}
+        return cls(known, listed - skipped if stride == 1 else None, doubts)
+
+    @classmethod
+    def unindexed(
+        cls, states: Mapping[int, Stamp], pictures: int, clock_s: float | None, start_ns: int | None
+    ) -> "Stamps":
+        """From camera states alone. `clock_s` is the video's own first time, and `start_ns` a guess at it."""
+        ids = sorted(states)
+        first, stride = states[ids[0]], _stride(ids) if len(ids) > 1 else _QLOG_STRIDE
+        ahead = _frames_ahead(first, clock_s)
+        doubts = []
+        if ahead is None and stride == 1:
+            off = _START_SLACK + (0 if pictures == len(ids) else abs(ids[-1] - ids[0] + 1 - pictures))
+            doubts.append(f"its log has no index events, so ids and inputs may be about {_frames(off)} off")
+            if pictures == len(ids):  # then the gaps in the ids are dropped frames
+                return cls(dict(enumerate(map(states.__getitem__, ids))), doubts=doubts)
+        elif ahead is None:
+            guess = round((first.eof_ns - start_ns) / STEP_NS) if start_ns else 0
+            ahead = max(0, min(guess, stride - 1, first.frame_id))
+            doubts.append(
+                f"its log has no index events and one camera state in {stride}, "
+                f"so ids and inputs may be up to {_frames(stride)} off"
+            )
+        return cls({frame_id - ids[0] + (ahead or 0): states[frame_id] for frame_id in ids}, doubts=doubts)
 
     def __getitem__(self, position: int) -> Stamp:
         nearest = self._positions[max(bisect_right(self._positions, position) - 1, 0)]
         return self._known[nearest].later(position - nearest)
+
+
+def _frames_ahead(state: Stamp, clock_s: float | None) -> int | None:
+    """How many pictures come before a state's, if the video has the camera's own times, as `qcamera.ts` does."""
+    if clock_s is None:
+        return None
+    ahead_ns = math.remainder(state.eof_ns - clock_s * 1e9, _TS_WRAP_NS)
+    frames = round(ahead_ns / STEP_NS)
+    return frames if abs(frames) <= _MAX_STRIDE and abs(ahead_ns - frames * STEP_NS) < _JITTER_NS else None
+
+
+def _stride(numbers: Sequence[int]) -> int:
+    """The usual step between sorted numbers."""
+    return median_low([after - before for before, after in pairwise(numbers)] or [1])
+
+
+def _frames(count: int) -> str:
+    return f"{count} frame{'s' * (count != 1)} ({count * STEP_NS / 1e9:g} s)"

@@ -308,7 +308,7 @@ def _container_crop(container: InputContainer, stream: av.VideoStream) -> Crop:
         finally:
             av.logging.set_level(level)
     own = description.partition(f"\n  Stream #0:{stream.index}")[2].partition("\n  Stream #")[0]
-    found = re.search(r"^ +Frame cropping: (\d+)/(\d+)/(\d+)/(\d+)", own, re.MULTILINE)
+    found = re.search(r"^ +Frame [Cc]ropping: (\d+)/(\d+)/(\d+)/(\d+)", own, re.MULTILINE)
     return Crop(*map(int, found.groups())) if found else Crop()
 
 
@@ -317,10 +317,10 @@ def _duration_s(container: InputContainer, stream: av.VideoStream) -> float | No
     if not container.duration:
         return None
     whole_s = container.duration / av.time_base
-    if stream.duration and stream.time_base:
-        return min(whole_s, float(stream.duration * stream.time_base))
     if tag := re.fullmatch(r"(\d{1,4}):(\d\d):(\d\d\.\d+)", stream.metadata.get("DURATION", "")):  # Matroska
         return min(whole_s, 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]))
+    if stream.duration and stream.time_base:
+        return min(whole_s, float(stream.duration * stream.time_base))
     return whole_s
 
 
