@@ -48,7 +48,7 @@ def test_what_is_no_log_is_refused(tmp_path, data):
 
 def test_a_bomb_is_refused_at_the_limit(tmp_path):
     with pytest.raises(InputError, match="inflates past 512 MiB"):
-        read(tmp_path, zstandard.compress(encode("modelV2", {"rawPredictions": bytes(4 << 20)}) * 16) * 16_384)  # 1 TiB
+        read(tmp_path, zstandard.compress(bytes(64 << 20)) * 16_384)  # a terabyte
 
 
 def test_a_streamed_log_has_no_limit(tmp_path, monkeypatch):

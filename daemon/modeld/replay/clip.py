@@ -60,11 +60,11 @@ def rate_checked(
         usual_s = lengths_s[:-1] or lengths_s  # one pause is not a rate
         rate_hz = len(usual_s) / sum(usual_s) if any(usual_s) else 1 / STEP_S
         if rate_hz < _SLOW_HZ and first("slow"):
-            effect = "pictures are repeated, so the car seems to stand and jump"
+            since = f" from {gaps[0][1]:.1f} s" if gaps[0][1] else ""
+            effect = "pictures are repeated" if rate_hz >= 1 / _MAX_HOLD_S else "each picture is used once"
             notes.warn(
-                f"{source} has {rate_hz:.3g} frames a second{f' from {gaps[0][1]:.1f} s' if gaps[0][1] else ''}, "
-                f"and the model needs 20; {effect if rate_hz >= 1 / _MAX_HOLD_S else 'each picture is used once'}, "
-                "and the model misjudges motion"
+                f"{source} has {rate_hz:.3g} frames a second{since}, and the model needs 20; "
+                f"{effect}, so it misjudges motion"
             )
         elif rate_hz > _FAST_HZ and first("fast"):
             notes.assume(f"{source}: {rate_hz:.3g} frames a second; taking the nearest picture for each 50 ms")

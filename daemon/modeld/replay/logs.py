@@ -42,12 +42,15 @@ def stream_log(path: Path, notes: Notes, *, limited: bool = False) -> Iterator[b
     count, unparsed = 0, None
     with file:
         inflated = _Inflated(file, path, MAX_LOG_BYTES if limited else math.inf)
+        reader = io.BufferedReader(inflated, _CHUNK_BYTES)
         try:
-            for message in split_log(io.BufferedReader(inflated, _CHUNK_BYTES)):
+            for message in split_log(reader):
                 count += 1
                 yield message
         except MessageError as error:
             unparsed = str(error)
+            while limited and reader.read(_CHUNK_BYTES):  # the limit holds whatever the rest is
+                pass
     damage = inflated.damage or unparsed
     if not count:
         raise InputError(f"{path} is not a usable log: {damage or 'it is empty'}")

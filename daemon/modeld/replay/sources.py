@@ -123,8 +123,11 @@ def find_logs(sources: Sequence[str], notes: Notes) -> dict[str, list[Path]]:
     for source in sources:
         path = _absolute(source)
         if os.path.isdir(path):  # noqa: PTH112
-            own = [path / name for name in (*RLOGS, *QLOGS) if _is_file(path / name)]
-            found = _group(own or _walk(path, notes))
+            files = list(_walk(path, notes))
+            own = [file for file in files if file.parent == path and file.name in RLOGS + QLOGS]
+            if own and any(file.name.endswith(RLOGS + QLOGS) for file in files if file not in own):
+                notes.warn(f"{source} has a log of its own, so the other logs in it are left out; name those too")
+            found = _group(own or files)
         elif os.path.exists(path):  # noqa: PTH110
             route, number, kind = _identify(path) or (path.name, None, "")
             found = [Segment(route, number, path.parent, {kind if kind in RLOGS + QLOGS else RLOGS[0]: path})]
@@ -185,8 +188,8 @@ def _named_apart(drives: Sequence[Drive], notes: Notes) -> list[Drive]:
         if isinstance(place, Path) and any(counts[name] > 1 for name in drive.names)
     }
     namesakes = defaultdict(list)
-    for place, own in shared.items():
-        namesakes[own].append(place)
+    for path, own in shared.items():
+        namesakes[own].append(path)
     roots = {own: os.path.commonpath([place.parent for place in group]) for own, group in namesakes.items()}
     siblings = Counter((place.parent, own) for place, own in shared.items())
 

@@ -304,7 +304,7 @@ def _container_crop(container: InputContainer, stream: av.VideoStream) -> Crop:
     with av.logging.Capture(local=False):  # drops what other threads log meanwhile
         av.logging.set_level(av.logging.INFO)
         try:
-            description = container.dumps_format()
+            description = container.dumps_format()  # type: ignore[attr-defined]
         finally:
             av.logging.set_level(level)
     own = description.partition(f"\n  Stream #0:{stream.index}")[2].partition("\n  Stream #")[0]
