@@ -126,7 +126,7 @@ def test_no_limit_is_met_because_the_log_lacks_a_value(compare, standin, segment
 
 def test_each_side_has_its_own_behaviour(compare, standin, segment):
     summary = compare(standin(), standin(), segment, "--behaviour-b", "longitudinal_smoothing=0")
-    assert [summary[side]["behaviour"] for side in "ab"] == ["2026-06", "2026-06,longitudinal_smoothing=0.0"]
+    assert [summary[side]["behaviour"] for side in "ab"] == ["2026-12", "2026-12,longitudinal_smoothing=0.0"]
     assert maxima(summary)["acceleration"] > 0
 
 

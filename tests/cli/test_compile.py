@@ -33,7 +33,7 @@ def test_a_build_its_receipt_and_what_cannot_spoil_it(modeld, layout, tmp_path, 
     assert receipt["source_sha256"] == [hashlib.sha256(model.read_bytes()).hexdigest()]
     assert receipt["artifact"]["sha256"] == hashlib.sha256(chunk.read_bytes()).hexdigest()
     assert receipt["cameras"] == [vars(Nv12.padded(640, 480)), vars(Nv12.padded(320, 200))]
-    assert (receipt["tinygrad"], receipt["behaviour"], receipt["device"]) == ("0.14.0", "2026-06", "CPU")
+    assert (receipt["tinygrad"], receipt["behaviour"], receipt["device"]) == ("0.14.0", "2026-12", "CPU")
     assert 0 < receipt["validation"]["error"] < 1e-4
     assert (receipt["validation"]["limit"], receipt["validation"]["limit_overridden"]) == (0.5, True)
 
@@ -83,7 +83,7 @@ def test_inspect(modeld, layout):
     folder = layout("split-2025-03")
     text = " ".join(modeld("inspect", folder, "--behaviour", "lateral_smoothing=0.2").output.split())
     for expected in (
-        "family split behaviour 2025-03,lateral_smoothing=0.2 history 101 steps, frame skip 4",
+        "family split behaviour 0.9.9,lateral_smoothing=0.2 history 101 steps, frame skip 4",
         "prev_desired_curv 1x25x1 float16 curvature at t-97, t-93, ..., t-1",
         "hidden_state 117:629",
         "checkpoint modeld/seed-0",

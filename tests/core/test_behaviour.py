@@ -33,6 +33,10 @@ def with_heads(**heads):
     return table, raw
 
 
+def parsed(text):
+    return overridden(Behaviour(), parse_overrides(text))
+
+
 def concluded(behaviour, world, **heads):
     table, raw = with_heads(**heads)
     return Pipeline(table, behaviour, Optics()).conclude(pair(), world, raw)
@@ -44,26 +48,30 @@ def test_a_behaviour_reads_back_from_its_text(version):
     assert overridden(Behaviour(), parse_overrides(str(changed))) == changed
 
 
-@pytest.mark.parametrize(("version", "curvature"), [("2026-06", 2 / 400), ("2026-01", 2 / 100)])
-def test_the_action_scale(version, curvature):
-    assert concluded(VERSIONS[version], World(speed_mps=20), action=[2, 0, 0, 0]).action.curvature == curvature
+@pytest.mark.parametrize(
+    ("rules", "curvature"), [("0.11.1", 2 / 400), ("2026-01", 2 / 400), ("action_scale=fixed", 2 / 100)]
+)
+def test_the_action_scale(rules, curvature):
+    assert concluded(parsed(rules), World(speed_mps=20), action=[2, 0, 0, 0]).action.curvature == curvature
 
 
 def test_the_curvature_head_is_passed_over_from_mid_2025():
     def curvature(version, **heads):
         return concluded(VERSIONS[version], World(speed_mps=20), **heads).action.curvature
 
-    assert curvature("2025-03", desired_curvature=[0.5, 0]) == 0.5
-    assert curvature("2025-07", desired_curvature=[0.5, 0]) == curvature("2025-07")
+    assert curvature("0.9.9", desired_curvature=[0.5, 0]) == 0.5
+    assert curvature("0.10.0", desired_curvature=[0.5, 0]) == curvature("0.10.0")
 
 
 def test_older_versions_stop_by_the_plans_speed():
     stops = [concluded(VERSIONS[v], World(speed_mps=5), plan=np.zeros(990)).action.should_stop for v in VERSIONS]
-    assert stops == [False] + [True] * 5
+    assert stops == [False] * 3 + [True] * 5 + [False] * 2
 
 
 def test_planplus_adds_to_the_means_only():
-    plain, plus = (concluded(Behaviour(), World(), **extra).prediction for extra in ({}, {"planplus": np.ones(990)}))
+    plain, plus = (
+        concluded(parsed("planplus=true"), World(), **extra).prediction for extra in ({}, {"planplus": np.ones(990)})
+    )
     np.testing.assert_array_equal([plus.plan, plus.plan_std], [plain.plan + 1, plain.plan_std])
     plain.fit_path()
     plus.fit_path()
@@ -74,26 +82,26 @@ def test_line_times_and_temporal_pose():
     plan = np.zeros((2, 33, 15))
     plan[0, :, 0], plan[0, :, 3] = 10 * T_IDXS, 10
     heads, raw = with_heads(plan=plan)
-    pipeline = Pipeline(heads, VERSIONS["0.9"], Optics())
+    pipeline = Pipeline(heads, VERSIONS["0.9.7"], Optics())
     model = published(pipeline, pipeline.conclude(pair(), World(), raw))["modelV2"]
-    assert model["roadEdges"][1]["t"] == pytest.approx(np.minimum(X_IDXS / 10, 10), abs=1e-5)
+    assert model["roadEdges"][1]["t"] == pytest.approx([*X_IDXS[:24] / 10, 10, *[np.nan] * 8], abs=1e-5, nan_ok=True)
     assert model["temporalPose"]["trans"] == [10, 0, 0]
-    assert Decoder(heads, line_times=True)(raw * 0).line_times.tolist() == [0] + [10] * 32
+    np.testing.assert_array_equal(Decoder(heads, VERSIONS["0.9.8"])(raw * 0).line_times, [0, 10] + [np.nan] * 31)
 
 
 def test_the_old_lateral_inputs():
     solution = np.zeros((2, 33, 4))
     solution[0, :, 2], solution[0, :, 3] = 2 * T_IDXS, 3
     heads, raw = with_heads(lat_planner_solution=solution)
-    pipeline, world = Pipeline(heads, VERSIONS["0.9"], Optics()), World(speed_mps=-1, steering_delay_s=0.1)
+    pipeline, world = Pipeline(heads, VERSIONS["0.9.7"], Optics()), World(speed_mps=-1, steering_delay_s=0.1)
     pipeline.conclude(pair(), world, raw)
     inputs = pipeline.prepare(pair(2), world)
-    assert [*inputs.planner_state, *inputs.lateral_control] == pytest.approx([0, 0, 0.1, 3, 0, 0.3])
+    assert [*inputs.planner_state, *inputs.lateral_control] == pytest.approx([0, 0, 0.1, 3, -1, 0.3])
 
 
 @pytest.mark.parametrize(
     ("version", "expected"),
-    [("2025-07", [(5, 0), (6, 0), (10, 3), (14, 3)]), ("2026-06", [(5, 0), (6, 0), (9, 2), (10, 0), (12, 1), (14, 1)])],
+    [("0.10.0", [(5, 0), (6, 0), (10, 3), (14, 3)]), ("2026-12", [(5, 0), (6, 0), (9, 2), (10, 0), (12, 1), (14, 1)])],
 )
 def test_the_frame_after_a_drop_is_skipped_but_never_two_in_a_row(version, expected):
     pipeline, frames = Pipeline(HEADS, VERSIONS[version], Optics()), map(pair, (5, 6, 9, 10, 12, 14))

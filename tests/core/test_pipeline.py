@@ -48,7 +48,7 @@ def test_golden_sequences(name):
     vectors, raws = golden(name), np.load(GOLDEN / f"{name}.npz")["raw"].astype(np.float32)
     given, whole = vectors["inputs"], {message["step"]: message for message in vectors["messages"]}
     heads = {head: range(vectors["output_length"])[slice(*at)] for head, at in vectors["output_slices"].items()}
-    pipeline = Pipeline(heads, Behaviour(), Optics())
+    pipeline = Pipeline(heads, Behaviour(curvature="head"), Optics())
 
     for step, raw in enumerate(raws):
         world = World(

@@ -143,7 +143,7 @@ def test_the_recipe_follows_what_is_compiled_and_not_the_smoothing(layout):
 
     assert of("") == of("lateral_smoothing=0.7")
     assert of("")["queue_depths"] == {"narrow image": 4, "wide image": 4, "desire pulse": 99, "features": 96}
-    assert all(of(change) != of("") for change in ("2026-01", "frame_skip=2", "after_drop=run"))
+    assert all(of(change) != of("") for change in ("0.10.0", "frame_skip=2", "after_drop=run"))
 
 
 def spoiled(run, at, factor):

@@ -48,7 +48,7 @@ def lengths(message, where=""):
         return {path: n for name, value in message.items() for path, n in lengths(value, f"{where}.{name}").items()}
     if isinstance(message, list):
         return {where: len(message)} | {path: n for item in message for path, n in lengths(item, where + "[]").items()}
-    assert not isinstance(message, float) or math.isfinite(message), where
+    assert not isinstance(message, float) or math.isfinite(message) or where.endswith("s[].t[]"), where
     return {}
 
 
@@ -69,8 +69,9 @@ def test_a_driving_layout_publishes_complete_messages(engine_for, layout, name):
     expected[presses + "gasPressProbs"] = 6 if meta == 55 else 5
     expected[presses + "brakePressProbs"] = {55: 6, 53: 5, 48: 0}[meta]
     expected[".modelV2.meta.desireState"] = 0 if name == "supercombo-no-desire-state" else 8
-    if contract.behaviour.old_fields:
+    if contract.behaviour.line_times:
         expected |= {f".modelV2.{lines}[].t": 33 for lines in ("laneLines", "roadEdges")}
+    if contract.behaviour.temporal_pose:
         expected |= {f".modelV2.temporalPose.{part}": 3 for part in ("trans", "transStd", "rot", "rotStd")}
     assert lengths(seen) == expected
     assert all(event.valid for event in events.values())

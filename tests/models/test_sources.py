@@ -168,21 +168,21 @@ def test_the_flag_counts_over_the_sidecar_and_a_version_starts_afresh(split):
     def behaviour(flag=""):
         return str(read_contract(split, behaviour=flag).behaviour)
 
-    assert behaviour() == "2025-07"
-    (split / "behaviour.toml").write_text('format = 1\r\nversion = "2026-01"\r\nframe_skip = 2\r\n', "utf-8-sig")
-    assert behaviour() == "2026-01,frame_skip=2"
-    assert behaviour("finishing-state=False") == "2026-01,frame_skip=2,finishing_state=false"
-    assert behaviour("0.9") == "0.9"
+    assert behaviour() == "0.11.1"
+    (split / "behaviour.toml").write_text('format = 1\r\nversion = "0.11.0"\r\nframe_skip = 2\r\n', "utf-8-sig")
+    assert behaviour() == "0.11.0,frame_skip=2"
+    assert behaviour("finishing-state=False") == "0.11.0,frame_skip=2,finishing_state=false"
+    assert behaviour("0.9") == "0.9.7"
     assert read_contract(split).history_steps == 50
     (split / "driving_policy.behaviour.toml").write_text("version = 0.9\nlateral_smoothing = 1")
-    assert behaviour() == "0.9,lateral_smoothing=1.0"
+    assert behaviour() == "0.9.7,lateral_smoothing=1.0"
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("format = 2", "upgrade modeld"),
-        ('version = "v15"', r"behaviour\.toml, version cannot be 'v15'; write one of 2026-06"),
+        ('version = "v15"', r"behaviour\.toml, version cannot be 'v15'; write one of 0.9.7"),
         ("lat_smoothing = 0.1", "did you mean lateral_smoothing"),
         ("lateral_smoothing = nan", "write seconds"),
         ("frame_skip = 0", "from 1 to 20"),

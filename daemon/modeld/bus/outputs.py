@@ -42,7 +42,6 @@ _COMMON = _given("frameId", "frameIdExtra", "frameDropPerc", "modelExecutionTime
 
 
 def _temporal_pose(at: Prediction) -> Fields:
-    """Published, like the lines' times, until 2025."""
     motion = [3, 4, 5, 12, 13, 14]  # the plan's velocity and rate of turn
     mean, std = (at.sim_pose, at.sim_pose_std) if at.sim_pose.size else (at.plan[0, motion], at.plan_std[0, motion])
     return {"trans": mean[:3], "transStd": std[:3], "rot": mean[3:], "rotStd": std[3:]}
@@ -72,7 +71,7 @@ def _model_v2(at: Prediction) -> Fields:
         "laneLineStds": at.lane_lines_std[:, 0, 0],
         "roadEdges": over_distance(at.road_edges),
         "roadEdgeStds": at.road_edges_std[:, 0, 0],
-        **({"temporalPose": _temporal_pose(at)} if at.line_times.size else {}),
+        **({"temporalPose": _temporal_pose(at)} if at.has_temporal_pose else {}),
         "leadsV3": [lead(slot) for slot in range(3)],
         "meta": {
             **_LANE_CHANGE,

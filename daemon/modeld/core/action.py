@@ -2,18 +2,19 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable
 from typing import NamedTuple
 
+from modeld.core.arrays import Floats
 from modeld.core.behaviour import STEP_S, Behaviour
 from modeld.core.decode import T_IDXS, Prediction
 from modeld.core.inputs import World
 
 _TIMES_S: list[float] = T_IDXS.tolist()
 _SPEED, _ACCELERATION, _YAW, _YAW_RATE = 3, 6, 11, 14  # columns of the plan
-_MIN_HORIZON_S = 0.3
+_HORIZON_FLOOR_S = 0.3  # over a shorter time the plan's noise would dominate
 STANDSTILL_MPS = 0.3
 _PULL_AWAY_MPS2 = 0.1
+_STOPPED_MPS = 0.05
 _FIXED_ACTION_SCALE = 100
 _SOFTWARE_DELAY_S = 0.2  # what openpilot added to the car's own delay, before it learned the whole
 
@@ -44,36 +45,58 @@ def horizons_s(world: World, behaviour: Behaviour) -> tuple[float, float]:
 
 def next_action(prediction: Prediction, world: World, behaviour: Behaviour, previous: Action) -> Action:
     speed = max(world.speed_mps, 0.0)
-    curvature, acceleration = _wanted(prediction, behaviour, max(speed, 1.0), *horizons_s(world, behaviour))
-    planned = behaviour.stop_speed == "plan" and not prediction.action.size
-    moving = speed > STANDSTILL_MPS
+    lateral_s, longitudinal_s = horizons_s(world, behaviour)
+    from_car = behaviour.inactive_curvature == "car" and not world.lateral_active
+    curvature = world.curvature if from_car else previous.curvature
+    if speed > STANDSTILL_MPS or not behaviour.curvature_hold:
+        wanted = _curvature(prediction, behaviour, max(speed, 1.0), lateral_s)
+        curvature = _smooth(wanted, curvature, behaviour.lateral_smoothing_s)
+    if not behaviour.longitudinal_action:
+        return Action(curvature)
+    acceleration = _acceleration(prediction, behaviour, longitudinal_s)
     return Action(
-        _smooth(curvature, previous.curvature, behaviour.lateral_smoothing_s) if moving else previous.curvature,
+        curvature,
         _smooth(acceleration, previous.acceleration, behaviour.longitudinal_smoothing_s),
-        (prediction.plan.item(0, _SPEED) if planned else speed) < STANDSTILL_MPS and acceleration < _PULL_AWAY_MPS2,
+        _should_stop(prediction, behaviour, speed, acceleration, longitudinal_s),
     )
 
 
-def _wanted(
-    prediction: Prediction, behaviour: Behaviour, speed: float, lateral_s: float, longitudinal_s: float
-) -> tuple[float, float]:
+def _curvature(prediction: Prediction, behaviour: Behaviour, speed: float, horizon_s: float) -> float:
     if prediction.action.size:
-        scale = speed**2 if behaviour.action_scale == "speed" else _FIXED_ACTION_SCALE
-        return prediction.action.item(0) / scale, prediction.action.item(1)
-
-    plan_at = prediction.plan.item
-    acceleration = 2 * _mean_rate(plan_at, _SPEED, plan_at(0, _SPEED), longitudinal_s) - plan_at(0, _ACCELERATION)
+        return prediction.action.item(0) / (speed**2 if behaviour.action_scale == "speed" else _FIXED_ACTION_SCALE)
     if prediction.curvature.size and behaviour.curvature == "head":
-        return prediction.curvature.item(0), acceleration
-    return (2 * _mean_rate(plan_at, _YAW, 0.0, lateral_s) - plan_at(0, _YAW_RATE)) / speed, acceleration
+        return prediction.curvature.item(0)
+    plan = prediction.plan
+    return (2 * _mean_rate(plan, _YAW, 0.0, horizon_s, behaviour) - plan.item(0, _YAW_RATE)) / speed
 
 
-def _mean_rate(plan_at: Callable[[int, int], float], column: int, start: float, horizon_s: float) -> float:
-    time_s = max(horizon_s, _MIN_HORIZON_S)  # over a shorter time the plan's noise would dominate
+def _acceleration(prediction: Prediction, behaviour: Behaviour, horizon_s: float) -> float:
+    if prediction.action.size:
+        return prediction.action.item(1)
+    plan = prediction.plan
+    return 2 * _mean_rate(plan, _SPEED, plan.item(0, _SPEED), horizon_s, behaviour) - plan.item(0, _ACCELERATION)
+
+
+def _should_stop(
+    prediction: Prediction, behaviour: Behaviour, speed: float, acceleration: float, horizon_s: float
+) -> bool:
+    rule, plan = "car" if prediction.action.size else behaviour.stop_speed, prediction.plan
+    if rule == "horizon":
+        return max(_at(plan, _SPEED, horizon_s), _at(plan, _SPEED, horizon_s + 1)) < _STOPPED_MPS
+    return (plan.item(0, _SPEED) if rule == "plan" else speed) < STANDSTILL_MPS and acceleration < _PULL_AWAY_MPS2
+
+
+def _mean_rate(plan: Floats, column: int, start: float, horizon_s: float, behaviour: Behaviour) -> float:
+    # No release has a horizon under one step, but overrides could make it zero.
+    time_s = max(horizon_s, _HORIZON_FLOOR_S if behaviour.horizon_floor else STEP_S)
+    return (_at(plan, column, time_s) - start) / time_s
+
+
+def _at(plan: Floats, column: int, time_s: float) -> float:
     after = min(bisect_right(_TIMES_S, time_s), len(_TIMES_S) - 1)
     share = min((time_s - _TIMES_S[after - 1]) / (_TIMES_S[after] - _TIMES_S[after - 1]), 1.0)
-    first, second = plan_at(after - 1, column), plan_at(after, column)
-    return (first + share * (second - first) - start) / time_s
+    first, second = plan.item(after - 1, column), plan.item(after, column)
+    return first + share * (second - first)
 
 
 def _smooth(value: float, previous: float, time_constant_s: float) -> float:

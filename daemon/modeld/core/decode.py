@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modeld.core.arrays import MAX_FLOAT32, Doubles, Floats, Indices
+from modeld.core.arrays import MAX_FLOAT32, Doubles, Floats, Indices, all_finite
+from modeld.core.behaviour import LATEST, VERSIONS, Behaviour
 from modeld.core.errors import InputError
 
 Heads = Mapping[str, range]
@@ -17,6 +18,8 @@ T_IDXS = 10 * (np.arange(33) / 32) ** 2
 X_IDXS = 192 * (np.arange(33) / 32) ** 2
 
 MAX_LOG = 11
+MAX_FINITE_LOG = 88
+"""For releases with no limit: the exponential of anything much larger overflows a float32."""
 _PATH_FIT = np.linalg.pinv(np.vander(T_IDXS, 5, increasing=True)).T
 _REQUIRED = {
     "plan": (990, 4955),
@@ -51,6 +54,7 @@ class Prediction:
     """Named views of `flat`. The view of a head that the model lacks is empty."""
 
     flat: NDArray[Any]
+    has_temporal_pose: bool
     plan: NDArray[Any]
     """(33 times, 15): position, velocity, acceleration, orientation and its rate, three columns each."""
     plan_std: NDArray[Any]
@@ -86,9 +90,12 @@ class Prediction:
     planner: NDArray[Any]
     """(33 times, x y yaw and yaw rate)."""
     line_times: NDArray[Any]
-    """When the plan reaches each of the 33 distances."""
+    """When the plan reaches each of the 33 distances. They come first in `flat`, and may be NaN."""
     path: NDArray[Any]
     """(x y z, 5): polynomials in time through the plan's positions, constant term first. See `fit_path`."""
+
+    def is_finite(self) -> bool:
+        return all_finite(self.flat[self.line_times.size :])
 
     def fit_path(self) -> None:
         """Not part of decoding, because `modelV2` has no path and should not wait for one."""
@@ -113,7 +120,7 @@ def check_heads(heads: Heads) -> None:
             raise InputError(f"its {name} head has {len(heads[name])} values, not {known}; check its output_slices")
 
 
-def _sources(heads: Heads, *, line_times: bool) -> tuple[dict[str, Indices], ...]:
+def _sources(heads: Heads, behaviour: Behaviour) -> tuple[dict[str, Indices], ...]:
     """The raw element behind each decoded one, grouped by the function applied: none, exp, sigmoid, softmax."""
 
     def head(name: str) -> Indices:
@@ -133,12 +140,12 @@ def _sources(heads: Heads, *, line_times: bool) -> tuple[dict[str, Indices], ...
     meta = head("meta")
     step, gas_press, brake_press = _META_LAYOUTS[len(meta)]
     return (
-        {name: block[0] for name, block in gaussians.items()}
+        # The first two only get their room: they are computed afterwards.
+        {"line_times": np.zeros(33 * behaviour.line_times, np.intp), "path": np.zeros((3, 5), np.intp)}
+        | {name: block[0] for name, block in gaussians.items()}
         | {"action": head("action")[:2], "curvature": head("desired_curvature")[:1]}
         | {"plan_plus": head("planplus")[:495].reshape(-1, 15)}
-        | {"planner": head("lat_planner_solution")[:132].reshape(-1, 4)}
-        # Only their room: they are computed afterwards.
-        | {"path": np.zeros((3, 5), np.intp), "line_times": np.zeros(33 * line_times, np.intp)},
+        | {"planner": head("lat_planner_solution")[:132].reshape(-1, 4)},
         {f"{name}_std": block[1] for name, block in gaussians.items()},
         {
             "lane_line_probs": head("lane_lines_prob")[1::2],
@@ -152,22 +159,29 @@ def _sources(heads: Heads, *, line_times: bool) -> tuple[dict[str, Indices], ...
     )
 
 
-def _arrival_times(x: Floats) -> Doubles:
-    """When the plan first reaches each distance after the first. Its last time stands for never."""
+def _arrival_times(x: Doubles) -> Doubles:
+    """When the plan first reaches each distance after the first.
+
+    As in openpilot, the first distance that it does not reach gets its last time, and those beyond get NaN.
+    """
     after = np.searchsorted(np.maximum.accumulate(x[1:]), X_IDXS[1:]) + 1
-    reached = after < len(x)
-    after = np.minimum(after, len(x) - 1)
-    share = np.clip((X_IDXS[1:] - x[after - 1]) / np.maximum(x[after] - x[after - 1], 1e-9), 0, 1)
-    times = T_IDXS[after - 1] + share * (T_IDXS[after] - T_IDXS[after - 1])
-    return np.asarray(np.where(reached, times, T_IDXS[-1]))
+    reached = np.count_nonzero(after < len(x))
+    after = after[:reached]
+    advance = x[after] - x[after - 1]
+    share = (X_IDXS[1 : reached + 1] - x[after - 1]) / np.where(np.abs(advance) > 1e-9, advance, np.nan)
+    times = np.full(len(X_IDXS) - 1, np.nan)
+    times[:reached] = T_IDXS[after - 1] + share * (T_IDXS[after] - T_IDXS[after - 1])
+    times[reached : reached + 1] = T_IDXS[-1]
+    return times
 
 
 class Decoder:
     """Decodes one model's outputs into the same `Prediction` each time."""
 
-    def __init__(self, heads: Heads, *, line_times: bool = False) -> None:
+    def __init__(self, heads: Heads, behaviour: Behaviour = VERSIONS[LATEST]) -> None:
         check_heads(heads)
-        groups = _sources(heads, line_times=line_times)
+        heads = {name: at for name, at in heads.items() if name != "planplus" or behaviour.planplus}
+        groups, self._has_temporal_pose = _sources(heads, behaviour), behaviour.temporal_pose
         self._sources = {name: source for group in groups for name, source in group.items()}
         self._gather = np.concatenate([source.ravel() for source in self._sources.values()])
         self.prediction = self._views(np.zeros(len(self._gather), np.float32))
@@ -179,7 +193,8 @@ class Decoder:
         self._sigmoids = self.prediction.flat[sigmoids:softmaxes]
         self._softmaxes = self.prediction.flat[softmaxes:].reshape(-1, 8)
         # NumPy takes longer to convert a scalar than to read a whole array.
-        self._max_logs, self._ones = np.full_like(self._exponentials, MAX_LOG), np.ones_like(self._sigmoids)
+        self._max_logs = np.full_like(self._exponentials, MAX_LOG if behaviour.exp_limit else MAX_FINITE_LOG)
+        self._ones = np.ones_like(self._sigmoids)
         self._choices = self._hypotheses(heads)
 
     def __call__(self, raw: Floats) -> Prediction:
@@ -197,7 +212,7 @@ class Decoder:
         if prediction.plan_plus.size:
             prediction.plan[:] += prediction.plan_plus
         if prediction.line_times.size:
-            prediction.line_times[1:] = _arrival_times(prediction.plan[:, 0])
+            prediction.line_times[1:] = _arrival_times(prediction.plan[:, 0].astype(np.float64))
             prediction.line_times[0] = 0
         return prediction
 
@@ -206,7 +221,7 @@ class Decoder:
         for name, source in self._sources.items():
             views[name] = flat[start : start + source.size].reshape(source.shape)
             start += source.size
-        return Prediction(flat, **views)
+        return Prediction(flat, self._has_temporal_pose, **views)
 
     def _hypotheses(self, heads: Heads) -> list[_Choice]:
         def choice(logits: range, *blocks: Indices) -> _Choice:

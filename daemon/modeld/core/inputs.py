@@ -44,6 +44,8 @@ class World:
     right_blindspot: bool = False
     steering_pressed: bool = False
     steering_torque: float = 0.0
+    curvature: float = 0.0
+    """What the car is driving now, in 1/m."""
     lateral_active: bool = False
     longitudinal_active: bool = False
 

@@ -32,9 +32,9 @@ _OFF = State.OFF, Direction.NONE
 
 
 class LaneChange:
-    def __init__(self, *, finishing_state: bool = False) -> None:
+    def __init__(self, *, finishing_state: bool = False, late_direction: bool = False) -> None:
         self.state, self.direction = _OFF
-        self._finishing_state = finishing_state
+        self._finishing_state, self._late_direction = finishing_state, late_direction
         # Nominally 0.5 s and 10 s. These are the counts that openpilot's floating-point timers reach.
         self._min_steps, self._max_steps = (10, 200) if finishing_state else (11, 201)
         self._steps_in_state = 0
@@ -69,7 +69,7 @@ class LaneChange:
 
         match self.state:
             case State.OFF if wanted and not self._was_signalling:
-                return State.PRE, side
+                return State.PRE, Direction.NONE if self._late_direction else side
             case State.PRE if not wanted:
                 return _OFF
             case State.PRE:

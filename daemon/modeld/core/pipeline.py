@@ -51,7 +51,7 @@ class Pipeline:
         view: View = ROAD_VIEW,
     ) -> None:
         """`inputs` is where `prepare` writes, such as memory shared with a worker."""
-        self.decoder = Decoder(heads, line_times=behaviour.old_fields)
+        self.decoder = Decoder(heads, behaviour)
         self._behaviour = behaviour
         self._inputs = inputs or StepInputs()
         self._inputs.planner_state.fill(0)
@@ -64,7 +64,9 @@ class Pipeline:
         self._action = Action()
         self._hard_brake = HardBrakeWarning()
         self._confidence = ConfidenceMeter()
-        self._lane_change = LaneChange(finishing_state=behaviour.finishing_state)
+        self._lane_change = LaneChange(
+            finishing_state=behaviour.finishing_state, late_direction=behaviour.late_direction
+        )
         self._desire = Desire.NONE
 
     def aim(self, world: World) -> None:
@@ -92,7 +94,8 @@ class Pipeline:
         pulse = _PULSES[Desire.NONE if desire == self._desire else desire]  # the network wants no level
         self._desire = desire
         traffic = not world.right_hand_drive, world.right_hand_drive
-        lateral = max(world.speed_mps, 0.0), lateral_delay_s(world, behaviour) + behaviour.lateral_smoothing_s
+        speed = max(world.speed_mps, 0.0) if behaviour.speed_clamp else world.speed_mps
+        lateral = speed, lateral_delay_s(world, behaviour) + behaviour.lateral_smoothing_s
         _CONTROLS.pack_into(self._controls, 0, *pulse, *traffic, *horizons_s(world, behaviour), *lateral)
         return self._inputs
 
@@ -116,7 +119,7 @@ class Pipeline:
         if not all_finite(raw):
             return None
         prediction, frame_id = self.decoder(raw), pair.main.frame_id
-        if not all_finite(prediction.flat):  # a huge output can overflow in decoding
+        if not prediction.is_finite():  # a huge output can overflow in decoding
             return None
         self._action = next_action(prediction, world, self._behaviour, self._action)
         self._lane_change.update(world, sum(prediction.desire_state.tolist()[3:5]))

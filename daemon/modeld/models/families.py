@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modeld.core import decode, driver
-from modeld.core.behaviour import VERSIONS, Behaviour
+from modeld.core.behaviour import LATEST, VERSIONS, Behaviour
 from modeld.core.decode import Heads
 from modeld.core.errors import InputError
 from modeld.core.warp import PLANES, View
@@ -131,13 +131,13 @@ def frame_skip(graphs: Sequence[Declared]) -> int:
 
 
 def usual_behaviour(graphs: Sequence[Declared]) -> Behaviour:
-    """That of the releases which shipped such graphs."""
+    """That of the newest release which shipped such graphs."""
     family, last = family_of(graphs), graphs[-1]
     if family is Family.SUPERCOMBO:
-        return VERSIONS["0.9" if frame_skip(graphs) == 1 else "2024-10"]
-    if family is Family.SPLIT and "action" not in last.heads and "action_t" not in last.inputs:
-        return VERSIONS["2025-03" if "lane_lines" in last.heads else "2025-07"]
-    return VERSIONS["2026-01" if family in (Family.SPLIT, Family.SPLIT_OFF_POLICY) else "2026-06"]
+        return VERSIONS["0.9.7" if frame_skip(graphs) == 1 else "2024-10"]
+    if family is Family.SPLIT and "desire" in last.inputs:
+        return VERSIONS["0.9.9" if "lane_lines" in last.heads else "0.10.0"]
+    return VERSIONS["0.11.1" if family in (Family.SPLIT, Family.SPLIT_OFF_POLICY) else LATEST]
 
 
 def window(signal: Signal, rows: int, skip: int, *, split: bool = False) -> Window:
@@ -163,8 +163,11 @@ def contract_of(graphs: Sequence[Declared], behaviour: Behaviour) -> Contract:
     row_sizes |= {signal: (at.stop - at.start) * math.prod(view.shape[1:]) for signal, at in IMAGE_SIGNALS.items()}
     row_sizes |= {signal: len(at) for signal, (_, at) in feedback.items()}
 
+    def skip_of(name: str) -> int:
+        return 1 if _SIGNALS.get(name) is Signal.CURVATURE and behaviour.curvature_rows == "consecutive" else skip
+
     def network(graph: Declared) -> Network:
-        inputs = tuple(_bind(graph, name, row_sizes, skip) for name in graph.inputs)
+        inputs = tuple(_bind(graph, name, row_sizes, skip_of(name)) for name in graph.inputs)
         given = {signal: at for signal, (giver, at) in feedback.items() if giver is graph and at}
         output = graph.output_name, graph.output_size, graph.heads
         return Network(graph.role, graph.path, graph.sources, inputs, *output, given, graph.operators, graph.checkpoint)
