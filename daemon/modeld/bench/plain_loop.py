@@ -65,6 +65,7 @@ class _PerHeadDecoder(Decoder):
         plan, meta = gaussian("plan", "plan", 33, 15), sigmoid("meta")
         return Prediction(
             flat=raw,
+            has_temporal_pose=False,
             **plan,
             **gaussian("lane_lines", "lane_lines", 4, 33, 2),
             **gaussian("road_edges", "road_edges", 2, 33, 2),

@@ -16,7 +16,7 @@ Fields = dict[str, Any]
 
 MAX_INPUT_BYTES = 1 << 20
 # Far beyond any car and any mounting, and far short of what would overflow a float16 network.
-_MAX_SPEED_MPS, _MAX_TORQUE, _MAX_ANGLE_RAD = 200, 1e6, 1
+_MAX_SPEED_MPS, _MAX_TORQUE, _MAX_ANGLE_RAD, _MAX_CURVATURE = 200, 1e6, 1, 1
 _MAX_FOCAL_PX, _MAX_CAMERAS = 1e6, 8
 
 
@@ -73,6 +73,16 @@ def _car_state(message: Any) -> Fields:
     }
 
 
+def _car_control(message: Any) -> Fields:
+    """Only sunnypilot's rules need the curvature, so an absurd one is no reason to drop the rest."""
+    curvature = message.currentCurvature
+    return {
+        "lateral_active": message.latActive,
+        "longitudinal_active": message.longActive,
+        "curvature": curvature if abs(curvature) <= _MAX_CURVATURE else 0.0,
+    }
+
+
 def _camera_state(message: Any) -> Fields:
     sensor = enum_name(message.sensor, "camera", "FrameData", "ImageSensor")
     return {"camera_frame_id": message.frameId, "sensor": sensor}
@@ -105,7 +115,7 @@ _READERS: dict[str, Callable[[Any], Fields]] = {
     "deviceState": _device,
     "roadCameraState": _camera_state,
     "carState": _car_state,
-    "carControl": lambda message: {"lateral_active": message.latActive, "longitudinal_active": message.longActive},
+    "carControl": _car_control,
     "liveDelay": lambda message: {"lateral_delay_s": _delay(message, "lateralDelay")},
     "driverMonitoringState": lambda message: {"right_hand_drive": message.isRHD},
     "carParams": _car_params,
