@@ -14,7 +14,7 @@ from modeld.replay.notes import Notes
 from modeld_msgs import decode, service_of
 from tests.cli.test_feed import play
 from tests.support.data import reference
-from tests.support.recordings import write_route, write_segment, write_video
+from tests.support.recordings import flat, write_route, write_segment, write_tracks, write_video
 
 OUTPUTS = ("modelV2", "drivingModelData", "cameraOdometry")
 
@@ -217,3 +217,13 @@ def test_a_frame_range_need_only_meet_one_drive(replay, modeld, standin, tmp_pat
     (logged,), (reported,) = missed.errors, json.loads(missed.output)["errors"]
     assert "range of --frames" in reported
     assert reported in logged
+
+
+def test_drives_that_share_a_name_keep_their_chosen_track_and_can_be_printed(replay, modeld, tmp_path):
+    for day in ("mon", "tue"):
+        (tmp_path / "in" / day).mkdir(parents=True)
+        write_tracks(tmp_path / "in" / day / "cam.mkv", flat([50] * 5), flat([90] * 2))
+    report = replay(tmp_path / "in", "--track", 2)
+    assert [(each["segment"], each["frames"]) for each in report["segments"]] == [("mon_cam", 2), ("tue_cam", 2)]
+    printed = map(json.loads, modeld("log", tmp_path / "out", "-s", "modelV2").output.splitlines())
+    assert [record["segment"] for record in printed] == ["mon_cam"] * 2 + ["tue_cam"] * 2

@@ -9,7 +9,7 @@ from modeld.core.errors import InputError
 from modeld.replay.clip import rate_checked, resampled
 from modeld.replay.notes import Notes
 from tests.replay.test_routes import Played
-from tests.support.recordings import write_video
+from tests.support.recordings import flat, write_tracks, write_video
 
 
 @pytest.mark.parametrize(
@@ -56,26 +56,6 @@ def test_a_variable_rate_an_audio_track_and_an_awkward_name(tmp_path):
 
 
 GREY = np.random.default_rng(0).integers(16, 236, (48, 64), np.uint8)
-
-
-def write_tracks(path, *tracks, codec="libx264", prepare=lambda *streams: None, first_pts=0, options=None):
-    """Lossless. Each track is a list of luma planes."""
-    with av.open(path, "w") as output:
-        sizes = [{"height": track[0].shape[0], "width": track[0].shape[1]} for track in tracks]
-        streams = [output.add_stream(codec, 20, options or {"qp": "0"}, **size) for size in sizes]
-        prepare(*streams)
-        for stream, track in zip(streams, tracks, strict=True):
-            for pts, luma in enumerate(track, first_pts):
-                planes = np.vstack([luma, np.full_like(luma[::2], 128)])
-                frame = av.VideoFrame.from_ndarray(planes, format="nv12")
-                frame.pts = pts
-                output.mux(stream.encode(frame))
-            output.mux(stream.encode(None))
-    return path
-
-
-def flat(levels, shape=(48, 64)):
-    return [np.full(shape, level, np.uint8) for level in levels]
 
 
 def lumas(played):

@@ -53,6 +53,26 @@ def write_video(path, numbers, size=(192, 120), *, codec="libx264", container=No
     return path
 
 
+def write_tracks(path, *tracks, codec="libx264", prepare=lambda *streams: None, first_pts=0, options=None):
+    """Lossless. Each track is a list of luma planes."""
+    with av.open(path, "w") as output:
+        sizes = [{"height": track[0].shape[0], "width": track[0].shape[1]} for track in tracks]
+        streams = [output.add_stream(codec, 20, options or {"qp": "0"}, **size) for size in sizes]
+        prepare(*streams)
+        for stream, track in zip(streams, tracks, strict=True):
+            for pts, luma in enumerate(track, first_pts):
+                planes = np.vstack([luma, np.full_like(luma[::2], 128)])
+                frame = av.VideoFrame.from_ndarray(planes, format="nv12")
+                frame.pts = pts
+                output.mux(stream.encode(frame))
+            output.mux(stream.encode(None))
+    return path
+
+
+def flat(levels, shape=(48, 64)):
+    return [np.full(shape, level, np.uint8) for level in levels]
+
+
 def eof_ns(frame_id):
     return START_NS + frame_id * STEP_NS
 
