@@ -75,6 +75,7 @@ def events(frame_id: int) -> Iterator[bytes]:
         "carControl": {"angularVelocity": [0, 0, yaw_rate]},
         "roadCameraState": frame | {"sensor": "os04c10"},
         "roadEncodeIdx": frame | {"segmentId": frame_id},
+        "wideRoadEncodeIdx": frame | {"segmentId": frame_id},
         "modelV2": {"frameId": frame_id, **_truth(scene)},
         "cameraOdometry": {"frameId": frame_id, "trans": [SPEED_MPS, 0, 0], "rot": [0, 0, yaw_rate]},
     }
