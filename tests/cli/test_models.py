@@ -1,10 +1,13 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from modeld.bus.params import Params
 from modeld.cli.app import app_for
 from modeld.core.errors import InputError, ModeldError
+from modeld.models.reader import read_contract
+from modeld.models.standin import build_standin
 from modeld.store import keys
 from modeld.store.catalogs import Catalogs, read_catalog
 from modeld.store.choice import update_choice
@@ -100,6 +103,23 @@ def test_prune_keeps_the_last_proved_model_however_many_were_chosen_since(hub, r
         if number == 0:
             update_choice(hub.home, lambda choice, proved=request: choice.served(proved))
     assert run("models", "prune", "--json")["models"] == ["m1", "m2", "m3", "m4", "m5"]
+
+
+def test_list_gives_the_rules_that_each_model_runs_under(hub, run):
+    hub.add_model("old", {FILE: tiny_model(0)}, more='behaviour = { version = "0.10.0", lateral_smoothing = 0.2 }')
+    face = {"dmonitoring_model.onnx": build_standin("tiny", layout="driver").SerializeToString()}
+    hub.add_model("face", face, more='purpose = "driver monitoring"\nbehaviour = { version = "0.10.1" }')
+    hub.add_model("wrong", {FILE: b"x"}, more='behaviour = { version = "1.0" }')
+    hub.add_bundle("B", {FILE: tiny_model(0)})
+    before = {row["id"]: row["behaviour"] for row in run("models", "list", "--json")}
+    assert before["usual"] is before["wrong"] is None  # the first has no version, so its files decide
+    assert (before["old"]["lateral_smoothing"], before["old"]["action_delay"]) == (0.2, 0.05)
+
+    folders = run("models", "pull", "usual", "old", "face", "sp-b", "--json")
+    after = {row["id"]: row["behaviour"] for row in run("models", "list", "--json")}
+    for name, folder in folders.items():
+        assert after[name] == read_contract(Path(folder), driver=name == "face").behaviour.settings
+        assert before[name] in (None, after[name])
 
 
 def test_list_works_without_the_network(hub, modeld):

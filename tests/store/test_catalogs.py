@@ -3,6 +3,7 @@ import os
 
 import pytest
 
+from modeld.core.behaviour import VERSIONS
 from modeld.core.errors import InputError, ModeldError
 from modeld.models.files import SAMPLE
 from modeld.store import keys
@@ -23,11 +24,25 @@ def model(hub):
     hub.add_model("one", {"supercombo.onnx": b"one"})
 
 
-def test_the_built_in_catalog_gives_each_driving_model_a_version_and_pins_its_default():
-    assert (BUILT_IN.default_entry.id, BUILT_IN.default_entry.pinned) == ("0.11.1", True)
+def test_the_built_in_catalog_pins_each_model_and_gives_a_release_its_own_rules():
+    assert BUILT_IN.default_entry.id == "0.11.1"
     for entry in BUILT_IN.models:
-        assert ("version" in entry.behaviour) == (entry.purpose == "driving")
+        release, version = entry.id.removeprefix("dm-"), entry.behaviour["version"]
+        assert entry.pinned
+        assert version == release if release.startswith("0.") else version in VERSIONS
         assert entry.big == entry.id.startswith("big-")
+    assert BUILT_IN.get("cd210-merged").behaviour == {"version": "0.11.1"}
+
+
+def test_the_first_releases_models_keep_their_names_and_indexes():
+    names = [key.rpartition("-")[0] for key in BUILT_IN.former_keys[:19]]
+    assert [entry.id for entry in BUILT_IN.models[:19]] == names
+
+
+def test_bundles_of_any_selector_version_are_read_and_keep_it(hub, find):
+    for selector in (12, 20, 21):
+        entry = find(hub.add_bundle(f"v{selector}", {}, minimum_selector_version=str(selector)))
+        assert json.loads(keys.encode_selection(entry, BUILT_IN, ""))["minimumSelectorVersion"] == selector
 
 
 def test_the_built_in_catalog_agrees_with_the_reference():

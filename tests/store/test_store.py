@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from modeld.core.behaviour import VERSIONS, overridden
 from modeld.core.errors import ModeldError
 from modeld.store.store import Store
 from modeld.store.task import Task
@@ -88,18 +89,19 @@ def test_a_bundle_has_the_files_that_sunnypilot_builds_it_from(hub, pull, presen
     assert contents(pull(ref)) == {f"{name}.onnx": name.encode() for name in taken.split()}
 
 
-def test_a_bundles_overrides_and_generation_become_its_behaviour(hub, pull):
-    hub.add_bundle("ten", SPLIT)
-    hub.add_bundle("eleven", SPLIT, generation="11", overrides={})
-    assert behaviour(pull("sp-ten")) == {"format": 1, "lateral_smoothing": 0.1, "longitudinal_smoothing": 0.3}
-    assert behaviour(pull("sp-eleven")) == {
-        "format": 1,
-        "lateral_smoothing": 0,
-        "longitudinal_smoothing": 0,
-        "curvature": "plan",
-        "curvature_feedback": False,
-    }
-    assert len(hub.asked("first")) == 2  # they share their files
+@pytest.mark.parametrize(
+    ("generation", "curvature", "fed_back", "held", "smoothing"),
+    [("9", "head", True, False, 0), ("10", "head", True, True, 0.1), ("11", "plan", False, True, 0.1)],
+)
+def test_a_bundle_runs_under_todays_rules_with_its_own_smoothing_and_generation(
+    hub, pull, generation, curvature, fed_back, held, smoothing
+):
+    stored = behaviour(pull(hub.add_bundle("B", SPLIT, generation=generation, overrides={"lat": ".1"})))
+    assert stored.pop("format") == 1
+    rules = overridden(VERSIONS["0.9.7"], stored)
+    assert (rules.action_delay_s, rules.stop_speed, rules.after_drop) == (0.075, "car", "run")
+    assert (rules.curvature, rules.curvature_feedback, rules.curvature_hold) == (curvature, fed_back, held)
+    assert (rules.lateral_smoothing_s, rules.longitudinal_smoothing_s) == (smoothing, 0)
 
 
 @pytest.mark.parametrize(

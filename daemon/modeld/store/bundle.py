@@ -14,6 +14,8 @@ from modeld.store.documents import Document, parse_json, validated
 COMMIT = r"[0-9a-f]{40}"
 _MAX_TEXT = 200
 _MAX_SMOOTHING_S = 5
+_FIRST_SMOOTHED_GENERATION = 10
+"""Before this one, sunnypilot neither smooths the curvature nor holds it at a standstill."""
 _FIRST_PLAN_GENERATION = 11
 """From this one on, sunnypilot steers by the plan even where a model has a curvature head."""
 
@@ -67,12 +69,16 @@ class Bundle(Document):
 
     @property
     def behaviour(self) -> dict[str, str | bool | int | float]:
-        by_plan: dict[str, str | bool] = {"curvature": "plan", "curvature_feedback": False}
-        return {
+        rules: dict[str, str | bool | int | float] = {
+            "version": "sunnypilot",
             "lateral_smoothing": _seconds(self.overrides, "lat"),
             "longitudinal_smoothing": _seconds(self.overrides, "long"),
-            **(by_plan if self.generation >= _FIRST_PLAN_GENERATION else {}),
         }
+        if self.generation < _FIRST_PLAN_GENERATION:
+            rules |= {"curvature": "head", "curvature_feedback": True}
+        if 0 < self.generation < _FIRST_SMOOTHED_GENERATION:  # 0 means that it was not given
+            rules |= {"lateral_smoothing": 0.0, "curvature_hold": False}
+        return rules
 
     @property
     def wire_fields(self) -> dict[str, Any]:
