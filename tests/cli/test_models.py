@@ -122,9 +122,11 @@ def test_list_gives_the_rules_that_each_model_runs_under(hub, run):
         assert before[name] in (None, after[name])
 
 
-def test_list_works_without_the_network(hub, modeld):
+def test_list_works_without_the_network_and_on_an_ascii_terminal(hub, modeld):
+    hub.add_model("other", {FILE: b"x"}, more='title = "Café"')
     hub.take_down()
-    listed = modeld("models", "list")
+    listed = modeld("models", "list", PYTHONIOENCODING="ascii")
+    assert listed.output.endswith("Caf\\xe9\n")
     assert listed.output.splitlines()[1].split()[:3] == ["usual", "10000", "default"]
     assert "503" in listed.warnings[0]
 

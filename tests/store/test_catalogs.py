@@ -14,6 +14,7 @@ from modeld.store.names import local_path
 from modeld.store.sources import Sources
 from modeld_msgs import schema
 from tests.support.data import reference
+from tests.support.hub import sha256
 
 BUILT_IN = read_catalog(Sources.catalog)
 REF = "ab" * 20
@@ -88,6 +89,12 @@ def test_catalogs_from_a_windows_editor(hub, tmp_path, encoding):
     hub.catalog.write_text(hub.catalog.read_text(), encoding, newline="\r\n")
     catalogs = Catalogs(hub.home, hub.settings(bundle_catalog=str(tmp_path / "bundles.json")).sources)
     assert [entry.id for entry in (*catalogs.official.models, *catalogs.bundles())] == ["one", "sp-b"]
+
+
+def test_a_hash_may_be_written_in_capitals(hub):
+    before, digest = read_catalog(hub.catalog), sha256(b"one")
+    hub.catalog.write_text(hub.catalog.read_text().replace(digest, digest.upper()))
+    assert read_catalog(hub.catalog) == before
 
 
 def test_a_bad_bundle_does_not_cost_the_others(hub, find, caplog):

@@ -1,5 +1,6 @@
 import json
 import logging
+import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -61,7 +62,8 @@ def list_(
         )
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
-        print(printable("  ".join(map(str.ljust, line, widths)).rstrip()))
+        text = printable("  ".join(map(str.ljust, line, widths)).rstrip())
+        print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))  # titles are any text
 
 
 @app.command()

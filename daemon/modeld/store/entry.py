@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import ConfigDict, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from modeld.core.errors import InputError, printable
 from modeld.models.contract import BIG_PREFIX
@@ -21,7 +21,7 @@ BUNDLE_PREFIX = "sp-"
 
 # These become parts of paths and addresses, so none can hold a slash or start with a dot.
 _Name = Annotated[str, Field(pattern=f"^{NAME}$")]
-_Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+_Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]  # Windows prints capitals
 _Size = Annotated[int, Field(gt=0, le=MAX_FILE_BYTES)]
 
 
