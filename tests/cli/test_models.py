@@ -106,7 +106,8 @@ def test_prune_keeps_the_last_proved_model_however_many_were_chosen_since(hub, r
 
 
 def test_list_gives_the_rules_that_each_model_runs_under(hub, run):
-    hub.add_model("old", {FILE: tiny_model(0)}, more='behaviour = { version = "0.10.0", lateral_smoothing = 0.2 }')
+    stateless = build_standin("tiny", stateful=False).SerializeToString()
+    hub.add_model("old", {FILE: stateless}, more='behaviour = { version = "0.10.0", lateral_smoothing = 0.2 }')
     face = {"dmonitoring_model.onnx": build_standin("tiny", layout="driver").SerializeToString()}
     hub.add_model("face", face, more='purpose = "driver monitoring"\nbehaviour = { version = "0.10.1" }')
     hub.add_model("wrong", {FILE: b"x"}, more='behaviour = { version = "1.0" }')

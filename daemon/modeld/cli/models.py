@@ -41,7 +41,7 @@ def list_(
         log.warning("%s", error)
         bundles = []
     store, choice = Store(settings.home, settings.sources), current_choice(settings, catalogs.official)
-    rows = listing(catalogs.official, bundles, store, choice, settings.home)
+    rows = listing(catalogs.official, bundles, store, choice, settings.home, rules=as_json)
     if as_json:
         print(json.dumps([asdict(row) for row in rows], indent=2))
         return

@@ -36,7 +36,10 @@ class Row:
     """Every rule that it runs under. None if that depends on files which are not here."""
 
 
-def listing(catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Choice, home: Path) -> list[Row]:
+def listing(
+    catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Choice, home: Path, *, rules: bool = True
+) -> list[Row]:
+    """`rules` can take time, since it reads the files of models that have no version."""
     marked = {"chosen": next(iter(choice.candidates(None)), None), "previous": choice.previous}
     marks = {state: selection.model for state, selection in marked.items() if selection}
     marks["default"] = catalog.default_entry
@@ -46,7 +49,11 @@ def listing(catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Ch
         states = [state for state, other in marks.items() if other.key == model.key]
         if not isinstance(model, Entry):
             return Row(
-                model.name, str(model.path), states, title=str(model.path), behaviour=_rules(model, model.path, home)
+                model.name,
+                str(model.path),
+                states,
+                title=str(model.path),
+                behaviour=_rules(model, model.path, home) if rules else None,
             )
         record = store.record(model.key)
         files = record.files if record else model.files
@@ -67,7 +74,7 @@ def listing(catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Ch
             if record
             else "at first fetch",
             {file.name: file.sha256 for file in files},
-            _rules(model, folder, home),
+            _rules(model, folder, home) if rules else None,
         )
 
     models: dict[str, Model] = {}
@@ -80,7 +87,8 @@ def _rules(model: Model, path: Path | None, home: Path) -> dict[str, Any] | None
     """A version settles every rule. Without one, the files decide."""
     try:
         if isinstance(model, Entry) and "version" in model.behaviour:
-            return overridden(Behaviour(), model.behaviour).settings
+            never_skips = {} if model.purpose == "driving" else {"after_drop": "run"}
+            return overridden(Behaviour(), {**model.behaviour, **never_skips}).settings
         return read_contract(path, home=home).behaviour.settings if path else None
     except InputError as error:
         log.warning("cannot tell the rules of %s: %s", model.name, error)
