@@ -59,6 +59,19 @@ def test_a_stored_model_opens_offline_by_name_and_by_its_old_path_with_todays_ru
         assert (contents(folder), version(folder)) == STORED[name]
 
 
+def test_files_that_are_the_catalogs_own_need_no_pull(hub, monkeypatch, caplog):
+    """The usual case, with a small catalog in the built-in one's place."""
+    shutil.copytree(OLD_HOME, hub.home, symlinks=True)
+    hub.add_model("0.10.1", SPLIT, more='behaviour = { version = "0.10.1" }')
+    keys = read_catalog(Sources.catalog).former_keys
+    built_in = read_catalog(hub.catalog).model_copy(update={"former_keys": keys})
+    monkeypatch.setattr("modeld.store.catalogs._built_in", lambda: built_in)
+    store = Store(hub.home, hub.settings().sources)
+    assert store.faults(built_in.default_entry, Task()) == []
+    assert store.install(built_in.default_entry, Task()).former_ref is None
+    assert (hub.requests, caplog.text) == ([], "")
+
+
 def test_the_choice_follows_and_each_model_is_listed_once(hub, sources):
     store, catalog, choice = Store(hub.home, sources), read_catalog(sources.catalog), read_choice(hub.home)
     assert choice.candidates(None)[0].model == catalog.get("0.10.1")
