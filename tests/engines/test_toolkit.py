@@ -1,5 +1,6 @@
 """A GPU with only its driver. The driver is a stub here, and so is NVRTC, which g++ builds."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -88,7 +89,11 @@ def test_the_wheels_of_both_versions_are_found(bare, monkeypatch):
         patch.setattr(driver, "version", lambda: Version(13, 0))
         assert find_toolkit(0) == Toolkit(thirteen, bare / "nvidia/cu13", Version(13, 1), (80, 90))
     twelve = install(bare / "nvidia/cuda_nvrtc/lib", 12, bare / "nvidia/cuda_runtime/include")
+    builtins = "libnvrtc-builtins.so.12.1"
+    command = ["g++", "-shared", f"-Wl,-soname,{builtins}", "-xc++", os.devnull, "-o", twelve.with_name(builtins)]
+    subprocess.run(command, check=True)
     use_toolkit(0)
+    ctypes.CDLL(builtins)  # as NVRTC does
     assert (os.environ["NVRTC_PATH"], os.environ["CUDA_PATH"]) == (str(twelve), str(bare / "nvidia/cuda_runtime"))
 
 

@@ -27,7 +27,7 @@ CAMERAS = ((64, 40),)
 
 
 def overflowing(path, fault):
-    """Three linear layers on the image. `fault` says what leaves float16's range."""
+    """Four linear layers on the image. `fault` says what leaves float16's range."""
     inputs = {"new_img": Port((2, 6, 2, 2), "uint8"), "state_sum": Port((1, 16), "float16")}
 
     def heads(b):
@@ -36,7 +36,7 @@ def overflowing(path, fault):
         if fault == "model":
             large = b.op("Sqrt", large)
         b.op("Identity", large if fault == "state" else x, output="next_state_sum")
-        small = b.op("Mul", b.op("Add", large, "state_sum"), b.constant(2**-12))
+        small = b.linear(b.op("Add", large, "state_sum"), 16, 16, gain=2**-12)
         if fault == "rounding":  # far from the limit, but float16 rounds to 1/128 there
             offset = b.constant(np.full(16, 8))
             small = b.op("Sub", b.op("MatMul", b.op("Add", small, offset), b.constant(np.eye(16))), offset)

@@ -47,6 +47,9 @@ def find_toolkit(ordinal: int) -> Toolkit:
 def use_toolkit(ordinal: int) -> Toolkit:
     """tinygrad reads these variables once, when it first opens or compiles for a CUDA device."""
     toolkit = find_toolkit(ordinal)
+    # NVRTC opens this by its bare name. Some releases, such as 13.0's wheel, do not look in their own folder for it.
+    if (builtins := toolkit.library.with_name(f"libnvrtc-builtins.so.{toolkit.version}")).exists():
+        ctypes.CDLL(str(builtins))
     os.environ |= {"NVRTC_PATH": str(toolkit.library), "CUDA_PATH": str(toolkit.root)}
     return toolkit
 
