@@ -36,9 +36,9 @@ def overflowing(path, fault):
         if fault == "model":
             large = b.op("Sqrt", large)
         b.op("Identity", large if fault == "state" else x, output="next_state_sum")
-        small = b.linear(b.op("Add", large, "state_sum"), 16, 16, gain=2**-12)
-        if fault == "rounding":  # far from the limit, but float16 rounds to 1/128 there
-            offset = b.constant(np.full(16, 8))
+        small = b.linear(b.op("Add", large, "state_sum"), 16, 16, gain=2**-8 if fault == "rounding" else 2**-12)
+        if fault == "rounding":  # far from the limit, but float16 rounds to a quarter there
+            offset = b.constant(np.full(16, 256))
             small = b.op("Sub", b.op("MatMul", b.op("Add", small, offset), b.constant(np.eye(16))), offset)
         return {"last": (b.cast(b.linear(small, 16, 8), "float32"), 8)}
 
