@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,11 +12,12 @@ from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
 from modeld.models.disk import lock
 from modeld.models.files import SAMPLE
-from modeld.service.manager.choosing import prune, select
+from modeld.selection import prune, select
 from modeld.service.manager.protocol import LoadFailed, Notice, Offer, Outcome, Progress, Refusal, Serving, Start
 from modeld.store import keys
 from modeld.store.catalogs import Catalogs, read_catalog
 from modeld.store.choice import read_choice, update_choice
+from modeld.store.store import Store
 from modeld.store.task import Task
 from tests.support.fake_loop import FakeLoop, eventually, tiny_model
 from tests.support.hub import flip_bit, sha256
@@ -62,11 +64,11 @@ def announced(consumer, condition):
 def test_the_default_is_awaited_then_replaced_and_the_choice_outlives_the_params(hub, params):
     hub.take_down()
     with started(hub) as loop:
-        assert loop.expect(Progress, "answered 503", name="usual").phase == "fetching"
+        assert "answered 503" in loop.expect(Progress, "next try in", name="usual", phase="fetching").detail
         assert title(loop.process.pid) == "modeld.manager"
-        assert os.getpriority(os.PRIO_PROCESS, loop.process.pid) > 0
         hub.always = {}
         assert loop.serve(name="usual").sha256s == (sha256(tiny_model(0)),)
+        assert "503" not in loop.heard[-2].detail
         assert "compiling" not in [message.phase for message in loop.heard if isinstance(message, Progress)]
 
         params.put(keys.RUNNER_CACHE, b"1")
@@ -266,3 +268,77 @@ def test_beside_a_fork_its_keys_are_only_read_until_damage_calls_for_a_download(
     assert (params.get(keys.DOWNLOAD_INDEX), params.get(keys.DOWNLOAD_REF)) == (b"7", ref.encode())
     assert params.get(keys.RUNNER_CACHE) == b"1"
     assert not hub.asked("catalog")
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_the_last_proved_model_comes_back_after_two_bad_choices(hub, restarted):
+    hub.add_model("third", {FILE: tiny_model(2)})
+    served_before(hub, "usual")
+    with ExitStack() as stack:
+        loop = stack.enter_context(started(hub))
+        good = loop.serve(name="usual")
+        for name in ("other", "third"):  # each takes over while no frames come
+            bad = loop.expect(Offer, request=use(hub, name))
+            loop.send(Outcome(bad, "serving", "", bad))
+        if restarted:
+            stack.close()
+            loop = stack.enter_context(started(hub, bad))
+        loop.send(Outcome(bad, "failing", "", bad))
+        assert loop.expect(Offer) == good
+    assert read_choice(hub.home).candidates(None)[0].request == good.request
+
+
+def test_a_restarted_manager_resumes_or_refuses_each_pending_request(hub):
+    resumed = use(hub, "other")
+    pending = (("cancelled-download", "sp-zero"), (resumed, "other"))
+    with FakeLoop(Start(hub.settings(), LOCAL, since_ns=0, pending=pending)) as loop:
+        loop.expect(Refusal, request="cancelled-download", name="sp-zero")
+        loop.expect(Offer, request=resumed)
+    assert [message.request for message in loop.heard if isinstance(message, Refusal)] == ["cancelled-download"]
+
+
+# Makes the manager's compiles fail, once for each line in the file that FAULTS names.
+FAULTY = """
+import errno, os, pathlib, signal
+if "modeld.manager" in pathlib.Path(f"/proc/{os.getppid()}/cmdline").read_text():
+    from modeld.core.errors import DeviceError, ModeldError
+    from modeld.engines import factory
+
+    def build(*arguments, real=factory.build):
+        fault, _, rest = (file := pathlib.Path(os.environ["FAULTS"])).read_text().partition(" ")
+        file.write_text(rest)
+        if fault == "gpu":
+            raise DeviceError("CUDA_ERROR_OUT_OF_MEMORY")
+        if fault == "disk":
+            raise ModeldError("cannot use the cache") from OSError(errno.ENOSPC, "No space left on device")
+        if fault == "kill":
+            signal.raise_signal(signal.SIGKILL)
+        return real(*arguments)
+
+    factory.build = build
+"""
+
+
+def test_a_passing_fault_is_retried_and_never_condemns_a_model(hub, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY)
+    (faults := tmp_path / "faults").write_text("disk kill gpu gpu gpu")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("FAULTS", str(faults))
+    with started(hub, LOCAL) as loop:
+        loop.expect(Progress, "cannot use the cache; next try in", request=use(hub, "other"), phase="compiling")
+        loop.expect(Refusal, "CUDA_ERROR_OUT_OF_MEMORY")
+        assert faults.read_text() == "gpu"
+        loop.expect(Offer, request=use(hub, "other"))
+    assert read_choice(hub.home).rejected == ()
+
+
+def test_the_files_of_every_model_with_a_worker_are_kept(hub):
+    hub.add_model("third", {FILE: tiny_model(2)})
+    store, entry = Store(hub.home, hub.settings().sources), read_catalog(hub.catalog).get("third")
+    store.install(entry, Task())
+    with started(hub, LOCAL) as loop:
+        for in_use, pruned in (([Offer("old", "third", store.folder(entry))], []), ([], ["third"])):
+            loop.send(Serving(big=False, in_use=(LOCAL, *in_use)))
+            loop.send(LoadFailed(LOCAL, "its answer shows that the message before it was heard"))
+            loop.expect(Notice, "used in place")
+            assert prune(hub.settings(), read_catalog(hub.catalog)).models == pruned

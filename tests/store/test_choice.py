@@ -34,8 +34,21 @@ def test_a_request_that_failed_is_not_started_although_the_params_still_hold_it(
     assert starts(serving("a1", "a2").failed("a2", reverted=True), "a2") == ["a1"]
 
 
+def test_a_superseded_choice_does_not_come_back_when_the_newer_one_fails():
+    choice = serving("a").asked(selection("b")).asked(selection("c"))
+    assert starts(choice.failed("c"), "c") == ["a"]
+    assert starts(choice.failed("c", serving="b"), "c") == ["b", "a"]
+
+
 def test_one_bad_start_does_not_erase_a_model_that_served_well():
     assert starts(serving("a", "b").failed("b"), "b") == ["b", "a"]
+
+
+def test_choosing_a_proved_model_again_does_not_erase_its_proof():
+    assert starts(serving("a1").asked(selection("a2"))) == ["a2", "a1"]
+    again = serving("a").asked(selection("b")).asked(selection("a"))  # a fork's requests have no nonce
+    assert starts(again.asked(selection("c"))) == ["c", "a"]
+    assert starts(again.failed("a", reverted=True).asked(selection("c"))) == ["c", "a"]
 
 
 def test_rollback_passes_over_what_never_served_and_over_the_same_model():

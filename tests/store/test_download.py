@@ -49,12 +49,12 @@ def test_a_download_reports_its_progress_and_is_made_once(hub, pull):
         ("login page", "web page"),
     ],
 )
-def test_a_bad_mirror_gives_way_to_the_next_and_its_error_stays_visible(hub, pull, fault, error):
+def test_a_bad_mirror_gives_way_to_the_next_and_its_error_shows_until_the_end(hub, pull, fault, error):
     hub.always["first"], steps = fault, []
     timeout_s = 0.2 if error == "stalled" else None
     assert (pull("one", report=steps.append, download_timeout=timeout_s) / FILE).read_bytes() == DATA
     assert any(error in step.detail for step in steps)
-    assert steps[-1].error
+    assert not steps[-1].error
 
 
 def test_a_redirect_is_followed_without_reading_its_endless_body(hub, pull):
@@ -103,15 +103,17 @@ def test_bytes_from_an_earlier_run_are_not_trusted_nor_held_against_a_source(hub
 def test_it_backs_off_until_the_network_returns(hub, pull, monkeypatch):
     def pause(_, seconds=0):
         pauses.extend([seconds] if seconds else [])
-        if len(pauses) == 8:
+        if steps and steps[-1].failures == 8:
             hub.always = {}
 
-    pauses = []
+    pauses, steps = [], []
     monkeypatch.setattr(task, "FIRST_PAUSE_S", 0.5)
     monkeypatch.setattr(task.Task, "pause", pause)
     hub.take_down()
-    assert (pull("one", patience=None) / FILE).read_bytes() == DATA
-    assert pauses == [0.5, 1, 2, 4, 8, 16, 30, 30]
+    assert (pull("one", patience=None, report=steps.append) / FILE).read_bytes() == DATA
+    assert sum(pauses) == 0.5 + 1 + 2 + 4 + 8 + 16 + 30 + 30
+    countdowns = [[s.retry_in_s for s in steps if s.failures == count and s.retry_in_s] for count in range(1, 9)]
+    assert countdowns == [list(range(seconds, 0, -1)) for seconds in (1, 1, 2, 4, 8, 16, 30, 30)]
 
 
 def test_the_wrong_file_everywhere_is_fetched_once_from_each_and_never_stored(hub, pull, store):

@@ -10,7 +10,7 @@ import zmq
 
 from modeld.bus.params import Params
 from modeld.core.behaviour import STEP_S
-from modeld.service.manager.choosing import select
+from modeld.selection import select
 from modeld.service.swaps import FINAL
 from modeld.settings import load_settings
 from modeld.store.catalogs import Catalogs

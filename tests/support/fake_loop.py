@@ -28,7 +28,7 @@ def eventually(condition):
 class FakeLoop(contextlib.AbstractContextManager):
     def __init__(self, start):
         self.serving, self.heard = start.serving, []
-        self.process = Child("modeld.service.manager.__main__:main", "modeld.manager")
+        self.process = Child("modeld.service.manager.process:main", "modeld.manager")
         self.send(start)
 
     def send(self, message):

@@ -1,7 +1,11 @@
 """A bus's sockets, on ZeroMQ or on msgq, set up as openpilot sets them up."""
 
 import errno
+import logging
+import resource
 import socket
+import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
@@ -19,6 +23,10 @@ Poller = zmq.Poller
 MAX_SOCKET_PATH_BYTES = 107
 _MAX_RECONNECT_MS = 500
 _BACKLOG = 1000  # ZeroMQ's own
+_WANTED_DESCRIPTORS = 8192
+_MAX_CLIENT_MESSAGE_BYTES = 4096  # a subscriber sends only its greeting and its topics
+
+log = logging.getLogger(__name__)
 
 
 def claim_path(path: Path, kind: socket.SocketKind, what: str, greeting: bytes = b"") -> None:
@@ -64,6 +72,36 @@ def unfinished(subscriber: Socket) -> bool:
     return isinstance(subscriber, zmq.Socket) and bool(subscriber.getsockopt(zmq.RCVMORE))
 
 
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_DESCRIPTORS)), hard))
+
+
+def _drop_excess_clients(monitor: zmq.Socket[bytes], service: str) -> None:
+    """Hangs up on each new client while half of the process's descriptors are in use.
+
+    ZeroMQ cannot limit its clients, and aborts when it has no descriptor for one. This sleeps until one connects.
+    """
+    warned = False
+    with monitor, suppress(zmq.ContextTerminated):
+        while True:
+            descriptor = int.from_bytes(monitor.recv_multipart()[0][2:], sys.byteorder)
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+            if descriptor < limit // 2:  # the kernel gives out the lowest free number
+                continue
+            with suppress(OSError):
+                client = socket.socket(fileno=descriptor)
+                try:
+                    # If the client has left, the number may be another socket's by now. A socket pair has no name.
+                    if client.type == socket.SOCK_STREAM and client.getsockname():
+                        client.shutdown(socket.SHUT_RDWR)
+                finally:
+                    client.detach()  # ZeroMQ closes it
+            if not warned:
+                warned, remedy = True, "stop some, or raise the limit with LimitNOFILE or `ulimit -n`"
+                log.warning("too many clients for %d descriptors; dropping new ones of %s; %s", limit, service, remedy)
+
+
 class Sockets:
     """Makes a process's sockets, and closes them together."""
 
@@ -86,6 +124,10 @@ class Sockets:
             self.files.add(path)
         publisher = self._open(zmq.PUB)
         publisher.setsockopt(zmq.SNDHWM, backlog)
+        publisher.setsockopt(zmq.MAXMSGSIZE, _MAX_CLIENT_MESSAGE_BYTES)
+        _raise_descriptor_limit()
+        monitor = publisher.get_monitor_socket(zmq.EVENT_ACCEPTED)
+        threading.Thread(target=_drop_excess_clients, args=(monitor, service), daemon=True).start()
         try:
             publisher.bind(endpoint)
         except zmq.ZMQError as error:

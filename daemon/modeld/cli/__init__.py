@@ -3,9 +3,14 @@
 import atexit
 import gc
 import os
+import sys
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["run"]:
+        from modeld.service.signals import hold_signals
+
+        hold_signals()
     # Our arrays are small, so BLAS threads would only spin. This must be set before NumPy loads.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # onnxruntime's wheels would otherwise report to their maker. Every child process inherits this.

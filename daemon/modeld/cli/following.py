@@ -1,10 +1,12 @@
 """Following a swap in the daemon's status."""
 
 import logging
+import re
 import time
 
 import zmq
 
+from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets, receive
 from modeld.cli.terminal import progress_bar
 from modeld.core.errors import ModeldError
@@ -12,6 +14,7 @@ from modeld.monitor.watch import read
 from modeld.service.status import STATUS_SERVICE
 from modeld.service.swaps import FINAL, Swap
 from modeld.settings import Settings
+from modeld.store import keys
 
 _SILENCE_S, _PARKED_S = 5, 2
 _UNNOTICED_S = 30
@@ -21,12 +24,12 @@ log = logging.getLogger(__name__)
 
 
 def follow(settings: Settings, request: str) -> Swap:
-    """Until it has ended, or is on a probation that no camera brings to an end."""
+    """Returns when the request has ended, or is on probation while no frames come."""
     with Sockets(settings.endpoints, visiting=True) as sockets, progress_bar() as bar:
         subscriber, poller, row = sockets.subscriber(STATUS_SERVICE), sockets.poller(), bar.add_task("", total=100)
         poller.register(subscriber, zmq.POLLIN)
         seen_s = driven_s = time.monotonic()
-        said = set()
+        said, params = set(), Params(settings.params_root)
         while poller.poll(1000 * _SILENCE_S):
             state, swaps = _read(receive(subscriber) or b"")
             driven_s = driven_s if state == "waitingForCamera" else time.monotonic()
@@ -37,13 +40,17 @@ def follow(settings: Settings, request: str) -> Swap:
                 seen_s = time.monotonic()
                 bar.update(row, description=swap.phase, completed=100 * max(swap.progress, 0))
                 stuck = swap.phase == "shadowing" and parked
-                if (line := f"{swap.phase}: {'waiting for the camera' if stuck else swap.detail}") not in said:
-                    said.add(line)
+                line = f"{swap.phase}: {'waiting for the camera' if stuck else swap.detail}"
+                if (subject := re.sub(r"; next try in \d+ s", "", line)) not in said:
+                    said.add(subject)
                     log.info("%s", line)
+            elif (active := params.get(keys.ACTIVE_BUNDLE)) and (newer := keys.request_of(active)) != request:
+                if newer in swaps or time.monotonic() - seen_s > _PARKED_S:
+                    return Swap(request, "", "superseded", "a newer request came")  # before the manager saw this one
             elif time.monotonic() - seen_s > _UNNOTICED_S:
                 raise ModeldError(
-                    "the daemon has not taken up the request; unless a newer one replaced it, check that the daemon "
-                    f"has `manager = true` and reads the params in {settings.params_root}"
+                    "the daemon has not taken up the request, which stays stored as the choice; check that it has "
+                    f"`manager = true` and reads the params in {settings.params_root}"
                 )
     raise ModeldError(f"no daemon answers on {settings.bus}; the choice is stored, and applies when one starts")
 

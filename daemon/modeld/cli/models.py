@@ -1,8 +1,8 @@
 import json
 import logging
 import sys
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
@@ -13,7 +13,8 @@ from modeld.settings import Settings
 
 if TYPE_CHECKING:
     from modeld.store.catalogs import Catalog
-    from modeld.store.entry import Model
+    from modeld.store.entry import Entry, Model
+    from modeld.store.store import Store
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="List, fetch, choose, check and remove models.")
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def list_(
     config: Config = None,
 ) -> None:
     """List the catalogs' models, and those that are stored or chosen."""
-    from modeld.service.manager.choosing import current_choice
+    from modeld.selection import current_choice
     from modeld.store.catalogs import Catalogs
     from modeld.store.listing import listing
     from modeld.store.store import Store
@@ -110,7 +111,7 @@ def rollback(
     config: Config = None,
 ) -> None:
     """Choose the model before the current one."""
-    from modeld.service.manager.choosing import current_choice
+    from modeld.selection import current_choice
     from modeld.store.catalogs import read_catalog
 
     settings = settings_from(config, bus=bus, transport=transport)
@@ -122,12 +123,12 @@ def rollback(
 
 def _switch(settings: Settings, catalog: "Catalog", model: "Model", *, wait: bool, as_json: bool) -> None:
     from modeld.cli.following import follow
-    from modeld.service.manager.choosing import select
-    from modeld.service.manager.probe import probe
+    from modeld.models.reader import read_contract
+    from modeld.selection import select
     from modeld.store.entry import Local
 
     if isinstance(model, Local):
-        probe(model.path)  # a mistake is better refused here than left as the choice
+        read_contract(model.path, driver=False)  # a mistake is better refused here than left as the choice
     request = select(settings, catalog, model)
     if not wait:
         print(json.dumps({"model": model.name, "request": request}) if as_json else f"selected {model.name}")
@@ -150,10 +151,8 @@ def verify(
     config: Config = None,
 ) -> None:
     """Check every stored model, and fetch again what is damaged."""
-    from modeld.service.manager.verifying import verify_store
-
     settings = settings_from(config, engine=engine, device=device)
-    findings = verify_store(settings, watched_task, rebuild=rebuild)
+    findings = _verify_store(settings, rebuild=rebuild)
     lines = [printable(f"{found.id}: {found.state}{found.detail and f' ({found.detail})'}") for found in findings]
     print(
         json.dumps([asdict(found) for found in findings], indent=2)
@@ -164,12 +163,53 @@ def verify(
         raise ModeldError(f"cannot use {', '.join(failed)}; the report says why")
 
 
+@dataclass(frozen=True)
+class _Finding:
+    id: str
+    state: Literal["sound", "repaired", "failed"]
+    detail: str = ""
+
+
+def _verify_store(settings: Settings, *, rebuild: bool) -> list[_Finding]:
+    from modeld.selection import current_choice
+    from modeld.store.catalogs import Catalogs
+    from modeld.store.entry import Entry
+    from modeld.store.store import Store
+
+    store, catalogs = Store(settings.home, settings.sources), Catalogs(settings.home, settings.sources)
+    served = [selection.model for selection in current_choice(settings, catalogs.official).needed if selection.served]
+    # The catalogs and the choice can name a model whose record is lost, and the choice one whose folder is.
+    known = [*store.entries(), *catalogs.known_bundles(), *catalogs.official.models, *served]
+    entries = {model.key: model for model in known if isinstance(model, Entry)}
+    return [
+        _verify_entry(entries[key], settings, store, rebuild=rebuild)
+        if key in entries
+        else _Finding(key, "failed", "its record is lost; `modeld models prune` removes it")
+        for key in sorted({*store.keys(), *(model.key for model in served if isinstance(model, Entry))})
+    ]
+
+
+def _verify_entry(entry: "Entry", settings: Settings, store: "Store", *, rebuild: bool) -> _Finding:
+    from modeld.selection import try_out
+
+    with watched_task() as task, store.hold(entry):
+        faults = store.faults(entry, task)
+        try:
+            if faults or not store.record(entry.key):
+                store.install(entry, task)
+            if rebuild or entry.purpose == "driving":
+                try_out(entry, settings, task, compile_it=rebuild)
+        except ModeldError as error:
+            return _Finding(entry.id, "failed", "; ".join([*faults, str(error)]))
+    return _Finding(entry.id, "repaired" if faults else "sound", "; ".join(faults))
+
+
 @app.command()
 def prune(as_json: Json = False, config: Config = None) -> None:
     """Remove the stored models that are not in use, pending, or needed for a restart or a rollback."""
-    from modeld.service.manager import choosing
+    from modeld import selection
     from modeld.store.catalogs import read_catalog
 
     settings = settings_from(config)
-    pruned = choosing.prune(settings, read_catalog(settings.catalog))
+    pruned = selection.prune(settings, read_catalog(settings.catalog))
     print(json.dumps(asdict(pruned), indent=2) if as_json else printable(str(pruned)))

@@ -20,6 +20,10 @@ class Absent(InputError):
     """What the user named is not there, though it could be."""
 
 
+class DeviceError(ModeldError):
+    """The GPU failed. That says nothing about the model, and may pass."""
+
+
 def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]

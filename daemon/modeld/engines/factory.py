@@ -1,7 +1,7 @@
 """Opens an engine. Each is imported only when it is chosen, because its libraries are slow to load."""
 
 import time
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 
 from modeld.core.trial import trial_steps
@@ -21,6 +21,15 @@ _WARM_UP_STEPS, _WARM_UP_SIZE = 3, (64, 40)
 def target_for(contract: Contract, options: EngineOptions) -> Target:
     """Where `open_engine` would run the model."""
     return choose_target(options, lambda target: Compiler(contract, target, options).is_built())
+
+
+def build(contract: Contract, options: EngineOptions) -> None:
+    """Fills the cache that `open_engine` starts from. An engine that has nothing to build is only tried."""
+    if (target := target_for(contract, options)).engine == "tinygrad":
+        Compiler(contract, target, options).artifact(exactly=True).file.close()
+        return
+    with closing(_open(contract, target, options, nullcontext)) as engine:
+        warm_up(engine, contract.view)
 
 
 def open_engine(contract: Contract, options: EngineOptions, building: Building = nullcontext) -> Engine:

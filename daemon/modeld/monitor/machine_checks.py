@@ -17,7 +17,7 @@ from modeld.engines.cuda.toolkit import NoCompiler
 from modeld.engines.devices import check_device, hardware_name, preferred_target
 from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.models.reader import read_contract
-from modeld.service.manager.choosing import current_choice
+from modeld.selection import current_choice
 from modeld.service.scheduling import PRIORITY_REMEDY, listed
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs

@@ -37,6 +37,8 @@ class Choice(Document):
         return next((selection for selection in self.history if selection.request == request), None)
 
     def asked(self, selection: Selection) -> "Choice":
+        if (known := self.find(selection.request)) and known.served:  # a fork repeats a request, byte for byte
+            selection = known
         history = [*(old for old in self.history if not _repeats(old, selection)), selection]
         return Choice(history=_trimmed(history), rejected=tuple(r for r in self.rejected if r != selection.request))
 
@@ -49,11 +51,17 @@ class Choice(Document):
         history = [*earlier, selection.model_copy(update={"served": True}), *self.history[at + 1 :]]
         return Choice(history=_trimmed(history), rejected=self.rejected)
 
-    def failed(self, request: str, *, reverted: bool = False) -> "Choice":
-        """A model that served well is not forgotten because it once would not start: its GPU may be back next time."""
-        if (selection := self.find(request)) and selection.served and not reverted:
+    def failed(self, request: str, *, reverted: bool = False, serving: str | None = None) -> "Choice":
+        """A proved model is not forgotten because it once would not start: its GPU may be back next time.
+
+        Earlier choices that were never proved are dropped too, as it superseded them, unless one is `serving`.
+        """
+        others = any(old.served and old.chosen and old.request != request for old in self.history)
+        if (selection := self.find(request)) and selection.served and not (reverted and others):
             return self
-        history = tuple(old for old in self.history if old.request != request)
+        at = self.history.index(selection) if selection and selection.chosen else 0
+        earlier = (old for old in self.history[:at] if old.served or old.request == serving)
+        history = (*earlier, *(old for old in self.history[at:] if old.request != request))
         return Choice(history=history, rejected=(*self.rejected, request)[-_REMEMBERED:])
 
     def candidates(self, selected: Selection | None) -> list[Selection]:
@@ -62,7 +70,8 @@ class Choice(Document):
         if selected and selected.request not in self.rejected:
             known = self.find(selected.request)
             chosen.append(selected.model_copy(update={"served": bool(known and known.served)}))
-        return _newest_first([*(selection for selection in chosen[:-1] if selection.served), *chosen[-1:]])
+        proved = _newest_first(selection for selection in chosen if selection.served)
+        return [*(selection for selection in chosen[-1:] if not selection.served), *proved]
 
     @property
     def previous(self) -> Selection | None:
@@ -112,8 +121,15 @@ def read_choice(home: Path) -> Choice:
         return Choice()
 
 
-def update_choice(home: Path, change: Callable[[Choice], Choice]) -> None:
+def update_choice(home: Path, change: Callable[[Choice], Choice], then: Callable[[], None] = lambda: None) -> None:
+    """`then` is called under the lock, after the write. If either fails, the file is put back as it was."""
     with lock(home / "store" / "locks" / "choice"):
         before = read_choice(home)
-        if (after := change(before)) != before:
-            write_durably(home / "choice.json", after.encode())
+        try:
+            if (after := change(before)) != before:
+                write_durably(home / "choice.json", after.encode())
+            then()
+        except OSError:
+            if read_choice(home) != before:
+                write_durably(home / "choice.json", before.encode())
+            raise

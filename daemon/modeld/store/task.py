@@ -1,5 +1,6 @@
 """Slow work: how it reports, is cancelled, and tries again."""
 
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,9 +29,10 @@ class Step:
     done: int = 0
     total: int | None = None
     error: str = ""
-    """The last one. It stays while the work goes on."""
+    """The last one. It stays until the work succeeds."""
     failures: int = 0
     """How many rounds in a row have failed without getting further."""
+    retry_in_s: int | None = None
 
     @property
     def fraction(self) -> float | None:
@@ -38,7 +40,8 @@ class Step:
 
     @property
     def detail(self) -> str:
-        return f"{self.subject} (last error: {self.error})" if self.error else self.subject
+        retry = "" if self.retry_in_s is None else f"; next try in {self.retry_in_s} s"
+        return f"{self.subject} (last error: {self.error}{retry})" if self.error else self.subject
 
 
 def explain(error: Exception) -> str:
@@ -75,16 +78,30 @@ class Task:
     def note(self, error: Exception) -> None:
         self._tell(replace(self._step, error=explain(error)))
 
-    def retrying(self, attempt: Callable[[], Result]) -> Result:
+    def retrying(self, attempt: Callable[[], Result], phase: Phase = "fetching", tries: int | None = None) -> Result:
+        """`tries` overrides the task's patience."""
+        tries = tries or self._patience
         while True:
             try:
-                return attempt()
+                result = attempt()
             except (Unavailable, OSError) as error:
                 failures = self._step.failures + 1
-                if self._patience is not None and failures >= self._patience:
+                if tries is not None and failures >= tries:
                     raise Unavailable(explain(error)) from error
-                self._tell(replace(self._step, phase="fetching", error=explain(error), failures=failures))
-                self.pause(min(FIRST_PAUSE_S * 2 ** min(failures - 1, 16), LONGEST_PAUSE_S))
+                self._step = replace(self._step, phase=phase, error=explain(error), failures=failures)
+                self._count_down(min(FIRST_PAUSE_S * 2 ** min(failures - 1, 16), LONGEST_PAUSE_S))
+            else:
+                if self._step.error:
+                    self._tell(replace(self._step, error="", failures=0))
+                return result
+
+    def _count_down(self, seconds: float) -> None:
+        while True:
+            self._tell(replace(self._step, retry_in_s=math.ceil(seconds)))
+            self.pause(min(seconds, 1))
+            if (seconds := seconds - 1) <= 0:
+                break
+        self._tell(replace(self._step, retry_in_s=None))
 
     def _tell(self, step: Step) -> None:
         self.pause()

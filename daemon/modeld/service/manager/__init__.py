@@ -1,1 +1,4 @@
-"""The manager process: it watches the params, and does all that is slow before a model can be loaded."""
+"""The model manager: a process that does all that is slow, and offers the loop a model once it is ready.
+
+`manager.py` follows a request from the params to its outcome. `protocol.py` has the messages to and from the loop.
+"""

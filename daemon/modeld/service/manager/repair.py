@@ -1,10 +1,10 @@
-"""Self-repair. It touches files only, so whatever is loaded keeps serving."""
+"""Finds damaged files in the store and fetches them again. Whatever is loaded keeps serving."""
 
 import time
 from collections.abc import Sequence
 from functools import partial
 
-from modeld.service.manager.desk import Desk
+from modeld.service.manager.jobs import Context, reason_of
 from modeld.store import keys
 from modeld.store.entry import Entry, Model
 from modeld.store.task import Step, Task
@@ -14,10 +14,10 @@ _REST_S = 0.02
 """After each MiB, so that a check reads 50 MB a second at most."""
 
 
-class Upkeep:
-    def __init__(self, desk: Desk) -> None:
-        self._desk = desk
-        self._check_at_s: float | None = time.monotonic() + min(desk.settings.check_interval, _FIRST_CHECK_S)
+class Repairer:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._check_at_s: float | None = time.monotonic() + min(context.settings.check_interval, _FIRST_CHECK_S)
         self._repairing: dict[str, str] = {}
         """The last error of each repair under way."""
         self._given_up: set[str] = set()
@@ -27,26 +27,29 @@ class Upkeep:
     def tick(self, in_use: Sequence[Entry]) -> None:
         if self._check_at_s is not None and time.monotonic() >= self._check_at_s:
             self._check_at_s = None
-            self._desk.jobs.start(lambda _: self._sweep(in_use), self._swept, self._sweep_failed)
+            self._context.jobs.start(lambda _: self._sweep(in_use), self._swept, self._sweep_failed)
 
-    def suspect(self, entry: Entry) -> None:
-        """It would not load."""
+    def check(self, entry: Entry) -> None:
+        """For a model that would not load."""
 
         def checked(faults: list[str]) -> None:
             if faults:
                 self._repair(entry, faults[0])
             else:
-                self._desk.notice(f"the files of {entry.id} are sound, so they are not downloaded again")
+                self._context.notice(f"the files of {entry.id} are sound, so they are not downloaded again")
 
         if entry.key not in self._repairing and entry.key not in self._given_up:
-            self._desk.jobs.start(partial(self._desk.store.faults, entry), checked, self._desk.notice)
+            self._context.jobs.start(partial(self._context.store.faults, entry), checked, self._check_failed)
 
-    def forgive(self, entry: Entry) -> None:
-        """It has been fetched after all."""
-        self._given_up.discard(entry.key)
+    def fetched(self, model: Model) -> None:
+        """A request has fetched it, so a repair may succeed again."""
+        self._given_up.discard(model.key)
+
+    def _check_failed(self, error: Exception) -> None:
+        self._context.notice(f"cannot check the stored models: {reason_of(error)}")
 
     def _sweep(self, in_use: Sequence[Entry]) -> list[tuple[Entry, str]]:
-        store, slowly = self._desk.store, Task(lambda _: time.sleep(_REST_S))
+        store, slowly = self._context.store, Task(lambda _: time.sleep(_REST_S))
         entries = {entry.key: entry for entry in (*store.entries(), *in_use)}
         for key in entries.keys() & {*self._repairing, *self._given_up}:
             del entries[key]
@@ -55,52 +58,52 @@ class Upkeep:
         return [(entry, fault) for entry, fault in damaged if entry in in_use or entry.key in stored]
 
     def _swept(self, damaged: list[tuple[Entry, str]]) -> None:
-        self._check_at_s = time.monotonic() + self._desk.settings.check_interval
+        self._check_at_s = time.monotonic() + self._context.settings.check_interval
         for entry, fault in damaged:
-            if self._desk.online:
+            if self._context.online:
                 self._repair(entry, fault)
             else:
-                self._desk.notice(f"{entry.id} is damaged: {fault}; `modeld models verify` repairs it")
+                self._context.notice(f"{entry.id} is damaged: {fault}; `modeld models verify` repairs it")
 
-    def _sweep_failed(self, reason: str) -> None:
-        self._desk.notice(f"cannot check the stored models: {reason}")
+    def _sweep_failed(self, error: Exception) -> None:
+        self._check_failed(error)
         self._swept([])
 
     def _repair(self, entry: Entry, fault: str) -> None:
-        desk = self._desk
+        context = self._context
 
         def fetch(task: Task) -> None:
-            with desk.store.hold(entry):
-                desk.store.install(entry, task)
+            with context.store.hold(entry):
+                context.store.install(entry, task)
 
-        def stepped(step: Step) -> None:
-            if step.error != self._repairing[entry.key]:
+        def progressed(step: Step) -> None:
+            if step.error and step.error != self._repairing[entry.key]:
                 self._repairing[entry.key] = step.error
-                desk.notice(f"repairing {entry.id}: {step.detail}")
+                context.notice(f"repairing {entry.id}: {step.detail}")
 
         def done(_: None) -> None:
             del self._repairing[entry.key]
-            desk.notice(f"{entry.id} is repaired")
+            context.notice(f"{entry.id} is repaired")
 
-        def failed(reason: str) -> None:
+        def failed(error: Exception) -> None:
             del self._repairing[entry.key]
             self._given_up.add(entry.key)
-            desk.notice(f"{entry.id} could not be repaired: {reason}")
+            context.notice(f"{entry.id} could not be repaired: {reason_of(error)}")
 
         if entry.key not in self._repairing:
             self._repairing[entry.key] = ""
-            desk.notice(f"{entry.id} is damaged: {fault}; repairing it")
-            desk.jobs.start(fetch, done, failed, stepped)
-            if desk.settings.fork_manager and self.selected and entry.key == self.selected.key:
+            context.notice(f"{entry.id} is damaged: {fault}; repairing it")
+            context.jobs.start(fetch, done, failed, progressed)
+            if context.settings.fork_manager and self.selected and entry.key == self.selected.key:
                 self._ask_fork(entry)
 
     def _ask_fork(self, entry: Entry) -> None:
         """Its copy shares our disk. Older managers read the index and newer ones the ref."""
-        params, bundle = self._desk.params, entry.bundle
+        params, bundle = self._context.params, entry.bundle
 
         def ask() -> None:
             if bundle and not params.get(keys.DOWNLOAD_INDEX) and not params.get(keys.DOWNLOAD_REF):
                 params.put(keys.DOWNLOAD_REF, bundle.ref.encode())
                 params.put(keys.DOWNLOAD_INDEX, str(bundle.index).encode())
 
-        self._desk.write("a request to download again", ask)
+        self._context.write("a request to download again", ask)
