@@ -177,7 +177,7 @@ def test_golden_driver_monitoring():
 @pytest.mark.parametrize(("size", "scale"), [(84, 0.25), (596, 1)])
 def test_the_fixed_driver_layouts(size, scale):
     raw = np.arange(size, dtype=np.float32) / 64
-    state = decode(driver_state(raw, FIXED_HEADS, 1, 0, 0.0, with_raw=True)).driverStateV2
+    state = decode(driver_state(raw, FIXED_HEADS[size], 1, 0, 0.0, with_raw=True)).driverStateV2
     right, sigmoid = state.rightDriverData, 1 / (1 + np.exp(-raw))
     assert [*right.faceOrientation, *right.facePosition] == (scale * raw[41:46]).tolist()
     assert [*right.faceOrientationStd, *right.facePositionStd] == pytest.approx(np.exp(raw[47:52]))
@@ -185,4 +185,4 @@ def test_the_fixed_driver_layouts(size, scale):
     seen += [right.sunglassesProb, right.occludedProb, *right.readyProb, *right.notReadyProb]
     assert [*seen, state.poorVisionProb, state.wheelOnRightProb] == pytest.approx(sigmoid[[53, 62, *range(71, 84)]])
     assert state.rawPredictions == raw.tobytes()
-    assert driver_state(raw * np.nan, FIXED_HEADS, 1, 0, 0.0, with_raw=True) is None
+    assert driver_state(raw * np.nan, FIXED_HEADS[size], 1, 0, 0.0, with_raw=True) is None

@@ -69,6 +69,8 @@ def test_a_driving_layout_publishes_complete_messages(engine_for, layout, name):
     expected[presses + "gasPressProbs"] = 6 if meta == 55 else 5
     expected[presses + "brakePressProbs"] = {55: 6, 53: 5, 48: 0}[meta]
     expected[".modelV2.meta.desireState"] = 0 if name == "supercombo-no-desire-state" else 8
+    if name == "supercombo-0.9.0":
+        expected |= {f".cameraOdometry.roadTransformTrans{part}": 0 for part in ("", "Std")}
     if contract.behaviour.line_times:
         expected |= {f".modelV2.{lines}[].t": 33 for lines in ("laneLines", "roadEdges")}
     if contract.behaviour.temporal_pose:
@@ -90,7 +92,11 @@ def test_a_driver_layout_publishes_its_fields(engine_for, layout, name):
     assert (state.frameId, state.rawPredictions, state.poorVisionProb > 0) == (5, b"", fixed)
     for seat in (state.leftDriverData, state.rightDriverData):
         assert [len(seat.faceOrientationStd), len(seat.facePosition), len(seat.readyProb)] == [3, 2, 4 * fixed]
-        assert (seat.faceProb > 0, seat.phoneProb > 0, seat.sleepProb > 0) == (True, not fixed, name == "driver")
+        assert (seat.faceProb > 0, seat.phoneProb > 0, seat.sleepProb > 0) == (
+            True,
+            not fixed and name != "driver-595",
+            name == "driver",
+        )
 
 
 @pytest.mark.parametrize(

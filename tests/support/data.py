@@ -1,6 +1,7 @@
 """Golden vectors, and the reference data that is kept beside the checkout."""
 
 import json
+import math
 import os
 from functools import cache
 from pathlib import Path
@@ -36,6 +37,8 @@ def assert_matches(actual, expected, where=""):
         assert len(actual) == len(expected), where
         for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             assert_matches(ours, theirs, f"{where}[{position}]")
+    elif expected is None:  # JSON has no NaN
+        assert math.isnan(actual), f"{where}: {actual} is not NaN"
     elif isinstance(expected, float):
         assert abs(actual - expected) <= 1e-5 * abs(expected) + 1e-6, f"{where}: {actual} is not {expected}"
     else:

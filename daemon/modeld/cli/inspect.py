@@ -26,8 +26,10 @@ def _lines(about: dict[str, Any]) -> list[str]:
         "behaviour": about["behaviour"],
         "history": f"{about['history_steps']} steps{skip}" if about["history_steps"] else "none",
         "sha256": about["sha256"],
+        "known as": ", ".join(about["catalog_ids"]),
     }
-    lines = [f"{label:<12}{text}" for label, text in facts.items()]
+    lines = [f"{label:<12}{text}" for label, text in facts.items() if text]
+    lines += ["", about["assumption"]] if about["assumption"] else []
     for network in about["networks"]:
         lines += ["", f"{network['role']} network", f"  checkpoint  {network['checkpoint'] or 'not recorded'}"]
         for file in network["files"]:

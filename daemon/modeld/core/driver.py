@@ -30,15 +30,26 @@ _FIXED_SEAT = {
     "ready_prob": range(35, 39),
     "not_ready_prob": range(39, 41),
 }
-FIXED_HEADS: Heads = {
-    f"{name}_{seat}": range(at.start + _FIXED_SEAT_SIZE * place, at.stop + _FIXED_SEAT_SIZE * place)
-    for place, seat in enumerate(SEATS)
-    for name, at in _FIXED_SEAT.items()
-} | {"poor_vision": range(82, 83), "wheel_on_right": range(83, 84)}
-"""Files from before mid 2025 have no table of heads."""
 OLDEST_SIZE = 84
 """Files with so many outputs take pixels from 0 to 1, and give the face's pose four times too large."""
-FIXED_SIZES = (OLDEST_SIZE, 596)
+
+
+def _fixed_seats(*unused: str) -> dict[str, range]:
+    return {
+        f"{name}_{seat}": range(at.start + _FIXED_SEAT_SIZE * place, at.stop + _FIXED_SEAT_SIZE * place)
+        for place, seat in enumerate(SEATS)
+        for name, at in _FIXED_SEAT.items()
+        if name not in unused
+    }
+
+
+_WITH_POOR_VISION = _fixed_seats() | {"poor_vision": range(82, 83), "wheel_on_right": range(83, 84)}
+FIXED_HEADS: Mapping[int, Heads] = {
+    OLDEST_SIZE: _WITH_POOR_VISION,
+    596: _WITH_POOR_VISION,
+    595: _fixed_seats("occluded_prob", "ready_prob") | {"wheel_on_right": range(82, 83)},
+}
+"""Releases up to 0.10.1 read no table of heads. Their files are known by the number of outputs."""
 
 
 def check_heads(heads: Heads) -> None:

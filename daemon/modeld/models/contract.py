@@ -177,6 +177,21 @@ class Contract:
     """None where the host keeps no history."""
     toy: str | None = None
     """What it is, if it is not a trained model."""
+    catalog_ids: tuple[str, ...] = ()
+    """The official models that have exactly these files."""
+    other_versions: tuple[str, ...] = ()
+    """The behaviour versions that fit as well as the assumed one. Empty if the user named one."""
+
+    def assumption(self, flag: str = "--behaviour") -> str | None:
+        """What to tell the user, if the behaviour is a guess among several."""
+        if not self.other_versions:
+            return None
+        evidence = "the same files" if self.catalog_ids else "the same layout"
+        others = " and ".join(self.other_versions)
+        return (
+            f"{self.name}: assuming behaviour {self.behaviour.version}, but {others} ran {evidence} under other rules;"
+            f" choose with {flag} {self.other_versions[0]}, or a version in behaviour.toml"
+        )
 
     @property
     def name(self) -> str:

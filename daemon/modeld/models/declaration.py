@@ -56,8 +56,9 @@ def _declared(path: Path, model: onnx.ModelProto, files: Files) -> Declared:
 
     if (output := next(iter(outputs)) if len(outputs) == 1 else PREDICTIONS) not in outputs:
         raise InputError(f"it has no output named {PREDICTIONS}; export its predictions under that name")
-    size, table = math.prod(outputs[output].shape), metadata.get("output_slices")
-    heads = families.untabled_heads(role, size) if table is None else decode_slices(table, size)
+    size = math.prod(outputs[output].shape)
+    tabled = "output_slices" in metadata and not families.has_fixed_heads(role, size)
+    heads = decode_slices(metadata["output_slices"], size) if tabled else families.untabled_heads(role, size)
     about = live_operators(graph, inputs), metadata.get("model_checkpoint"), metadata.get(TOY_KEY)
     return Declared(path, files.sources(), role, inputs, states, output, size, heads, *about)
 

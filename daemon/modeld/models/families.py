@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modeld.core import decode, driver
-from modeld.core.behaviour import LATEST, VERSIONS, Behaviour
+from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Heads
 from modeld.core.errors import InputError
 from modeld.core.warp import PLANES, View
@@ -46,16 +46,23 @@ _SIGNALS = {
 }
 _ONES = {"driving_style": (0, 5)}
 _MAX_INPUT_VALUES, _MAX_ROWS = 1 << 28, 1000
+_RECURRENT_STATE = "initial_state"  # 0.9 replaced it with features_buffer
+_TOO_OLD = "it is from openpilot 0.8 or earlier, which is too old; use a model of 0.9 or later"
 
 _SIZES_OF_2023 = {"plan": 4955, "lane_lines": 528, "lane_lines_prob": 8, "road_edges": 264, "lead": 102, "lead_prob": 3}
 _SIZES_OF_2023 |= {"desire_state": 8, "meta": 48, "desire_pred": 32, "pose": 12, "wide_from_device_euler": 6}
 _SIZES_OF_2023 |= {"sim_pose": 12, "road_transform": 12, "hidden_state": 128}
+_SIZES_OF_2022 = {name: size for name, size in _SIZES_OF_2023.items() if name != "road_transform"}
+
+
+def _in_order(sizes: Mapping[str, int]) -> Heads:
+    return {name: range(stop - sizes[name], stop) for name, stop in zip(sizes, accumulate(sizes.values()), strict=True)}
+
+
 _UNTABLED: dict[tuple[Role, int], Heads] = {
-    (Role.WHOLE, 6120): {
-        name: range(stop - size, stop)
-        for (name, size), stop in zip(_SIZES_OF_2023.items(), accumulate(_SIZES_OF_2023.values()), strict=True)
-    },
-    **{(Role.DRIVER, size): driver.FIXED_HEADS for size in driver.FIXED_SIZES},
+    (Role.WHOLE, 6108): _in_order(_SIZES_OF_2022),  # 0.9.0 to 0.9.2
+    (Role.WHOLE, 6120): _in_order(_SIZES_OF_2023),
+    **{(Role.DRIVER, size): heads for size, heads in driver.FIXED_HEADS.items()},
 }
 """The heads of files from before `output_slices`, by their role and number of outputs."""
 
@@ -93,6 +100,8 @@ class Declared:
 def role_of(name: str, inputs: Ports, outputs: Ports) -> Role:
     """The graph tells all but which of two policies it is."""
     signals = {_SIGNALS.get(key) for key in inputs}
+    if _RECURRENT_STATE in inputs and STATE_PREFIX + _RECURRENT_STATE not in outputs:
+        raise InputError(_TOO_OLD)
     if Signal.DRIVER_IMAGE in signals:
         return Role.DRIVER
     if signals & IMAGE_SIGNALS.keys():
@@ -105,7 +114,14 @@ def role_of(name: str, inputs: Ports, outputs: Ports) -> Role:
     )
 
 
+def has_fixed_heads(role: Role, output_size: int) -> bool:
+    """Whether its release ignored any table that the file has."""
+    return role is Role.DRIVER and output_size in driver.FIXED_HEADS
+
+
 def untabled_heads(role: Role, output_size: int) -> Heads:
+    if role is Role.DRIVER and output_size < driver.OLDEST_SIZE:
+        raise InputError(_TOO_OLD)
     if (role, output_size) not in _UNTABLED:
         raise InputError(
             "it has no output_slices in its metadata; use openpilot's own file, or add them when exporting"
@@ -128,16 +144,6 @@ def frame_skip(graphs: Sequence[Declared]) -> int:
     """No file records it: networks with about a hundred rows of history saw every frame, the others every fourth."""
     shapes = [graph.inputs["features_buffer"].shape for graph in graphs if "features_buffer" in graph.inputs]
     return 1 if any(len(shape) > 1 and shape[1] >= 99 for shape in shapes) else 4
-
-
-def usual_behaviour(graphs: Sequence[Declared]) -> Behaviour:
-    """That of the newest release which shipped such graphs."""
-    family, last = family_of(graphs), graphs[-1]
-    if family is Family.SUPERCOMBO:
-        return VERSIONS["0.9.7" if frame_skip(graphs) == 1 else "2024-10"]
-    if family is Family.SPLIT and "desire" in last.inputs:
-        return VERSIONS["0.9.9" if "lane_lines" in last.heads else "0.10.0"]
-    return VERSIONS["0.11.1" if family in (Family.SPLIT, Family.SPLIT_OFF_POLICY) else LATEST]
 
 
 def window(signal: Signal, rows: int, skip: int, *, split: bool = False) -> Window:

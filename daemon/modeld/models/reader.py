@@ -1,9 +1,10 @@
 """Reads a model's contract from its ONNX files and their sidecar."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from modeld.core.behaviour import Behaviour, overridden, parse_overrides
+from modeld.core.behaviour import overridden, parse_overrides
 from modeld.core.errors import InputError
 from modeld.models import families
 from modeld.models.contract import Contract, Family, Role
@@ -12,6 +13,7 @@ from modeld.models.files import read_toml
 from modeld.models.locate import model_files
 from modeld.models.notes import Note
 from modeld.models.opened import Files
+from modeld.models.releases import old_names_for, origin_of
 
 SIDECAR = "behaviour.toml"
 SIDECAR_FORMAT = 1
@@ -26,7 +28,13 @@ def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None,
     """
     notes = {path: Note(home, path) if home else None for path in model_files(paths, driver=bool(driver))}
     graphs = _one_model([_declared(path, note) for path, note in notes.items()])
-    chosen = overridden(_with_sidecar(families.usual_behaviour(graphs), graphs), parse_overrides(behaviour))
+    origin, (sidecar, stored), given = origin_of(graphs), _sidecar(graphs), parse_overrides(behaviour)
+    old_names = old_names_for(graphs, origin)
+    try:
+        chosen = overridden(origin.fits[0], stored, old_names)
+    except InputError as error:
+        raise InputError(f"in {sidecar}, {error}") from error
+    chosen = overridden(chosen, given, old_names)
     try:
         contract = families.contract_of(graphs, chosen)
         if driver is not None and driver != (contract.family is Family.DRIVER_MONITORING):
@@ -40,7 +48,10 @@ def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None,
         raise InputError(f"cannot use the model {name}: {error}") from error
     for note in filter(None, notes.values()):  # only now, so that a model that is refused leaves nothing
         note.save()
-    return contract
+    # No rule of driver monitoring differs between releases that share a file.
+    settled = "version" in stored or "version" in given or contract.family is Family.DRIVER_MONITORING
+    others = () if settled else tuple(fit.version for fit in origin.fits[1:])
+    return replace(contract, catalog_ids=origin.ids, other_versions=others)
 
 
 def _declared(path: Path, note: Note | None) -> Declared:
@@ -71,20 +82,17 @@ def _one_model(graphs: Sequence[Declared]) -> list[Declared]:
     return [first, *others]
 
 
-def _with_sidecar(behaviour: Behaviour, graphs: Sequence[Declared]) -> Behaviour:
-    """A file's own sidecar counts over its folder's, which is for the driving model there."""
+def _sidecar(graphs: Sequence[Declared]) -> tuple[Path | None, Mapping[str, object]]:
+    """Its path and its overrides. A file's own sidecar overrides its folder's, which is for the driving model there."""
     paths = [graph.path.with_suffix(f".{SIDECAR}") for graph in graphs]
     paths += [graphs[0].path.with_name(SIDECAR)] if graphs[0].role is not Role.DRIVER else []
     _refuse_misnamed([path for path in paths if not path.is_file()])
     if not (path := next((path for path in paths if path.is_file()), None)):
-        return behaviour
+        return None, {}
     overrides = read_toml(path)
     if (version := overrides.pop("format", SIDECAR_FORMAT)) != SIDECAR_FORMAT:
         raise InputError(f"{path} has format {version!r}, and this modeld reads {SIDECAR_FORMAT}; upgrade modeld")
-    try:
-        return overridden(behaviour, overrides)
-    except InputError as error:
-        raise InputError(f"in {path}, {error}") from error
+    return path, overrides
 
 
 def _refuse_misnamed(sidecars: Sequence[Path]) -> None:

@@ -81,7 +81,9 @@ def _supercombos() -> dict[str, Layout]:
     curvs, fast, slow = _halves(lateral_control_params=(1, 2), prev_desired_curvs=(1, 20)), _lateral(100), _lateral(25)
     first = layout("128 features", _halves(nav_features=(1, 64)), of_2023, opset=10, features=128)
     bare = replace(first.graphs[0], outputs=first.graphs[0].outputs._replace(slices={}))
+    oldest = replace(bare, inputs={**_FLOAT_IMAGES, **_history(100, (99, 128), {})}, outputs=Outputs(6108, {}))
     layouts = {
+        "0.9.0": Layout(Family.SUPERCOMBO, (oldest,), "as 0.9.4, without road_transform or navigation"),
         "0.9.4": Layout(Family.SUPERCOMBO, (bare,), "as 2023-06, without metadata"),
         "2023-06": first,
         "2023-08": layout("nav_instructions", _NAV, of_2023, opset=10, features=128),
@@ -206,6 +208,7 @@ def _drivers() -> dict[str, Layout]:
     return {
         "driver-84": layout("fixed offsets, pixels divided by 255", Outputs(84, {}), 14, "float32"),
         "driver-596": layout("fixed offsets", Outputs(596, {}), 14),
+        "driver-595": layout("fixed offsets, no poor vision", Outputs(595, {}), 14),
         "driver-551": layout("no sleep_prob", exact(h.driver(sleep=False)), 17),
         "driver": layout("553 outputs", exact(h.driver(sleep=True)), 17),
     }
