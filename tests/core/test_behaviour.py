@@ -68,6 +68,37 @@ def test_older_versions_stop_by_the_plans_speed():
     assert stops == [False] * 3 + [True] * 5 + [False] * 2
 
 
+def test_sunnypilot_starts_from_the_cars_curvature_while_not_steering():
+    def curvature(rules, active, speed_mps=0.0, current=0.125):
+        message = encode("carControl", {"latActive": active, "currentCurvature": current})
+        apply_event(world := World(speed_mps=speed_mps), "carControl", message)
+        return concluded(parsed(rules), world, desired_curvature=[0.5, 0]).action.curvature
+
+    assert [curvature("sunnypilot", False), curvature("sunnypilot", True), curvature("2026-12", False)] == [0.125, 0, 0]
+    assert curvature("sunnypilot", False, current=np.nan) == 0
+    smoothed = curvature("sunnypilot,curvature=head,lateral_smoothing=0.1", False, 20)
+    assert smoothed == pytest.approx(0.5 - 0.375 * np.exp(-0.5))
+    assert curvature("sunnypilot,curvature=head,curvature_hold=false", False) == 0.5  # before its generation 10
+
+
+def test_a_horizon_of_zero_still_gives_an_action():
+    action = concluded(parsed("0.10.0,action_delay=0,lateral_smoothing=0"), World(speed_mps=20)).action
+    assert np.isfinite(action.curvature)
+
+
+@pytest.mark.parametrize(("version", "log_std", "expected"), [("0.9.8", 20, 11), ("0.9.7", 20, 20), ("0.9.7", 500, 88)])
+def test_the_limit_of_the_exponential(version, log_std, expected):
+    prediction = concluded(VERSIONS[version], World(), pose=np.full(12, log_std)).prediction
+    assert prediction.pose_std == pytest.approx(np.exp(expected))
+
+
+def test_no_release_adds_planplus():
+    plans = (
+        concluded(VERSIONS["0.11.1"], World(), **more).prediction.plan for more in ({}, {"planplus": np.ones(990)})
+    )
+    np.testing.assert_array_equal(*plans)
+
+
 def test_planplus_adds_to_the_means_only():
     plain, plus = (
         concluded(parsed("planplus=true"), World(), **extra).prediction for extra in ({}, {"planplus": np.ones(990)})

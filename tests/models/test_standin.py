@@ -197,7 +197,7 @@ def test_driver_has_the_real_slices():
     assert described("", build_standin("tiny", layout="driver"))["output_slices"] == real
 
 
-@pytest.mark.parametrize("name", ["supercombo-0.9.4", "driver-84", "driver-596"])
+@pytest.mark.parametrize("name", ["supercombo-0.9.0", "supercombo-0.9.4", "driver-84", "driver-596", "driver-595"])
 def test_files_that_were_read_by_fixed_offsets_have_no_metadata(name):
     assert [entry.key for entry in build_standin("tiny", layout=name).metadata_props] == [TOY_KEY]
 

@@ -72,12 +72,15 @@ def compare(
     drives = find_drives(sources, notes)
     check_drives(drives, out / SEGMENTS)
 
-    choices, own_flags = {}, ((engine_a, device_a, behaviour_a), (engine_b, device_b, behaviour_b))
+    choices, own_flags = dict[str, Choice](), ((engine_a, device_a, behaviour_a), (engine_b, device_b, behaviour_b))
     for side, name, flags in zip(SIDES, (a, b), own_flags, strict=True):
         own = {key: value for key, value in zip(shared, flags, strict=True) if value is not None}
         if name != RECORDED:
             its = options.settings_from(config, **shared | own)
             contract = read_contract(fetch_model(name, its), behaviour=its.behaviour, driver=False)
+            assumption = contract.assumption(f"--behaviour-{side}")
+            if assumption and contract not in (choice.contract for choice in choices.values()):
+                notes.assume(assumption)
             choices[side] = Choice.of(contract, its.engine_options)
         elif own:
             raise InputError(f"{side.upper()} is `{RECORDED}`, which is not run; leave out --{next(iter(own))}-{side}")

@@ -87,6 +87,8 @@ def replay(
     contracts = {}
     if model or not (recorded or (driver_model and not settings.model)):
         contracts[ROAD] = read_contract(options.model_path(settings), behaviour=settings.behaviour, driver=False)
+        if assumption := contracts[ROAD].assumption():
+            notes.assume(assumption)
     if settings.driver_model:
         contracts[CABIN] = read_contract(fetch_model(settings.driver_model, settings), driver=True)
     choices = {role: Choice.of(contract, settings.engine_options) for role, contract in contracts.items()}

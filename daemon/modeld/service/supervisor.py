@@ -84,6 +84,7 @@ class Supervisor:
         self._starting = starting_request(settings.model) if settings.model else None
         self._serving: Runner | None = None
         self._announced: set[Runner] = set()
+        self._assumptions: set[str] = set()
         self._bigs: Serving | None = None
         self._untold: deque[ToManager] = deque(maxlen=_UNTOLD)
         if settings.model and self._starting and (local_path(settings.model) or not settings.manager):
@@ -192,6 +193,9 @@ class Supervisor:
         contract, description = runner.worker.ready.contract, runner.worker.ready.description
         if contract.toy:
             log.warning("%s is %s: its outputs must never control a vehicle", contract.name, contract.toy)
+        if (assumption := contract.assumption()) and assumption not in self._assumptions:
+            self._assumptions.add(assumption)
+            log.info("%s", assumption)
         ready = "ready:" if role is Role.PRIMARY else f"the {role} is warm:"
         log.info("%s %s (%s family) with %s", ready, contract.name, contract.family, description)
 

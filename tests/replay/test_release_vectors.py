@@ -9,7 +9,7 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
-from modeld.cli.app import app
+from modeld.cli.app import app_for
 from modeld.models.families import Port
 from modeld.models.slices import encode_slices
 from modeld.models.standin.builder import Builder
@@ -111,7 +111,9 @@ def replay(video, tmp_path):
             (segment / f"{camera}camera.hevc").symlink_to(video)
         write_log(segment / "rlog.zst", events(vectors, STEPS))
         arguments = ["replay", segment, "--device", "cpu", "--out", tmp_path / "out", "--json", *flags]
-        done = CliRunner().invoke(app, list(map(str, arguments)), env={"MODELD_RAW_PREDICTIONS": "true"})
+        done = CliRunner().invoke(
+            app_for(["replay"]), list(map(str, arguments)), env={"MODELD_RAW_PREDICTIONS": "true"}
+        )
         assert done.exit_code == 0, done.exception
         assert not [text for text in json.loads(done.stdout)["assumptions"] if "behaviour" in text]
         messages = {name: {} for name in ("modelV2", "drivingModelData", "cameraOdometry", "driverStateV2")}
