@@ -153,7 +153,7 @@ def test_sunnypilot_feeds_back_consecutive_curvatures(layout):
 
 @pytest.mark.parametrize("command", ["inspect", "replay", "compare"])
 def test_a_command_says_once_what_it_assumed_unless_told(layout, tmp_path, caplog, command):
-    model, clip = layout("split-2025-09"), write_video(tmp_path / "clip.mp4", range(2))
+    model, clip = layout("split-2025-09"), write_video(tmp_path / "clip.mp4", range(105))  # past the history
     rest = [clip, "--device", "cpu", "--out", tmp_path / "out"]
     arguments = {"inspect": [model], "replay": ["--model", model, *rest], "compare": [model, model, *rest]}[command]
 

@@ -149,6 +149,8 @@ def test_a_replay_agrees_with_the_release(replay, tmp_path, release, behaviour):
         }  # fmt: skip
         unset = {"desiredAcceleration": 0, "shouldStop": False}
         wanted = unset | {name: values[step] for name, values in expected.items()}
+        if not vectors["inputs"]["calibrated"][step]:  # a replay has the log's first calibration from its first frame
+            wanted |= {"modelValid": True, "odometryValid": True}
         fed = {name: wanted.pop(name) for name in list(wanted) if name.startswith("in_")}
         fed |= {name: values[step] for name, values in arrays.items() if name.startswith("in_")}
         fed["in_features_buffer"] = (fed.pop("in_features_from") + 1.0) / 256

@@ -64,6 +64,13 @@ def test_live_and_in_replay(start, modeld, bus, layout, tmp_path, name, engine, 
     assert frame_ids == ([1, 2, 3, 8] if skips else [1, 2, 3, 7, 8])
 
 
+def test_the_daemon_says_once_which_release_it_assumed(start, bus, layout):
+    daemon, consumer = start(*LEVEL, model=layout("split-2025-09"))
+    with Camera(bus) as camera:
+        serve(camera.await_daemon(), consumer, [1])
+    assert daemon.stop().log.count("assuming behaviour 0.11.1, but 0.11.0 and 0.10.1") == 1
+
+
 def test_the_camera_offset_param_moves_the_view(start, bus, tmp_path):
     daemon, consumer = start(*LEVEL, model="sample", PARAMS_ROOT=tmp_path)
     with Camera(bus) as camera:

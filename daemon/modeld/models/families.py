@@ -183,6 +183,8 @@ def contract_of(graphs: Sequence[Declared], behaviour: Behaviour) -> Contract:
     (driver if family is Family.DRIVER_MONITORING else decode).check_heads(contract.heads)
     if contract.history_depths:
         return contract
+    if family is Family.DRIVER_MONITORING:
+        return replace(contract, frame_skip=None)
     # A graph that keeps its own history cannot be given a frame without being run.
     return replace(contract, frame_skip=None, behaviour=replace(behaviour, after_drop="run"))
 
