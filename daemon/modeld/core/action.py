@@ -63,17 +63,18 @@ def next_action(prediction: Prediction, world: World, behaviour: Behaviour, prev
 
 def _curvature(prediction: Prediction, behaviour: Behaviour, speed: float, horizon_s: float) -> float:
     if prediction.action.size:
-        return prediction.action.item(0) / (speed**2 if behaviour.action_scale == "speed" else _FIXED_ACTION_SCALE)
+        scale = speed**2 if behaviour.action_scale == "speed" else _FIXED_ACTION_SCALE
+        return float(prediction.action[0]) / scale
     if prediction.curvature.size and behaviour.curvature == "head":
-        return prediction.curvature.item(0)
-    plan = prediction.plan
+        return float(prediction.curvature[0])
+    plan: Floats = prediction.plan
     return (2 * _mean_rate(plan, _YAW, 0.0, horizon_s, behaviour) - plan.item(0, _YAW_RATE)) / speed
 
 
 def _acceleration(prediction: Prediction, behaviour: Behaviour, horizon_s: float) -> float:
     if prediction.action.size:
-        return prediction.action.item(1)
-    plan = prediction.plan
+        return float(prediction.action[1])
+    plan: Floats = prediction.plan
     return 2 * _mean_rate(plan, _SPEED, plan.item(0, _SPEED), horizon_s, behaviour) - plan.item(0, _ACCELERATION)
 
 
