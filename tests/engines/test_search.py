@@ -66,7 +66,7 @@ def test_the_suggested_search_is_of_the_same_files_and_behaviour(layout, caplog)
         str(vision),
         str(policy),
         "--behaviour",
-        "2025-07,frame_skip=2",
+        "0.11.1,frame_skip=2",
     ]
 
 
