@@ -80,6 +80,14 @@ def test_a_newer_minor_version_is_blamed_only_if_the_driver_refuses_its_code(bar
     assert "NVRTC 12.9 in /cuda/lib is newer than the driver" in str(refused_code(newer, driver.BadCode("200")))
 
 
+def test_ptx_needs_a_driver_as_new_as_nvrtc(bare, monkeypatch):
+    assert toolkit.ptx_fault(None) is None
+    assert "is not installed" in toolkit.ptx_fault(0)
+    for minor, fits in ((4, True), (9, False)):
+        monkeypatch.setattr(toolkit, "find_toolkit", lambda _, minor=minor: nvrtc(12, minor))
+        assert (toolkit.ptx_fault(0) is None) == fits
+
+
 @needs_compiler
 def test_the_wheels_of_both_versions_are_found(bare, monkeypatch):
     thirteen = install(bare / "nvidia/cu13/lib", 13, bare / "nvidia/cu13/include")

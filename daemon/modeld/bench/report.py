@@ -15,6 +15,7 @@ from modeld.bench.scene import LAYOUT
 from modeld.bench.stepper import Stepper
 from modeld.core.behaviour import STEP_S
 from modeld.core.errors import InputError
+from modeld.engines.cuda.toolkit import ptx_fault
 from modeld.engines.devices import hardware_name
 from modeld.engines.factory import target_for
 from modeld.models.reader import read_contract
@@ -36,7 +37,7 @@ def benchmark(
     for peer in peers:
         if reason := unfit(peer, contract):
             raise InputError(f"cannot time {peer.name} on {contract.name}: {reason}; leave it out of --against")
-    if plain and (reason := unfit(PLAIN, contract)):
+    if plain and (reason := unfit(PLAIN, contract) or ptx_fault(target.cuda_ordinal)):
         log.info("the plain loop is left out: %s", reason)
     elif plain and PLAIN not in peers:
         peers.append(PLAIN)

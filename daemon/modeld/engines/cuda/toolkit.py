@@ -79,6 +79,16 @@ def refused_code(toolkit: Toolkit, error: driver.BadCode) -> NoCompiler:
     return NoCompiler(f"{_CANNOT}: the driver refuses the code of {toolkit} ({error}); update the driver")
 
 
+def ptx_fault(ordinal: int | None) -> str | None:
+    """Why stock tinygrad cannot run on this device. It makes PTX, which needs a driver as new as NVRTC."""
+    try:
+        if ordinal is not None and (toolkit := find_toolkit(ordinal)).version > driver.version():
+            return f"it needs PTX, and {toolkit} is newer than the driver, which supports CUDA {driver.version()}"
+    except NoCompiler as error:
+        return f"it {error}"
+    return None
+
+
 def _fault(toolkit: Toolkit, driver_version: Version, architecture: int) -> str | None:
     # A newer minor version is fine, because modeld gives the driver machine code and never PTX.
     if toolkit.version.major > driver_version.major:
