@@ -9,11 +9,12 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from modeld.bench.driver import MEASURES
+from modeld.bench.clients import MEASURES
 from modeld.bench.report import FORMAT, Report
 
 _LABELS = {
     "general": "modeld, general kernels",
+    "checkout": "other checkout",
     "plain": "plain loop",
     "searched": "plain loop, searched kernels",
     "pytorch": "PyTorch",

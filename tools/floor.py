@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from modeld.bench.scene import LAYOUT
+from modeld.bench import LAYOUT
 from modeld.core.nv12 import Image
 from modeld.core.trial import trial_steps
 from modeld.core.warp import Warp

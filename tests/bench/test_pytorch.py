@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from modeld.bench.scene import LAYOUT
+from modeld.bench import LAYOUT
 from modeld.core.trial import head_errors, trial_steps
 from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract

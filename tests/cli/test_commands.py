@@ -8,7 +8,7 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from modeld.bench.driver import MEASURES
+from modeld.bench.clients import MEASURES
 from modeld.cli.app import app_for
 from tests.support.data import ROOT
 from tests.support.echo import layers

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from modeld.bench import plain_loop
-from modeld.bench.scene import LAYOUT
+from modeld.bench import LAYOUT, plain_loop
 from modeld.core.arrays import Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image

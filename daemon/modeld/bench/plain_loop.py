@@ -17,7 +17,7 @@ import numpy as np
 import zmq
 from setproctitle import setproctitle
 
-from modeld.bench.scene import LAYOUT
+from modeld.bench import LAYOUT
 from modeld.bus.outputs import LAYOUTS, TIMING_SERVICE, Messages, scalars
 from modeld.bus.sockets import Sockets
 from modeld.bus.template import Given

@@ -1,4 +1,4 @@
-"""Runs the benchmark, and sums up."""
+"""Runs the benchmark, and reports its results as JSON or as a table."""
 
 import logging
 from collections.abc import Sequence
@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from modeld.bench.launching import Launcher
-from modeld.bench.lineup import MODELD, PLAIN, lineup, unfit
-from modeld.bench.race import OURS, Lane, Race
-from modeld.bench.scene import LAYOUT
-from modeld.bench.stepper import Stepper
+from modeld.bench import LAYOUT
+from modeld.bench.clients import MEASURES, StepClient
+from modeld.bench.contenders import MODELD, PLAIN, Launcher, checkout_peer, select_peers, why_unsupported
+from modeld.bench.timing import OURS, Benchmark, Measurement
 from modeld.core.behaviour import STEP_S
 from modeld.core.errors import InputError
 from modeld.engines.cuda.toolkit import ptx_fault
@@ -25,28 +24,40 @@ FORMAT = 1
 
 Report = dict[str, Any]
 
+_PERCENTILES = f"{'p50':>8}{'p99':>8}{'max':>8}"
+
 log = logging.getLogger(__name__)
 
 
 def benchmark(
-    settings: Settings, model: Path, frames: int, against: Sequence[str], *, plain: bool, starts: int, patience_s: float
+    settings: Settings,
+    model: Path,
+    frames: int,
+    against: Sequence[str],
+    *,
+    checkout: Path | None,
+    plain: bool,
+    starts: int,
+    patience_s: float,
 ) -> Report:
     contract = read_contract(model, behaviour=settings.behaviour, driver=False)
     target = target_for(contract, settings.engine_options)
-    peers = lineup(against, target)
+    peers = select_peers(against, target) + ([checkout_peer(checkout)] if checkout else [])
     for peer in peers:
-        if reason := unfit(peer, contract):
+        if reason := why_unsupported(peer, contract):
             raise InputError(f"cannot time {peer.name} on {contract.name}: {reason}; leave it out of --against")
-    if plain and (reason := unfit(PLAIN, contract) or ptx_fault(target.cuda_ordinal)):
+    if plain and (reason := why_unsupported(PLAIN, contract) or ptx_fault(target.cuda_ordinal)):
         log.info("the plain loop is left out: %s", reason)
     elif plain and PLAIN not in peers:
         peers.append(PLAIN)
 
     launcher = Launcher(settings, model, contract)
     with ExitStack() as stack:
-        race = Race(stack, launcher, [MODELD if against else MODELD._replace(step=()), *peers])
-        race.run(frames, patience_s)
-    results = {lane.name: _summary([own for own in race.lanes if own.name == lane.name]) for lane in race.lanes}
+        run = Benchmark(stack, launcher, [MODELD if against else MODELD._replace(step=()), *peers])
+        run.measure(frames, patience_s)
+    results = {
+        each.name: _summary([own for own in run.measurements if own.name == each.name]) for each in run.measurements
+    }
     ours = results.pop(OURS)
     del ours["output_difference"]
     if starts_s := [round(launcher.start_s(), 3) for _ in range(starts)]:
@@ -60,10 +71,10 @@ def benchmark(
         "hardware": hardware_name(target),
         "camera": f"{LAYOUT.width}x{LAYOUT.height}",
         "frames": frames,
-        "groups": [list(map(str, group)) for group in race.groups],
+        "groups": [list(map(str, group)) for group in run.groups],
         OURS: ours,
         "peers": {name: theirs | _ratios(theirs, ours) for name, theirs in results.items()},
-        "failed": race.failed,
+        "failed": run.failed,
     }
     if theirs := report["peers"].get(PLAIN.name):
         report |= {"plain": theirs, "output_difference": theirs["output_difference"]}
@@ -71,18 +82,18 @@ def benchmark(
     return report
 
 
-def _summary(lanes: Sequence[Lane]) -> Report:
+def _summary(measurements: Sequence[Measurement]) -> Report:
     summary: Report = {}
-    for lane in lanes:
-        summary |= {name: _percentiles(samples_s) for name, samples_s in lane.samples_s.items()}
-        if isinstance(lane.contender, Stepper):
-            summary["description"] = lane.contender.description
+    for each in measurements:
+        summary |= {name: _percentiles(samples_s) for name, samples_s in each.samples_s.items()}
+        if isinstance(each.contender, StepClient):
+            summary["description"] = each.contender.description
         else:
-            summary["late_frames"] = sum(seconds > STEP_S for seconds in lane.samples_s["camera_to_consumer"])
-            summary["cpu_percent"] = round(100 * lane.cpu_ns / lane.wall_ns, 2)
-    if "step" not in summary and lanes[0].name != OURS:
-        summary["step"] = summary["inference"]  # a plain loop's is its one call; a worker's has been limbered
-    return summary | {"output_difference": max(lane.difference for lane in lanes)}
+            summary["late_frames"] = sum(seconds > STEP_S for seconds in each.samples_s["camera_to_consumer"])
+            summary["cpu_percent"] = round(100 * each.cpu_ns / each.wall_ns, 2)
+    if "step" not in summary and measurements[0].name not in (OURS, "checkout"):
+        summary["step"] = summary["inference"]  # a plain loop's step is this one call
+    return summary | {"output_difference": max(each.difference for each in measurements)}
 
 
 def _percentiles(samples_s: list[float]) -> dict[str, float]:
@@ -91,9 +102,56 @@ def _percentiles(samples_s: list[float]) -> dict[str, float]:
 
 
 def _ratios(theirs: Report, ours: Report) -> dict[str, float]:
-    """Their medians over ours. A peer that has only a step is also set against our whole latency."""
+    """Their medians over ours. A peer that has only a step is also compared with our whole latency."""
     shared = (name for name in ("step", "latency") if name in theirs and name in ours)
     ratios = {f"{name}_ratio": theirs[name]["p50_ms"] / ours[name]["p50_ms"] for name in shared}
     if "latency" not in theirs:
         ratios["our_latency_over_step"] = ours["latency"]["p50_ms"] / theirs["step"]["p50_ms"]
     return ratios
+
+
+def table(report: Report) -> str:
+    everyone = {OURS: report[OURS]} | report["peers"]
+    lines = [
+        f"{report['model']}{f' ({toy})' if (toy := report['toy']) else ''}, {report['engine']} on {report['hardware']}",
+        f"{report['frames']} frames from two {report['camera']} cameras at 20 Hz, in milliseconds",
+        "",
+        *_loops({name: result for name, result in everyone.items() if "latency" in result}),
+    ]
+    if "step" in report[OURS]:
+        lines += ["", *_steps({name: result for name, result in everyone.items() if "step" in result})]
+    notes = [_comparison(name, result) for name, result in report["peers"].items()]
+    if start_s := report[OURS].get("start_s"):
+        notes.append(f"With a cached build, the first modelV2 comes {start_s:.2f} s after the start.")
+    return "\n".join(lines + ["", *notes] * bool(notes))
+
+
+def _loops(loops: dict[str, Report]) -> list[str]:
+    def row(label: str, cells: list[str]) -> str:
+        return f"{label:<19}" + "".join(f"{cell:>27}" for cell in cells)
+
+    return [
+        row("", list(loops)),
+        row("", [_PERCENTILES] * len(loops)),
+        *(row(name.replace("_", " "), [_times(loop[name]) for loop in loops.values()]) for name in MEASURES),
+        row("frames over 50 ms", [str(loop["late_frames"]) for loop in loops.values()]),
+        row("% of one core", [f"{loop['cpu_percent']:.1f}" for loop in loops.values()]),
+    ]
+
+
+def _steps(everyone: dict[str, Report]) -> list[str]:
+    width = max(22, *map(len, everyone))
+    rows = (f"{name:<{width}}{_times(x['step'])}   {x.get('description', '')}".rstrip() for name, x in everyone.items())
+    return [f"{'step':<{width}}{_PERCENTILES}", *rows]
+
+
+def _times(percentiles: dict[str, float]) -> str:
+    return "".join(f" {ms:7.3f}" for ms in percentiles.values())
+
+
+def _comparison(name: str, result: Report) -> str:
+    ratios = (f"{what} {ratio:.2f}" for what in ("latency", "step") if (ratio := result.get(f"{what}_ratio")))
+    facts = [f"median {' and '.join(ratios)} times modeld's", f"outputs differ by {result['output_difference']:.2%}"]
+    if ratio := result.get("our_latency_over_step"):
+        facts.append(f"modeld's whole latency is {ratio:.2f} times this step")
+    return f"{name}: {'; '.join(facts)}."

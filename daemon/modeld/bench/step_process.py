@@ -1,4 +1,4 @@
-"""A process that holds one way of taking a step, ours or a peer's, and times it when asked."""
+"""A process that holds modeld's or a peer's step, and times it on request."""
 
 import mmap
 import os
@@ -15,7 +15,7 @@ from typing import Protocol
 import numpy as np
 from setproctitle import setproctitle
 
-from modeld.bench.scene import LAYOUT, STREAMS
+from modeld.bench import LAYOUT, STREAMS
 from modeld.bus.camera_server import DEVICE_BUFFERS
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.errors import ModeldError

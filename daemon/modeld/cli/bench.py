@@ -14,9 +14,12 @@ def bench(
     model: Model = None,
     frames: Annotated[int, Option(min=1, help="Frames to time, at 20 Hz.")] = 400,
     against: Annotated[list[str] | None, Option(metavar="PEER,PEER", help=_AGAINST)] = None,
+    checkout: Annotated[
+        Path | None, Option(metavar="DIR", help="Also time the daemon of another checkout of modeld, in the same run.")
+    ] = None,
     plain: Annotated[
         bool | None,
-        Option("--plain/--no-plain", help="Also time the plain loop that forks use: the default without --against."),
+        Option("--plain/--no-plain", help="Also time the plain loop that forks use. On unless a peer is named."),
     ] = None,
     starts: Annotated[int, Option(min=0, help="How often to time the start to the first modelV2.")] = 1,
     patience: Annotated[int, Option(min=1, metavar="SECONDS", help="How long a peer may take to compile.")] = 3600,
@@ -27,15 +30,21 @@ def bench(
     config: Config = None,
 ) -> None:
     """Time the real daemon over real sockets, with two 1928x1208 cameras."""
-    from modeld.bench.report import benchmark
-    from modeld.bench.table import table
+    from modeld.bench.report import benchmark, table
 
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"cannot write {out}; name a file in a folder that exists")
     settings = settings_from(config, model=model, engine=engine, device=device)
-    plain = not against if plain is None else plain
+    plain = not (against or checkout) if plain is None else plain
     report = benchmark(
-        settings, model_path(settings), frames, against or (), plain=plain, starts=starts, patience_s=patience
+        settings,
+        model_path(settings),
+        frames,
+        against or (),
+        checkout=checkout,
+        plain=plain,
+        starts=starts,
+        patience_s=patience,
     )
     text = json.dumps(report, indent=2)
     print(text if as_json else table(report))
@@ -43,4 +52,4 @@ def bench(
         out.write_text(text + "\n")
     if failed := report["failed"]:
         reasons = ", ".join(f"{name} ({reason})" for name, reason in failed.items())
-        raise ModeldError(f"could not time {reasons}; the other figures stand")
+        raise ModeldError(f"could not time {reasons}; the other figures are valid")

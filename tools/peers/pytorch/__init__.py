@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from modeld.bench.scene import LAYOUT
+from modeld.bench import LAYOUT
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.errors import ModeldError
 from modeld.core.inputs import StepInputs

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modeld.bench.scene import LAYOUT
+from modeld.bench import LAYOUT
 from modeld.core.errors import ModeldError
 from modeld.core.inputs import StepInputs
 from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Signal

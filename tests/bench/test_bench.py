@@ -1,24 +1,27 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from modeld.bench.launching import Launcher
-from modeld.bench.lineup import MODELD, Entrant, lineup
-from modeld.bench.race import Race
-from modeld.bench.usage import cpu_ns
+from modeld.bench.contenders import MODELD, Contender, Launcher, checkout_peer, select_peers
+from modeld.bench.timing import GAP_NS, Benchmark, cpu_ns, share_periods
+from modeld.core.behaviour import STEP_NS
 from modeld.core.errors import InputError
 from modeld.engines.devices import Target
 from modeld.models.reader import read_contract
 from modeld.settings import Settings
+from tests.support.data import ROOT
 from tests.support.fake_loop import eventually
 from tools.bench_report import bars, tables
 
+MS = 1_000_000
 CPU = Target("onnxruntime", "CPU")
 
 FAULTY = """
@@ -49,11 +52,11 @@ class Faulty(Ours):
 )
 def test_a_wrong_peer_is_refused(against, advice):
     with pytest.raises(InputError, match=advice):
-        lineup([against], CPU)
+        select_peers([against], CPU)
 
 
 def test_peers_are_named_in_any_form_and_run_once():
-    assert [peer.name for peer in lineup(["plain, all", "plain"], CPU)] == ["plain", "onnxruntime"]
+    assert [peer.name for peer in select_peers(["plain, all", "plain"], CPU)] == ["plain", "onnxruntime"]
 
 
 def test_a_peer_that_cannot_run_the_model_is_refused(modeld, layout):
@@ -84,14 +87,14 @@ def test_processor_time_survives_a_thread_that_ends_as_it_is_read(monkeypatch):
 def test_peers_that_fail_leave_the_others_their_figures(standin, home, tmp_path, monkeypatch):
     (tmp_path / "faulty.py").write_text(FAULTY)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    peers = [Entrant(fault, step=("faulty:Faulty", fault)) for fault in ("stale", "dies", "sound")]
+    peers = [Contender(fault, step=("faulty:Faulty", fault)) for fault in ("stale", "dies", "sound")]
     launcher = Launcher(Settings(home=home, device="cpu"), standin(), read_contract(standin()))
     with ExitStack() as stack:
-        race = Race(stack, launcher, [MODELD._replace(loop=()), Entrant("absent", loop=("absent",)), *peers])
-        race.run(5, patience_s=200)
-    assert race.failed.keys() == {"absent", "stale", "dies"}
-    assert "outputs differ" in race.failed["stale"]
-    assert {lane.name: len(lane.samples_s["step"]) for lane in race.lanes} == {"modeld": 5, "sound": 5}
+        run = Benchmark(stack, launcher, [MODELD._replace(loop=()), Contender("absent", loop=("absent",)), *peers])
+        run.measure(5, patience_s=200)
+    assert run.failed.keys() == {"absent", "stale", "dies"}
+    assert "outputs differ" in run.failed["stale"]
+    assert {each.name: len(each.samples_s["step"]) for each in run.measurements} == {"modeld": 5, "sound": 5}
 
 
 @pytest.mark.parametrize("stateful", [True, pytest.param(False, marks=pytest.mark.long)])
@@ -120,3 +123,39 @@ def test_the_chart_takes_a_peers_fastest_variant():
     ours, slow, fast = ({"step": {"p50_ms": ms}} for ms in (2, 3, 1))
     report = {"modeld": ours, "peers": {"pytorch": slow, "pytorch:cudnn": fast}}
     assert list(bars(report).items()) == [("pytorch", fast["step"]), ("modeld", ours["step"])]
+
+
+@pytest.mark.parametrize(
+    ("turns_ms", "expected"),
+    [
+        ({"a": 3, "b": 1, "c": 14, "d": 7}, ["abcd"]),
+        ({"a": 24, "b": 24}, ["ab"]),
+        ({"a": 25, "b": 24}, ["a", "b"]),
+        ({"a": 30, "b": 30, "c": 5}, ["ac", "b"]),
+        ({"a": 200, "b": 1}, ["a", "b"]),
+    ],
+)
+def test_turns_share_a_period_where_they_fit_without_overlapping(turns_ms, expected):
+    groups = share_periods({name: ms * MS for name, ms in turns_ms.items()})
+    assert ["".join(group) for group in groups] == expected
+    for group in groups:
+        assert min(group.values()) == 0
+        ends = [*group.items(), ("next period", STEP_NS)] if len(group) > 1 else []
+        for (name, start_ns), (_, next_ns) in pairwise(ends):
+            assert start_ns + turns_ms[name] * MS + GAP_NS <= next_ns
+
+
+def test_another_checkouts_daemon_is_timed_in_the_same_run(modeld, standin, tmp_path):
+    with pytest.raises(InputError, match="not a checkout"):
+        checkout_peer(tmp_path)
+    for root in ("daemon", "msgs"):
+        shutil.copytree(ROOT / root, tmp_path / root)
+    main = tmp_path / "daemon" / "modeld" / "__main__.py"
+    main.write_text(f"print('the copy runs', flush=True)\n{main.read_text()}")
+    arguments = "--model", standin(), "--device", "cpu", "--frames", 3, "--starts", 0, "--checkout", tmp_path, "--json"
+    report = json.loads((bench := modeld("bench", *arguments)).output)
+    assert bench.log.count("the copy runs") == bench.log.count("[checkout] the copy runs") == 1
+    ((name, theirs),) = report["peers"].items()
+    assert (name, theirs["output_difference"]) == ("checkout", 0)
+    assert theirs["latency_ratio"] == theirs["latency"]["p50_ms"] / report["modeld"]["latency"]["p50_ms"]
+    assert "| other checkout |" in tables("tiny", report)
