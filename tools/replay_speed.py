@@ -20,9 +20,8 @@ import zstandard
 
 from modeld.core.behaviour import STEP_S
 from modeld.core.geometry import AR_OX
-from modeld.demo.recording import events
+from modeld.demo.drive import MOUNTING, logged_events
 from modeld.demo.render import render
-from modeld.demo.road import MOUNTING
 from modeld.demo.scene import demo_scene
 from modeld.engines.processes import core_count
 from modeld.replay.logs import read_log
@@ -76,7 +75,7 @@ def write_drives(folder: Path, count: int, frames: int, *, one_route: bool) -> l
         if number and not one_route:
             (segment / "rlog.zst").hardlink_to(segments[0] / "rlog.zst")
             continue
-        log = b"".join(event for at in range(number * frames, (number + 1) * frames) for event in events(at))
+        log = b"".join(event for at in range(number * frames, (number + 1) * frames) for event in logged_events(at))
         (segment / "rlog.zst").write_bytes(zstandard.compress(log))
     return segments
 

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from modeld.cli.app import app_for
 from modeld.compare.report import locked_output
 from modeld.core.errors import InputError
-from modeld.demo import recording
+from modeld.demo import drive as demo_drive
 from modeld.models.standin import save_standin
 from modeld.replay import video
 from modeld.replay.logs import read_log
@@ -235,7 +235,9 @@ def test_a_hundred_segments_take_no_more_memory_than_ten(standin, tmp_path):
                 os.link(tmp_path / "in/d0" / f"r0--{number}/rlog.zst", folder / "rlog.zst")
             else:
                 ids = range(1200 * number, 1200 * (number + 1))
-                write_log(folder / "rlog.zst", (event for frame_id in ids for event in recording.events(frame_id)))
+                write_log(
+                    folder / "rlog.zst", (event for frame_id in ids for event in demo_drive.logged_events(frame_id))
+                )
 
     def peak_kb(source, out):
         script = "import modeld.cli\ntry: modeld.cli.main()\nfinally: print(open('/proc/self/status').read())"
@@ -255,7 +257,7 @@ def test_a_hundred_segments_take_no_more_memory_than_ten(standin, tmp_path):
 
 def test_the_rendered_recording_replaces_only_its_own_kind(compare, tmp_path):
     for _ in range(2):
-        list(recording.record(tmp_path / "in" / recording.SEGMENT, 2))
+        list(demo_drive.record(tmp_path / "in" / demo_drive.SEGMENT, 2))
     assert compare("recorded", "recorded", tmp_path / "in")["signals"]["lane_lines"]["frames"] == 2
     with pytest.raises(InputError, match="holds a recording"):
-        list(recording.record(write_segment(tmp_path / "real", range(2)), 2))
+        list(demo_drive.record(write_segment(tmp_path / "real", range(2)), 2))

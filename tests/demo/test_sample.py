@@ -8,7 +8,7 @@ from modeld.core import decode as decoding
 from modeld.core.geometry import warp_matrix
 from modeld.core.inputs import World
 from modeld.core.optics import Optics
-from modeld.demo.road import lane_error_m, lead_error, road_ticks
+from modeld.demo.drive import lane_error_m, lead_error, road_ticks
 from modeld.demo.scene import demo_scene, map_numbers, random_scenes
 from modeld.engines.ort import OrtEngine
 from modeld.models.contract import Family

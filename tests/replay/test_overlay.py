@@ -4,7 +4,7 @@ import pytest
 from modeld.core.decode import X_IDXS
 from modeld.core.inputs import World
 from modeld.core.optics import Optics
-from modeld.demo.road import road_ticks
+from modeld.demo.drive import road_ticks
 from modeld.demo.scene import CAMERA_HEIGHT_M, Scene
 from modeld.replay.drives import ticks_of
 from modeld.replay.lockstep import moments_of

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 
 def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="Where to leave the video and the log.")] = Path("demo"),
+    out: Annotated[Path, Option(metavar="DIR", help="Where to write the video and the log.")] = Path("demo"),
     seconds: Annotated[float, Option(min=1, max=60, help="How long to drive.")] = 15,
     record: Annotated[
         bool, Option("--record", help="Only save the road as a recording, for replay and compare.")
@@ -23,8 +23,7 @@ def demo(
 ) -> None:
     """Drive a rendered road through the real daemon with `sample`, a teaching model. It needs nothing else."""
     from modeld.core.behaviour import STEP_S
-    from modeld.demo import recording, show
-    from modeld.demo.road import road_ticks
+    from modeld.demo import drive, live
     from modeld.demo.scene import demo_scene
     from modeld.engines.devices import choose_target
     from modeld.models.reader import read_contract
@@ -33,30 +32,30 @@ def demo(
     from modeld.replay.sources import OVERLAY
 
     if record:
-        folder, frames = out / recording.SEGMENT, round(seconds / STEP_S)
+        folder, frames = out / drive.SEGMENT, round(seconds / STEP_S)
         with progress_bar() as bar:
-            list(bar.track(recording.record(folder, frames), frames, description="rendering"))
+            list(bar.track(drive.record(folder, frames), frames, description="rendering"))
         print(json.dumps({"segment": str(folder), "frames": frames}) if as_json else f"{frames} frames: {folder}")
         return
-    settings = show.preferring_the_jit(settings_from(None, model="sample", engine=engine, device=device))
+    settings = live.prefer_jit(settings_from(None, model="sample", engine=engine, device=device))
     model, target = model_path(settings), choose_target(settings.engine_options)
     caption = caption_of(read_contract(model))
     scenes = [demo_scene(step * STEP_S) for step in range(round(seconds / STEP_S))]
-    audience = show.Audience(scenes)
+    results = live.Results(scenes)
     check_destination(out)
 
     log.info("%s; %s on %s", caption, *target)
-    with show.stage(settings, model, out) as stage, progress_bar() as bar:
+    with live.start_daemon(settings, model, out) as player, progress_bar() as bar:
         log.info("rendering %g s of road for two cameras, while the daemon compiles", seconds)
-        ticks = list(bar.track(road_ticks(scenes), len(scenes), description="rendering"))
-        for count in stage.play(ticks, audience):
+        ticks = list(bar.track(drive.road_ticks(scenes), len(scenes), description="rendering"))
+        for count in player.play(ticks, results):
             if count and count % 20 == 0:
-                log.info("%2d s  %s", count * STEP_S, _line(audience.figures(count)))
+                log.info("%2d s  %s", count * STEP_S, _line(results.summary(count)))
     with progress_bar() as bar:
         log.info("drawing the overlay")
-        list(bar.track(show.save(ticks, audience, caption, out), len(ticks), description="drawing"))
+        list(bar.track(live.save(ticks, results, caption, out), len(ticks), description="drawing"))
 
-    report = {"model": caption, "engine": target.engine, "device": target.device, **audience.figures(len(ticks))}
+    report = {"model": caption, "engine": target.engine, "device": target.device, **results.summary(len(ticks))}
     report |= {"video": str(out / OVERLAY), "log": str(out / LOG_NAME)}
     print(json.dumps(report, indent=2) if as_json else _summary(report))
 

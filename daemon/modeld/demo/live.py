@@ -1,4 +1,4 @@
-"""Serves the rendered road to a private daemon, and keeps what comes back."""
+"""Serves the rendered road to a private daemon, and collects its outputs."""
 
 import logging
 import subprocess
@@ -17,7 +17,7 @@ from modeld.bus.sockets import Sockets, receive
 from modeld.core.errors import ModeldError
 from modeld.core.inputs import World
 from modeld.core.optics import Optics
-from modeld.demo.road import lane_error_m, lead_error
+from modeld.demo.drive import lane_error_m, lead_error
 from modeld.demo.scene import Scene
 from modeld.engines.devices import choose_target
 from modeld.engines.jit.toolchain import has_clang, prepare_tinygrad
@@ -36,7 +36,7 @@ _SERVICES = (*OUTPUT_SERVICES, TIMING_SERVICE)
 log = logging.getLogger(__name__)
 
 
-def preferring_the_jit(settings: Settings) -> Settings:
+def prefer_jit(settings: Settings) -> Settings:
     """On a CPU `auto` usually means onnxruntime. The demo is there to show the JIT."""
     if settings.engine != "auto":
         return settings
@@ -46,7 +46,7 @@ def preferring_the_jit(settings: Settings) -> Settings:
     return settings.model_copy(update={"engine": "tinygrad" if compiles else "onnxruntime"})
 
 
-class Audience:
+class Results:
     """Everything that the daemon published, by frame id and service."""
 
     def __init__(self, scenes: Sequence[Scene]) -> None:
@@ -56,7 +56,7 @@ class Audience:
         self._lane_errors_m: list[float] = []
         self._lead_errors: list[float] = []
 
-    def hear(self, service: str, data: bytes) -> None:
+    def add(self, service: str, data: bytes) -> None:
         message = getattr(decode(data), service)
         self.messages[message.frameId][service] = data
         if service == TIMING_SERVICE:
@@ -67,10 +67,10 @@ class Audience:
             if (error := lead_error(message, scene)) is not None:
                 self._lead_errors.append(100 * error)
 
-    def figures(self, frames: int) -> dict[str, Any]:
-        """After so many frames have had their time."""
+    def summary(self, frames: int) -> dict[str, Any]:
+        """Latency and errors over the first `frames` frames."""
 
-        def spread(values: list[float]) -> dict[str, float]:
+        def percentiles(values: list[float]) -> dict[str, float]:
             return dict(
                 zip(("p50", "p99", "max"), np.percentile(values or [0], (50, 99, 100)).round(3).tolist(), strict=True)
             )
@@ -78,23 +78,23 @@ class Audience:
         return {
             "frames": frames,
             "dropped": sum(frame_id not in self.messages for frame_id in range(frames)),
-            "latency_ms": spread(self._latencies_ms),
-            "lane_error_m": spread(self._lane_errors_m),
-            "lead_error_percent": spread(self._lead_errors),
+            "latency_ms": percentiles(self._latencies_ms),
+            "lane_error_m": percentiles(self._lane_errors_m),
+            "lead_error_percent": percentiles(self._lead_errors),
         }
 
 
-class Stage:
+class Player:
     def __init__(self, daemon: subprocess.Popen[bytes], bus: Bus, daemon_log: Path) -> None:
         self._daemon, self._bus, self._daemon_log = daemon, bus, daemon_log
 
-    def play(self, ticks: Sequence[Tick], audience: Audience) -> Iterator[int]:
-        """Yields the number of frames that have had their 50 ms."""
+    def play(self, ticks: Sequence[Tick], results: Results) -> Iterator[int]:
+        """Sends the frames at 20 Hz, and yields how many are done."""
         with Sockets(self._bus) as sockets:
             feeder = Feeder(sockets, padded=False)
             subscribers = {service: sockets.subscriber(service, latest_only=False) for service in _SERVICES}
 
-            def heard() -> list[tuple[str, bytes]]:
+            def received() -> list[tuple[str, bytes]]:
                 self._check_alive()
                 return [
                     (name, data)
@@ -102,15 +102,15 @@ class Stage:
                     for data in iter(partial(receive, socket), None)
                 ]
 
-            while not heard():  # a drive of one frame, until the daemon has compiled and answers
+            while not received():  # a drive of one frame, until the daemon has compiled and answers
                 list(feeder.play(ticks[:1]))
             with closing(feeder.play(ticks)) as played:
                 for count, _ in enumerate(played):
-                    for message in heard():
-                        audience.hear(*message)
+                    for message in received():
+                        results.add(*message)
                     yield count
-            for message in heard():
-                audience.hear(*message)
+            for message in received():
+                results.add(*message)
 
     def _check_alive(self) -> None:
         if self._daemon.poll() is not None:
@@ -121,17 +121,17 @@ class Stage:
 
 
 @contextmanager
-def stage(settings: Settings, model: Path, out: Path) -> Iterator[Stage]:
+def start_daemon(settings: Settings, model: Path, out: Path) -> Iterator[Player]:
     """The daemon starts at once, so that it compiles while the road is rendered."""
     out.mkdir(parents=True, exist_ok=True)
     with (
         (path := out / "daemon.log").open("wb") as file,
         private_daemon(settings, model, log=file.fileno()) as (daemon, bus),
     ):
-        yield Stage(daemon, bus, path)
+        yield Player(daemon, bus, path)
 
 
-def save(ticks: Sequence[Tick], audience: Audience, caption: str, out: Path) -> Iterator[None]:
+def save(ticks: Sequence[Tick], results: Results, caption: str, out: Path) -> Iterator[None]:
     """Writes the log and the overlay. Yields after each frame."""
     moments = moments_of(ticks, World())
     first = next(moments)
@@ -140,7 +140,7 @@ def save(ticks: Sequence[Tick], audience: Audience, caption: str, out: Path) -> 
         video_writer(out / OVERLAY, first, Optics()) as write_video,
     ):
         for moment in chain([first], moments):
-            heard = audience.messages.get(moment.tick.pair.main.frame_id, {})
-            write_log(moment._replace(outputs=tuple(heard[service] for service in _SERVICES if service in heard)))
-            write_video(moment, decode(heard["modelV2"]).modelV2 if "modelV2" in heard else None, caption)
+            received = results.messages.get(moment.tick.pair.main.frame_id, {})
+            write_log(moment._replace(outputs=tuple(received[service] for service in _SERVICES if service in received)))
+            write_video(moment, decode(received["modelV2"]).modelV2 if "modelV2" in received else None, caption)
             yield
