@@ -26,6 +26,8 @@ def declared(product):
     yield from product.python("-m", __name__, PYTHONPATH=path).splitlines()
     source = "".join(file.read_text() for file in (product.checkout / "daemon").rglob("*.py"))
     yield from (f"title in the source modeld.{name}" for name in _OTHER_TITLES if f'"modeld.{name}"' in source)
+    for file in (product.checkout / "daemon").glob("**/tuned/*.json"):  # users' search results have the same keys
+        yield from (f"tuned {file.name} {key}" for key in json.loads(file.read_text())["kernels"])
     product("install-service", "--root", "image", "--run-as", "nobody")
     for unit in (*product.folder.glob("image/**/*.service"), *product.checkout.glob("systemd/*.service")):
         for line in re.findall(r"(?m)^Exec.*", unit.read_text()):

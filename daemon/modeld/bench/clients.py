@@ -30,15 +30,12 @@ from modeld_msgs import Bus, decode, encode
 MEASURES = (*STAGES, "latency", "camera_to_consumer")
 
 _ANSWER_MS, _SETTLING_MS = 30_000, 250
-_SERVICES = _MODEL, _TIMING = "modelV2", TIMING_SERVICE
-
 _ANSWER_S = _ANSWER_MS // 1000
+_SERVICES = _MODEL, _TIMING = "modelV2", TIMING_SERVICE
+_SHIFT = 4099  # bytes for each frame: a prime, so that the picture moves both ways
 
 Launch = Callable[[Sequence[str], Sequence[int]], subprocess.Popen[bytes]]
 """Starts a module with its arguments, and with these descriptors."""
-
-
-_SHIFT = 4099  # bytes for each frame: a prime, so that the picture moves both ways
 
 
 class LoopClient:

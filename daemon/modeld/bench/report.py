@@ -86,8 +86,8 @@ def _summary(measurements: Sequence[Measurement]) -> Report:
     summary: Report = {}
     for each in measurements:
         summary |= {name: _percentiles(samples_s) for name, samples_s in each.samples_s.items()}
-        if isinstance(each.contender, StepClient):
-            summary["description"] = each.contender.description
+        if isinstance(each.client, StepClient):
+            summary["description"] = each.client.description
         else:
             summary["late_frames"] = sum(seconds > STEP_S for seconds in each.samples_s["camera_to_consumer"])
             summary["cpu_percent"] = round(100 * each.cpu_ns / each.wall_ns, 2)

@@ -12,7 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from modeld.bench.clients import MODELD, Contender, Launcher, LoopClient, StepClient
+from modeld.bench.clients import LoopClient, StepClient
+from modeld.bench.contenders import MODELD, Contender, Launcher
 from modeld.core.arrays import Floats
 from modeld.core.behaviour import STEP_NS
 from modeld.core.errors import ModeldError
