@@ -16,6 +16,7 @@ from modeld.core.nv12 import Nv12
 from modeld_msgs import Bus, decode, encode
 from tests.service.test_daemon import expected_plans
 from tests.support.comma import Peer
+from tests.support.fake_loop import eventually
 from tests.support.frames import scene_image
 from tests.support.processes import TIMEOUT_S, child_named
 from tests.support.recordings import write_segment
@@ -77,6 +78,8 @@ def test_in_stock_modelds_place(modeld, queues, standin, device):
             error = np.linalg.norm(np.subtract([event.modelV2.position.x for event in events], expected))
             assert error < (1e-5 if device == "cpu" else 0.02) * np.linalg.norm(expected)
 
+        # msgq does not wake a reader that came before the publisher. These bytes are the ring's write pointer.
+        eventually(lambda: (ring := queues / "modelManagerSP").exists() and any(ring.read_bytes()[8:16]))
         assert listen(stack, "modelManagerSP", 10 << 20)().modelManagerSP.availableBundles
         assert f"process {daemon.pid} already publishes modelV2" in modeld.refuses("run", *flags, code=1)
         stack.do("stock = msgq.pub_sock('modeldStatus', 256_000)")

@@ -153,6 +153,11 @@ class Child:
             self._silent_s += elapsed_s - min(starved_s, limit_s / 5)
         return self._silent_s >= limit_s
 
+    def hang_up(self) -> None:
+        """From any thread. `wait` and `receive` return as if the child had ended."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
     def kill(self) -> None:
         """Does not wait: a process that has a GPU takes a long time to die. `reap` collects it later."""
         if self._process.returncode is None:
@@ -164,7 +169,7 @@ class Child:
 
     def close(self, grace_s: float = 0) -> None:
         """Hangs up, gives the child `grace_s` to end by itself, kills it, and waits until it is gone."""
-        self._socket.close()
+        self.hang_up()
         if grace_s:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(grace_s)
@@ -302,7 +307,7 @@ def ending(code: int) -> str:
 
 @functools.cache
 def starting_cores() -> set[int]:
-    """The cores that children get. Call it before pinning this process."""
+    """Call it before pinning this process. Children then get these cores, and do not inherit the pinning."""
     return os.sched_getaffinity(0)
 
 
@@ -314,7 +319,7 @@ def _python(
     variables = {name: value for name, value in environment.items() if name != "NOTIFY_SOCKET"}  # systemd's, for us
     cores = os.sched_getaffinity(0)
     with ExitStack() as stack:
-        if cores != starting_cores():
+        if starting_cores.cache_info().currsize and cores != starting_cores():
             os.sched_setaffinity(0, starting_cores())
             stack.callback(os.sched_setaffinity, 0, cores)
         return subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, **options)
