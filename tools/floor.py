@@ -15,11 +15,12 @@ from modeld.bench import LAYOUT
 from modeld.core.nv12 import Image
 from modeld.core.trial import trial_steps
 from modeld.core.warp import Warp
-from modeld.engines.cuda.build import cuda_compiler
+from modeld.engines.cuda.build import prepare_nvrtc
 from modeld.engines.cuda.driver import Graph, architecture
 from modeld.engines.cuda.plan import Region
 from modeld.engines.factory import open_engine
 from modeld.engines.fused.launches import for_the_gpu
+from modeld.engines.jit.internals import Compiler
 from modeld.models.reader import read_contract
 from modeld.settings import load_settings
 
@@ -40,7 +41,8 @@ def main() -> None:
     contract = read_contract(parser.parse_args().model)
     engine = open_engine(contract, load_settings({"device": "cuda"}, os.environ).engine_options)
     gpu, plan, step = engine._gpu, engine._plan, engine._graphs["step"]
-    probes = cuda_compiler(architecture(0)).from_source(for_the_gpu(_PROBES))
+    prepare_nvrtc(0)
+    probes = Compiler.for_cuda(architecture(0)).from_source(for_the_gpu(_PROBES))
 
     def seconds(graph: Graph) -> float:
         return statistics.median(gpu.time(graph) for _ in range(_RUNS))

@@ -17,7 +17,6 @@ from modeld.models.contract import Contract
 
 
 def _jit(contract: Contract, device: str, home: Path) -> Engine:
-    from modeld.engines.cuda.build import cuda_compiler
     from modeld.engines.jit.internals import Compiler
     from modeld.engines.jit.portable import PortableEngine, capture
     from modeld.engines.jit.trace import Trace
@@ -25,7 +24,7 @@ def _jit(contract: Contract, device: str, home: Path) -> Engine:
     arch = architecture(target := Target("tinygrad", device), home)
     winners, trace = Winners(home, target.with_architecture(arch)), Trace(contract, device)
     print(f"searched: {sum(key in winners for key in trace.searchable)} of {len(trace.searchable)} kernels tuned")
-    compiler = Compiler.for_device(device) if target.cuda_ordinal is None else cuda_compiler(arch)
+    compiler = Compiler.for_device(device) if target.cuda_ordinal is None else Compiler.for_cuda(arch)
     kernels = {call.kernel.key: call.kernel for call in trace.calls}
     with process_pool("modeld.compiler") as pool:
         codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(winners.get, kernels)), strict=True))
