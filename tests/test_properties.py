@@ -26,7 +26,6 @@ from modeld.core.geometry import Stream
 from modeld.core.inputs import World
 from modeld.core.nv12 import Nv12, parse_size
 from modeld.core.pairing import Frame, Pair
-from modeld.core.pipeline import Pipeline
 from modeld.models.chunks import Joined, chunk_paths, find_parts
 from modeld.models.reader import read_contract
 from modeld.models.slices import decode_slices, encode_slices
@@ -35,7 +34,7 @@ from modeld.replay.logs import read_log
 from modeld.replay.notes import Notes
 from modeld.replay.segment_log import read_segment_log
 from modeld.replay.sources import find_drives
-from modeld.settings import Settings, load_settings
+from modeld.settings import load_settings
 from modeld.store import keys, web
 from modeld.store.bundle import parse_bundles
 from modeld.store.catalogs import read_catalog
@@ -48,6 +47,7 @@ from tests.support.echo import image_echo
 from tests.support.frames import scene_image
 from tests.support.fuzz import damaged, garbled, survives
 from tests.support.recordings import write_segment
+from tests.support.sessions import inputs_after, scripted
 from tests.support.stage import Handshaking, await_subscriber
 
 FLOAT16_MAX = 65504
@@ -104,12 +104,12 @@ def test_buffers_that_are_accepted_can_be_read_to_their_end(rounds):
 @pytest.mark.parametrize("service", [*INPUTS, "CarParams"])
 def test_no_input_that_is_accepted_overflows_float16(service, standin, rounds):
     contract, frame = read_contract(standin()), Frame(Stream.NARROW, Nv12.packed(64, 32), 1, 0, 0)
-    pipeline = Pipeline(contract.heads, contract.behaviour, Settings().optics)
+    session = scripted(contract.heads, np.zeros(contract.output_size), contract.behaviour)
 
     def parse(data):
         world = World(camera_offset_m=1, added_lateral_delay_s=0.1 if service == "carParams" else None)
         apply_car_params(world, data) if service == "CarParams" else apply_event(world, service, data)
-        inputs = pipeline.prepare(Pair(frame, frame), world)
+        inputs = inputs_after(session, Pair(frame, frame), world)
         assert np.isfinite(inputs.warps).all()
         assert np.abs(inputs.values[inputs.WARPS.stop :]).max() < FLOAT16_MAX
 

@@ -15,7 +15,6 @@ from modeld.core.errors import InputError, did_you_mean, printable
 from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, World
 from modeld.core.nv12 import Nv12, Size, parse_size
 from modeld.core.optics import Optics
-from modeld.core.roster import Rules
 from modeld.engines.base import DEFAULT_CAMERAS, EngineName, EngineOptions, KernelChoice
 from modeld.engines.devices import device_name
 from modeld.models.files import read_toml, user_path
@@ -120,8 +119,8 @@ class Settings(BaseModel):
     fallback_engine: _Engine | None = None
     fallback_device: _Device | None = None
     spare_worker: bool = True
-    step_deadline: float = Field(Rules.step_deadline_s, ge=0.001, le=3600)
-    load_deadline: float = Field(Rules.load_deadline_s, ge=1, le=3600)
+    step_deadline: float = Field(0.1, ge=0.001, le=3600)
+    load_deadline: float = Field(60.0, ge=1, le=3600)
     fault_seconds: float = Field(0.0, ge=0, le=60)
     fault_files: int = Field(10, ge=1, le=1000)
     latency_budget: float = Field(STEP_S, gt=0, le=3600)
@@ -197,10 +196,6 @@ class Settings(BaseModel):
         keys = "engine", "device", "warp_device", "zero_copy", "kernels", "max_error", "behaviour", "home"
         values = {key: getattr(self, key) for key in keys} | {"cameras": ",".join(f"{w}x{h}" for w, h in self.cameras)}
         return {f"MODELD_{key.upper()}": str(value) for key, value in values.items() if value is not None}
-
-    @property
-    def rules(self) -> Rules:
-        return Rules(self.step_deadline, self.load_deadline, round(self.probation / STEP_S), self.swap_while_engaged)
 
     @property
     def world(self) -> World:

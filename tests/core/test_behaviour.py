@@ -5,24 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from modeld.bus.driver_state import driver_state
 from modeld.bus.inputs import apply_event
 from modeld.bus.tuning import apply_tuning
 from modeld.core.action import lateral_delay_s
 from modeld.core.behaviour import VERSIONS, Behaviour, overridden, parse_overrides
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder
-from modeld.core.driver import FIXED_HEADS, driver_inputs
+from modeld.core.driver import FIXED_HEADS
 from modeld.core.errors import InputError
 from modeld.core.geometry import Stream, camera_set
 from modeld.core.inputs import World
 from modeld.core.nv12 import Nv12
-from modeld.core.optics import Optics
 from modeld.core.pairing import Frame, Pair
-from modeld.core.pipeline import Pipeline
-from modeld_msgs import decode, encode
+from modeld_msgs import encode
 from tests.core.test_geometry import assert_same_matrix
-from tests.core.test_pipeline import HEADS, RAW, pair, published
 from tests.support.data import assert_matches, golden
+from tests.support.sessions import driver_message, inputs_after, scripted, scripted_driver
+from tests.test_session import HEADS, RAW, pair, published
 
 
 def with_heads(**heads):
@@ -39,7 +37,7 @@ def parsed(text):
 
 def concluded(behaviour, world, **heads):
     table, raw = with_heads(**heads)
-    return Pipeline(table, behaviour, Optics()).conclude(pair(), world, raw)
+    return scripted(table, raw, behaviour).step(pair(), world)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -113,8 +111,8 @@ def test_line_times_and_temporal_pose():
     plan = np.zeros((2, 33, 15))
     plan[0, :, 0], plan[0, :, 3] = 10 * T_IDXS, 10
     heads, raw = with_heads(plan=plan)
-    pipeline = Pipeline(heads, VERSIONS["0.9.7"], Optics())
-    model = published(pipeline, pipeline.conclude(pair(), World(), raw))["modelV2"]
+    session = scripted(heads, raw, VERSIONS["0.9.7"])
+    model = published(session, session.step(pair(), World()))["modelV2"]
     assert model["roadEdges"][1]["t"] == pytest.approx([*X_IDXS[:24] / 10, 10, *[np.nan] * 8], abs=1e-5, nan_ok=True)
     assert model["temporalPose"]["trans"] == [10, 0, 0]
     np.testing.assert_array_equal(Decoder(heads, VERSIONS["0.9.8"])(raw * 0).line_times, [0, 10] + [np.nan] * 31)
@@ -124,9 +122,9 @@ def test_the_old_lateral_inputs():
     solution = np.zeros((2, 33, 4))
     solution[0, :, 2], solution[0, :, 3] = 2 * T_IDXS, 3
     heads, raw = with_heads(lat_planner_solution=solution)
-    pipeline, world = Pipeline(heads, VERSIONS["0.9.7"], Optics()), World(speed_mps=-1, steering_delay_s=0.1)
-    pipeline.conclude(pair(), world, raw)
-    inputs = pipeline.prepare(pair(2), world)
+    session, world = scripted(heads, raw, VERSIONS["0.9.7"]), World(speed_mps=-1, steering_delay_s=0.1)
+    session.step(pair(), world)
+    inputs = inputs_after(session, pair(2), world)
     assert [*inputs.planner_state, *inputs.lateral_control] == pytest.approx([0, 0, 0.1, 3, -1, 0.3])
 
 
@@ -135,8 +133,8 @@ def test_the_old_lateral_inputs():
     [("0.10.0", [(5, 0), (6, 0), (10, 3), (14, 3)]), ("2026-12", [(5, 0), (6, 0), (9, 2), (10, 0), (12, 1), (14, 1)])],
 )
 def test_the_frame_after_a_drop_is_skipped_but_never_two_in_a_row(version, expected):
-    pipeline, frames = Pipeline(HEADS, VERSIONS[version], Optics()), map(pair, (5, 6, 9, 10, 12, 14))
-    results = (pipeline.conclude(frame, World(), RAW) for frame in frames if not pipeline.skips(frame))
+    session, frames = scripted(HEADS, RAW, VERSIONS[version]), map(pair, (5, 6, 9, 10, 12, 14))
+    results = filter(None, (session.step(frame, World()) for frame in frames))
     assert [(result.pair.main.frame_id, result.dropped) for result in results] == expected
 
 
@@ -145,22 +143,22 @@ def test_golden_camera_offsets():
         world = World(device_type=case["deviceType"], sensor=case["sensor"])
         camera = camera_set(case["deviceType"], case["sensor"], 2, 2).narrow
         frame = Frame(Stream[case["camera"].upper()], Nv12.padded(camera.width, camera.height), 0, 0, 0)
-        pipeline = Pipeline(HEADS, Behaviour(), Optics())
+        session = scripted(HEADS, RAW, Behaviour())
         message = encode("liveCalibration", {"rpyCalib": case["rpyCalib"], "height": [case["height"]]})
-        pipeline.prepare(Pair(frame, frame), world)
+        inputs_after(session, Pair(frame, frame), world)
         world.camera_offset_m = case["offset"]  # the vectors ease it in from zero
         for _ in range(case["updates"]):
             apply_event(world, "liveCalibration", message)
-            warps = pipeline.prepare(Pair(frame, frame), world).warps
+            warps = inputs_after(session, Pair(frame, frame), world).warps
         assert_same_matrix(warps[int(case["model_frame"] == "wide")], case["matrix"])
 
 
 def test_only_a_camera_offset_that_changes_is_eased_in():
     def warps(*steps):
         """After steps given as the number of calibration messages so far, and the offset."""
-        pipeline = Pipeline(HEADS, Behaviour(), Optics())
+        session = scripted(HEADS, RAW, Behaviour())
         worlds = (World(calibration=(0, 0, 0), calibrations=count, camera_offset_m=offset) for count, offset in steps)
-        return [pipeline.prepare(pair(), world).warps.tolist() for world in worlds][-1]
+        return [inputs_after(session, pair(), world).warps.tolist() for world in worlds][-1]
 
     full = warps((0, 0.2))
     assert warps((1, 0.2)) == warps((1, 0.2), (2, 0.2)) == full
@@ -199,16 +197,20 @@ def test_golden_driver_monitoring():
     vectors = golden("driver_monitoring")
     heads = {name: range(*at) for name, at in vectors["output_slices"].items()}
     for case in vectors["cases"]:
-        event = decode(driver_state(np.float32(case["raw"]), heads, 1, 0, 0.0, with_raw=False))
-        assert_matches(event.driverStateV2.to_dict(), case["driverStateV2"])
+        assert_matches(driver_message(heads, case["raw"]).to_dict(), case["driverStateV2"])
     for case in golden("warp_matrices")["driver_monitoring"]:
-        assert driver_inputs(Nv12.padded(case["width"], case["height"]), World()).warps[0].tolist() == case["matrix"]
+        assert (
+            inputs_after(scripted_driver(heads, []), pair(layout=Nv12.padded(case["width"], case["height"])), World())
+            .warps[0]
+            .tolist()
+            == case["matrix"]
+        )
 
 
 @pytest.mark.parametrize(("size", "scale"), [(84, 0.25), (596, 1)])
 def test_the_fixed_driver_layouts(size, scale):
     raw = np.arange(size, dtype=np.float32) / 64
-    state = decode(driver_state(raw, FIXED_HEADS[size], 1, 0, 0.0, with_raw=True)).driverStateV2
+    state = driver_message(FIXED_HEADS[size], raw, with_raw=True)
     right, sigmoid = state.rightDriverData, 1 / (1 + np.exp(-raw))
     assert [*right.faceOrientation, *right.facePosition] == (scale * raw[41:46]).tolist()
     assert [*right.faceOrientationStd, *right.facePositionStd] == pytest.approx(np.exp(raw[47:52]))
@@ -216,4 +218,4 @@ def test_the_fixed_driver_layouts(size, scale):
     seen += [right.sunglassesProb, right.occludedProb, *right.readyProb, *right.notReadyProb]
     assert [*seen, state.poorVisionProb, state.wheelOnRightProb] == pytest.approx(sigmoid[[53, 62, *range(71, 84)]])
     assert state.rawPredictions == raw.tobytes()
-    assert driver_state(raw * np.nan, FIXED_HEADS[size], 1, 0, 0.0, with_raw=True) is None
+    assert driver_message(FIXED_HEADS[size], raw * np.nan) is None

@@ -1,5 +1,6 @@
 import pytest
 
+from modeld.core.behaviour import Behaviour
 from modeld.core.inputs import World
 from modeld.core.lane_change import LaneChange
 from tests.support.data import golden
@@ -21,7 +22,7 @@ def car(inputs, step):
 @pytest.mark.parametrize("version", ["three_state", "four_state"])
 def test_golden(version):
     inputs, expected = golden("lane_change")["inputs"], golden("lane_change")[version]
-    machine = LaneChange(finishing_state=version == "four_state")
+    machine = LaneChange(Behaviour(finishing_state=version == "four_state"))
     for step, probability in enumerate(inputs["laneChangeProb"]):
         machine.update(World(**car(inputs, step)), probability)
         assert {name: getattr(machine, name) for name in expected} == {

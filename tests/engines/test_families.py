@@ -9,12 +9,11 @@ import numpy as np
 import onnx
 import pytest
 
-from modeld.bus.driver_state import driver_state
 from modeld.bus.outputs import Messages
 from modeld.core.inputs import World
 from modeld.core.optics import Optics
-from modeld.core.pipeline import Pipeline
 from modeld.core.trial import trial_steps
+from modeld.engines.base import LocalExecutor
 from modeld.engines.jit.internals import default_device
 from modeld.engines.jit.memory import upload
 from modeld.engines.jit.network import Graph
@@ -25,10 +24,11 @@ from modeld.models.contract import Family, Network, Role, Source
 from modeld.models.graph import load_graph
 from modeld.models.reader import read_contract
 from modeld.models.standin import LAYOUTS
+from modeld.session import RoadSession
 from modeld_msgs import decode
-from tests.core.test_pipeline import pair
 from tests.engines.test_agreement import CPU, GPU, assert_agree
 from tests.support.data import golden, reference
+from tests.support.sessions import driver_message, pair_of
 
 gpu, long, group = pytest.mark.gpu, pytest.mark.long, pytest.mark.xdist_group
 ONE_OF_EACH = (
@@ -56,11 +56,10 @@ def lengths(message, where=""):
 def test_a_driving_layout_publishes_complete_messages(engine_for, layout, name):
     contract = read_contract(layout(name))
     assert (contract.family, contract.big) == (LAYOUTS[name].family, name.startswith("big"))
-    engine, pipeline = engine_for(contract, "onnxruntime"), Pipeline(contract.heads, contract.behaviour, Optics())
-    messages, world = Messages.of(contract, pipeline, with_raw=True), World(calibration=(0, 0, 0), speed_mps=20)
+    session = RoadSession(contract, LocalExecutor(engine_for(contract, "onnxruntime")), Optics())
+    messages, world = Messages(contract, with_raw=True), World(calibration=(0, 0, 0), speed_mps=20)
     for number, (narrow, wide, _) in enumerate(trial_steps(contract.view, [(96, 60)], 3), 1):
-        raw = engine.step(narrow, wide, pipeline.prepare(pair(number), world))
-        result = pipeline.conclude(pair(number), world, raw)
+        result = session.step(pair_of(number, narrow, wide), world)
     events = {service: decode(bytes(data)) for service, data in messages.outputs(result, 0, 0.0)}
     seen = {service: getattr(event, service).to_dict() for service, event in events.items()}
 
@@ -78,7 +77,7 @@ def test_a_driving_layout_publishes_complete_messages(engine_for, layout, name):
     assert lengths(seen) == expected
     assert all(event.valid for event in events.values())
     assert seen["modelV2"]["big"] == seen["drivingModelData"]["big"] == contract.big
-    assert seen["modelV2"]["rawPredictions"] == raw.tobytes()
+    assert seen["modelV2"]["rawPredictions"] == result.raw.tobytes()
     assert seen["modelV2"]["action"]["desiredCurvature"] != 0
 
 
@@ -86,7 +85,7 @@ def test_a_driving_layout_publishes_complete_messages(engine_for, layout, name):
 def test_a_driver_layout_publishes_its_fields(engine_for, layout, name):
     contract = read_contract(layout(name))
     raw = engine_for(contract, "onnxruntime").step(*next(trial_steps(contract.view, [(1344, 760)], 1)))
-    state = decode(driver_state(raw, contract.heads, 5, 0, 0.01, with_raw=False)).driverStateV2
+    state = driver_message(contract.heads, raw, frame_id=5)
     fixed = name in ("driver-596", "driver-84")
     assert contract.family is Family.DRIVER_MONITORING
     assert (state.frameId, state.rawPredictions, state.poorVisionProb > 0) == (5, b"", fixed)

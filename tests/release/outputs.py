@@ -129,7 +129,7 @@ def serve(daemon, drive, *, driver=False):
         send(0, [DRIVER], OUTPUTS[3:], patient=False)
     for previous, frame_id in zip([0, *drive.frame_ids], drive.frame_ids, strict=False):
         if frame_id in drive.messages:
-            daemon.tell(drive.messages[frame_id], subscribers=1 + driver)
+            daemon.tell(drive.messages[frame_id])
         send(frame_id, [NARROW, WIDE], OUTPUTS[:3], patient=frame_id == previous + 1)  # after a gap, some give none
         if driver and frame_id in _DRIVER_FRAMES:
             send(frame_id, [DRIVER], OUTPUTS[3:])

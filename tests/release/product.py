@@ -142,13 +142,12 @@ class Daemon(contextlib.ExitStack):
     def ready(self):
         return any(model.serving and model.phase == "ready" for model in self.status.models)
 
-    def tell(self, messages, subscribers=1):
+    def tell(self, messages):
         """Sends each service's message, and waits until the status shows that the daemon has read them all."""
         for service in messages.keys() - self._publishers.keys():
             self._publishers[service] = self._bind(self.bus.endpoint(service))
-            for _ in range(subscribers if service == "liveCalibration" else 1):
-                self.wait(lambda service=service: self._publishers[service].poll(0))
-                self._publishers[service].recv()
+            self.wait(lambda service=service: self._publishers[service].poll(0))
+            self._publishers[service].recv()
         sent_ns = time.monotonic_ns()
         for service, fields in messages.items():
             self._publishers[service].send(encode(service, fields))

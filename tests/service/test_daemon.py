@@ -16,28 +16,17 @@ from modeld.core.geometry import Stream
 from modeld.core.inputs import World
 from modeld.core.nv12 import Nv12
 from modeld.core.optics import Optics
-from modeld.core.pairing import Frame, Pair
-from modeld.core.pipeline import Pipeline
-from modeld.engines.ort import OrtEngine
-from modeld.models.reader import read_contract
 from modeld_msgs import SERVICES, Bus, schema
 from tests.support.fake_loop import eventually
 from tests.support.processes import child_named, children, cpu_seconds, title
+from tests.support.sessions import outputs_of
 from tests.support.stage import BOTH, SMALL, Camera, Car, Consumer, Handshaking
 
 LEVEL = ("--calibration", "0,0,0")
 
 
 def expected_plans(model, camera, frame_ids, world, optics=None):
-    """What a fresh engine in this process makes of the same frames."""
-    contract = read_contract(model)
-    engine = OrtEngine(contract, rewritten=True)
-    pipeline = Pipeline(contract.heads, contract.behaviour, optics or Optics())
-    streams = min(camera.layouts), max(camera.layouts)
-    for frame_id in frame_ids:
-        pair = Pair(*(Frame(stream, camera.layouts[stream], frame_id, 0, 0) for stream in streams))
-        raw = engine.step(*(camera.image(stream, frame_id) for stream in streams), pipeline.prepare(pair, world))
-        yield pipeline.conclude(pair, world, raw).prediction.plan[:, 0].tolist()
+    return (output.prediction.plan[:, 0].tolist() for output in outputs_of(model, camera, frame_ids, world, optics))
 
 
 def serve(camera, consumer, frame_ids):

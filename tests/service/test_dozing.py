@@ -9,8 +9,14 @@ from tests.service.test_operation import Systemd
 QUICK = """
 import os, sys
 if "run" in sys.orig_argv:
-    from modeld.service.worker_handle import Worker
-    Worker.quick = property(lambda _: print("dozing", file=sys.stderr) or True)
+    from modeld.service.loop import _Loop
+    from modeld.service.worker_client import WorkerClient
+    WorkerClient.fast, wait = property(lambda _: True, lambda *_: None), _Loop._wait
+    def noting(self, *, cameras_only):
+        if cameras_only:
+            print("dozing", file=sys.stderr)
+        return wait(self, cameras_only=cameras_only)
+    _Loop._wait = noting
 elif "NOTIFY_SOCKET" in os.environ:
     print("a helper could speak to systemd", file=sys.stderr)
 """

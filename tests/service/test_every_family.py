@@ -7,19 +7,21 @@ import numpy as np
 import pytest
 
 from modeld.core.behaviour import STEP_NS
-from modeld.core.driver import driver_inputs
 from modeld.core.geometry import Stream
 from modeld.core.inputs import World
 from modeld.core.nv12 import Nv12
-from modeld.core.turns import wait_ns
+from modeld.engines.base import LocalExecutor
 from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract
 from modeld.replay.logs import read_log
 from modeld.replay.notes import Notes
+from modeld.service.driver_monitor import wait_ns
+from modeld.session import DriverSession
 from modeld_msgs import decode, service_of
 from tests.service.test_daemon import LEVEL, expected_plans, serve, serve_until
 from tests.support.processes import child_named
 from tests.support.recordings import write_segment
+from tests.support.sessions import pair_of
 from tests.support.stage import BOTH, Camera, Consumer
 
 long, gpu, group = pytest.mark.long, pytest.mark.gpu, pytest.mark.xdist_group
@@ -95,9 +97,8 @@ def test_driver_monitoring_publishes_and_cannot_hold_up_the_road(start, bus, soc
         cabin = Consumer(sockets, ["driverStateV2"])
         camera.send(2)
         event, image = cabin.until(2, "driverStateV2")[-1], camera.image(Stream.DRIVER, 2)
-        expected = OrtEngine(contract, rewritten=True).step(
-            image, image, driver_inputs(image.layout, World(calibration=calibration))
-        )
+        session = DriverSession(contract, LocalExecutor(OrtEngine(contract, rewritten=True)))
+        expected = session.step(pair_of(2, image), World(calibration=calibration)).raw
         raw = np.frombuffer(event.driverStateV2.rawPredictions, np.float32)
         assert event.valid
         assert np.linalg.norm(raw - expected) < (2e-2 if device == "cuda" else 1e-5) * np.linalg.norm(expected)

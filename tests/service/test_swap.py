@@ -12,10 +12,6 @@ from modeld.core.decode import Decoder
 from modeld.core.geometry import Stream
 from modeld.core.inputs import World
 from modeld.core.nv12 import Nv12
-from modeld.core.optics import Optics
-from modeld.core.pairing import Frame, Pair
-from modeld.core.pipeline import Pipeline
-from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract
 from modeld.models.standin import save_standin
 from modeld.store import keys
@@ -25,17 +21,13 @@ from tests.support.echo import failing_after
 from tests.support.fake_loop import eventually, tiny_model
 from tests.support.hub import flip_bit
 from tests.support.processes import child_named, children
+from tests.support.sessions import outputs_of
 
 FILE = "driving_supercombo.onnx"
 
 
 def raw_had_it_served(model, camera, last_id):
-    contract, world = read_contract(model), World(calibration=(0, 0, 0))
-    engine, pipeline = OrtEngine(contract, rewritten=True), Pipeline(contract.heads, contract.behaviour, Optics())
-    for frame_id in range(1, last_id + 1):
-        pair = Pair(*(Frame(stream, layout, frame_id, 0, 0) for stream, layout in camera.layouts.items()))
-        raw = engine.step(*(camera.image(stream, frame_id) for stream in camera.layouts), pipeline.prepare(pair, world))
-    return raw
+    return [*outputs_of(model, camera, range(1, last_id + 1), World(calibration=(0, 0, 0)))][-1].raw
 
 
 def phases(drive, request):

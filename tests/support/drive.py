@@ -11,7 +11,7 @@ import zmq
 from modeld.bus.params import Params
 from modeld.core.behaviour import STEP_S
 from modeld.selection import select
-from modeld.service.swaps import FINAL
+from modeld.service.failover import FINAL_PHASES
 from modeld.settings import load_settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.task import Task
@@ -81,7 +81,7 @@ class Drive(contextlib.ExitStack):
 
     def swap_to(self, model):
         request = self.use(model)
-        self.until(lambda: self.phase(request) in FINAL)
+        self.until(lambda: self.phase(request) in FINAL_PHASES)
         return self.swap(request)
 
     def frames(self, count=1, *, answered=True):

@@ -1,15 +1,24 @@
-"""The real roster, crew and ledger, around a fake clock and fake workers."""
+"""The real failover rules, worker pool and latency tracker, around a fake clock and fake worker processes."""
 
 import errno
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 
 from modeld.core.behaviour import STEP_NS, STEP_S
 from modeld.core.causes import Cause, Ledger
-from modeld.core.crew import Crew, Fault, Finished, Loaded, Step
+from modeld.core.inputs import StepInputs
 from modeld.core.pairing import Frame
-from modeld.core.roster import Roster, Rules
+from modeld.service.failover import Blame, Failover, FailoverRules, Offer, Role, State
+from modeld.service.pool import Fault, Finished, Loaded, WorkerPool
+from modeld.session import Session
+
+RULES = FailoverRules(step_deadline_s=0.1, load_deadline_s=1, probation_frames=10, swap_while_engaged=False)
+_FINITE, _NOT_FINITE = np.zeros(1, np.float32), np.full(1, np.nan, np.float32)
 
 
 @dataclass(eq=False)
@@ -22,103 +31,154 @@ class Model:
     """Whether its files would pass their check now."""
     lasts: float = math.inf
     """The steps after which each of its workers crashes."""
+    device_errors: int = 0
+    """How many of its next workers meet a GPU error while loading."""
+
+    @property
+    def offer(self):
+        return Offer(self.name, self.name, Path(self.name))
 
 
-class FakeRunner:
-    def __init__(self, world, model):
-        self.world, self.model, self.frames, self.steps = world, model, [], 0
-        self.verified, self.closed, self.poisoned, self.hung, self.inherited = model.sound, False, False, False, None
-        self.next_step = Step.GOOD
-        unfit = Fault("its hash is wrong", ValueError(), for_good=True)
-        self.pending = world.now_s + model.load_s, Loaded(model.history, 0.002) if model.sound else unfit
+class FakeSession(Session):
+    """Frames are their ids, and an output says only whether it is valid."""
 
-    def attach(self):
+    desire = inherited = None
+
+    def inherit(self, other):
+        self.inherited = other
+
+    def _prepare(self):
+        self.skipped, self.executor.skip_next = self.executor.skip_next, False
+
+    def _decode(self, raw, sound, overwritten):
+        return SimpleNamespace(valid=sound)
+
+
+class FakeProcess:
+    inputs = StepInputs()
+
+    def __init__(self, simulation, model):
+        self.simulation, self.model, self.frames, self.steps = simulation, model, [], 0
+        self.verified, self.killed, self.poisoned, self.hung, self.skip_next = model.sound, False, False, False, False
+        report = Loaded(0.002) if model.sound else Fault("its hash is wrong", Blame.MODEL, ValueError())
+        if model.device_errors:
+            model.device_errors -= 1
+            report = Fault("the GPU failed", Blame.DEVICE, ValueError())
+        self.pending = simulation.now_s + model.load_s, report
+
+    def open_session(self, *, mid_drive):
+        self.session = FakeSession(SimpleNamespace(history_steps=self.model.history), self, mid_drive=mid_drive)
+        return self.session
+
+    def reset(self):
         self.frames = []
         self._work(0.03)
 
-    def begin(self, frame_id):
+    def submit(self, frame_id, *, skip):
         self.frames.append(frame_id)
         self.steps += 1
         self._work(self.model.step_s)
         if self.steps > self.model.lasts:
             self.crash()
 
-    def _work(self, seconds):
-        assert not self.closed
-        assert not self.pending or isinstance(self.pending[1], Fault), "it was given two things at once"
-        self.pending = self.pending or (self.world.now_s + seconds, Finished())
+    def collect(self):
+        return _NOT_FINITE if self.poisoned else _FINITE
 
-    def crash(self):
-        self.pending, self.hung = (self.world.now_s, Fault("it crashed")), False
+    def poll(self, timeout_s):
+        assert not self.killed
+        if self.due_s > self.simulation.now_s + timeout_s:
+            self.simulation.now_s += timeout_s and timeout_s + 1e-6
+            return None
+        (at_s, report), self.pending = self.pending, None
+        self.simulation.now_s = max(self.simulation.now_s, at_s)
+        return report
+
+    def kill(self, fault=""):
+        self.killed = True
+
+    def crash(self, fault=Fault("it crashed")):  # noqa: B008
+        self.pending, self.hung = (self.simulation.now_s, fault), False
 
     @property
     def due_s(self):
         return self.pending[0] if self.pending and not self.hung else math.inf
 
-    def news(self, timeout_s):
-        assert not self.closed
-        if self.due_s > self.world.now_s + timeout_s:
-            self.world.now_s += timeout_s and timeout_s + 1e-6
-            return None
-        (at_s, news), self.pending = self.pending, None
-        self.world.now_s = max(self.world.now_s, at_s)
-        return news
-
-    def conclude(self):
-        step, self.next_step = self.next_step, Step.GOOD
-        return Step.NOT_FINITE if self.poisoned else step
-
-    def inherit(self, other):
-        self.inherited = other
-
-    def close(self, fault=""):
-        self.closed = True
+    def _work(self, seconds):
+        assert not self.killed
+        assert not self.pending or isinstance(self.pending[1], Fault), "it was given two things at once"
+        self.pending = self.pending or (self.simulation.now_s + seconds, Finished())
 
 
 @dataclass
 class Published:
     frame_id: int
-    runner: FakeRunner
+    process: FakeProcess
     valid: bool
 
 
 class Simulation:
-    """It does what the loop does, and checks the invariants at each frame."""
+    """It does what the loop does, and checks the invariants at each frame and between frames."""
 
     def __init__(self, primary, fallback=None, **rules):
         self.now_s, self.engaged, self.exhausted, self.frame_id = 0.0, False, False, 0
-        self.runners, self.verdicts, self.published, self.faults = [], [], [], []
-        self.roster = Roster(Rules(**{"probation_frames": 10, "load_deadline_s": 1} | rules), fallback, self._told)
-        self.crew = Crew(self.roster, self._hire, lambda: self.now_s, lambda *report: self.faults.append(report))
-        self.ledger, self._heard, self._drive, self._last = Ledger(STEP_NS), deque(maxlen=100), [], None
-        self.roster.offer(primary)
+        self.processes, self.outcomes, self.published, self.faults, self.overwritten = [], [], [], [], set()
+        self.models = {fallback.name: fallback} if fallback else {}
+        self.slots, self.last_proved = {}, None
+        rules = replace(RULES, **rules)
+        self.failover = Failover(rules, fallback and fallback.offer, self._report)
+        self.pool = WorkerPool(
+            self.failover,
+            self._start,
+            self._overwritten,
+            lambda: self.now_s,
+            lambda _, fault: self.faults.append(fault),
+        )
+        self.tracker, self._heard, self._drive, self._last = Ledger(STEP_NS), deque(maxlen=100), [], None
+        self.offer(primary)
+
+    def request(self, model):
+        self.models[model.name] = model
+        self.slots[model.name] = self.failover.requested(model.name, model.name)
+
+    def offer(self, model):
+        self.request(model)
+        self.failover.offered(model.offer)
+        return self
+
+    def slot(self, role):
+        return self.failover.roles.get(Role(role))
+
+    def phase(self, name):
+        return self.slots[name].phase
 
     @property
     def alive(self):
-        return [member.runner for member in self.crew.members.values()]
+        return [worker.process for worker in self.pool.workers.values()]
 
-    def runner(self, model):
-        return next(runner for runner in self.alive if runner.model is model)
+    def process(self, model):
+        return next(process for process in self.alive if process.model is model)
 
     def names(self, since=0):
         """Of the models that served, in turn."""
-        names = [frame.runner.model.name for frame in self.published[since:]]
+        names = [frame.process.model.name for frame in self.published[since:]]
         return [name for at, name in enumerate(names) if not at or names[at - 1] != name]
 
     def restart_camera(self):
         self._drive, self._last = [], None
-        self.crew.new_drive()
-        self.ledger.new_drive()
+        self.pool.new_drive()
+        self.tracker.new_drive(two_cameras=True)
 
     def idle(self, seconds):
-        self._tend_until(self.now_s + seconds)
+        until_s = self.now_s + seconds
+        while self.now_s < until_s:
+            self._update_until(min(self.now_s + 0.5, until_s))  # as often as the loop looks for a camera
         self.frame_id = int(self.now_s / STEP_S)
         return self
 
     def run(self, frames):
         last_id = self.frame_id + frames
         while self.frame_id < last_id:
-            self._tend_until((self.frame_id + 1) * STEP_S)
+            self._update_until((self.frame_id + 1) * STEP_S)
             newest = max(self.frame_id + 1, int(self.now_s / STEP_S))
             self._heard += (
                 Frame(0, None, n, 0, 0, 0, int(self.now_s * 1e9)) for n in range(self.frame_id + 1, newest + 1)
@@ -127,24 +187,32 @@ class Simulation:
             self._step()
         return self
 
-    def _hire(self, model, _):
+    def _start(self, slot):
         if self.exhausted:
             raise OSError(errno.EMFILE, "Too many open files")
-        self.runners.append(FakeRunner(self, model))
-        return self.runners[-1]
+        self.processes.append(FakeProcess(self, self.models[slot.name]))
+        return self.processes[-1]
 
-    def _told(self, model, verdict, _):
-        self.verdicts.append((model.name, verdict))
+    def _overwritten(self, frame_id):
+        return frame_id in self.overwritten
 
-    def _tend_until(self, until_s):
+    def _report(self, slot, outcome):
+        self.outcomes.append((slot.name, outcome))
+        if outcome == "proved":
+            self.last_proved = slot
+
+    def _update_until(self, until_s):
+        failover = self.failover
         while True:
-            before = self.roster.serving
-            self.crew.tend(engaged=self.engaged)
-            if before and before.warm and before is not self.roster.serving:
-                assert not self.engaged or self.roster.rules.swap_while_engaged, "it swapped while engaged"
-                assert self.roster.serving.valid, "a sound model gave way to one with less history"
-                assert not self.crew.members[self.roster.serving].backlog, "one that lagged took over"
-            if (due_s := min([self.crew.due_s + 1e-6, *(runner.due_s for runner in self.alive)])) > until_s:
+            before = failover.serving
+            self.pool.update(engaged=self.engaged)
+            if before and before.warm and before is not failover.serving:
+                assert not self.engaged or failover.rules.swap_while_engaged, "it swapped while engaged"
+                assert failover.serving.history.valid, "a sound model gave way to one with less history"
+                assert not self.pool.serving.backlog, "one that lagged took over"
+            if self.last_proved and failover.rules.probation_frames:
+                assert self.last_proved.state.role, "the last model that proved itself was dropped"
+            if (due_s := min([self.pool.due_s + 1e-6, *(process.due_s for process in self.alive)])) > until_s:
                 self.now_s = max(self.now_s, until_s)
                 return
             self.now_s = max(self.now_s, due_s)
@@ -152,31 +220,37 @@ class Simulation:
     def _step(self):
         began_ns, at_ns = int(self.now_s * 1e9), self.frame_id * STEP_NS
         frame, warm = Frame(0, None, self.frame_id, at_ns, at_ns, 0, began_ns), self._could_serve()
+        if not self.failover.driving and self.failover.serving is not getattr(self.pool.latest, "slot", None):
+            self._drive = []  # it took over while parked
         self._drive.append(self.frame_id)
-        if member := self.crew.serve(self.frame_id, lambda: None):
-            self._check(member.runner, member.valid)
+        if worker := self.pool.step(self.frame_id, None, lambda: None):
+            self._check(worker)
             marks = [began_ns] * 4 + [int(self.now_s * 1e9)] * 4
-            self.ledger.account(frame, self._heard, marks, None, overwritten=False)
+            self.tracker.account(frame, self._heard, marks, None, overwritten=False)
         else:
-            assert all(runner.closed for runner in warm), "a warm model stood by while the frame was dropped"
-            self.ledger.unpublished(frame, self._heard, Cause.WORKER)
-            self.ledger.held_up(Cause.WORKER, int(self.now_s * 1e9) - began_ns)
-        self.crew.shadow(self.frame_id)
+            assert all(process.killed for process in warm), "a warm model stood by while the frame was dropped"
+            self.tracker.unpublished(frame, self._heard, Cause.WORKER)
+            self.tracker.held_up(Cause.WORKER, int(self.now_s * 1e9) - began_ns)
+        self.pool.step_shadows()
 
     def _could_serve(self):
-        seats = self.roster.primary, self.roster.fallback
-        return [self.crew.members[seat].runner for seat in seats if seat and seat.warm and self.roster.has_served]
+        slots = (self.slot("primary"), self.slot("fallback")) if self.failover.has_served else ()
+        return [self.pool.workers[slot].process for slot in slots if slot and slot.warm]
 
-    def _check(self, runner, valid):
-        assert runner.verified
-        assert not runner.closed
-        assert not runner.poisoned
-        assert {(runner.model.name, "refused"), (runner.model.name, "reverted")}.isdisjoint(self.verdicts)
-        assert runner.frames[-1] == self.frame_id
-        if valid and self.published and self.published[0].runner is not runner:
-            needed = runner.model.history + 1
-            assert runner.frames[-needed:] == self._drive[-needed:], "its history has a hole"
-        if self._last and self._last is not runner:
-            assert runner.inherited, "the smoothing was lost"
-        self._last = runner
-        self.published.append(Published(self.frame_id, runner, valid))
+    def _check(self, worker):
+        process, valid = worker.process, bool(worker.output and worker.output.valid)
+        assert process.verified
+        assert not process.killed
+        assert not process.poisoned
+        assert worker.slot.state in (State.PROBATION, State.SERVING, State.FALLBACK_SERVING)
+        assert process.frames[-1] == self.frame_id
+        if valid and self.published and self.published[0].process is not process:
+            had, needed = process.frames[-process.model.history - 1 :], self._drive[-process.model.history - 1 :]
+            assert had[-len(needed) :] == needed or self._was_parked_before(process.frames[0]), "its history has a hole"
+        if self._last and self._last is not process:
+            assert process.session.inherited, "the smoothing was lost"
+        self._last = process
+        self.published.append(Published(self.frame_id, process, valid))
+
+    def _was_parked_before(self, frame_id):
+        return frame_id - max((other for other in self._drive if other < frame_id), default=-math.inf) >= 5 / STEP_S - 1

@@ -25,15 +25,17 @@ from modeld.bus.visionipc import StreamBuffers
 from modeld.core.arrays import Floats
 from modeld.core.decode import T_IDXS, Decoder, Heads, Prediction
 from modeld.core.errors import ModeldError
+from modeld.core.geometry import Stream
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
-from modeld.core.pipeline import Pipeline
+from modeld.core.pairing import Pair
 from modeld.engines.devices import choose_target
 from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.models.contract import Contract
 from modeld.models.reader import read_contract
 from modeld.service.cameras import Cameras
 from modeld.service.listener import Listener
+from modeld.session import RoadSession
 from modeld.settings import Settings, load_settings
 from modeld_msgs import encode
 
@@ -107,16 +109,33 @@ def _unsearched(contract: Contract, device: str, home: Path) -> Step:
     return PlainStep(contract, LAYOUT)
 
 
+class _PlainExecutor:
+    def __init__(self, step: Step) -> None:
+        self._step, self.inputs = step, StepInputs()
+        self.images: dict[Stream, list[Image]] = {}
+
+    def submit(self, pair: Pair, *, skip: bool) -> None:
+        started_ns, (narrow, wide) = time.monotonic_ns(), (self.images[frame.stream][frame.buffer] for frame in pair)
+        self._output = self._step(narrow, wide, self.inputs)
+        self.marks_ns = [started_ns] * 2 + [time.monotonic_ns()] * 2  # it has no worker to wake, or to be woken by
+
+    def collect(self) -> Floats:
+        return self._output
+
+    def reset(self) -> None:
+        """A benchmark is one drive."""
+
+
 def _serve(settings: Settings, contract: Contract, step: Step, sockets: Sockets) -> None:
     publishers = {service: sockets.publisher(service) for service in (*LAYOUTS, TIMING_SERVICE)}
     poller, clock = zmq.Poller(), time.monotonic_ns
     listener, cameras = Listener(sockets, poller, settings), Cameras(sockets)
-    pipeline, world = Pipeline(contract.heads, contract.behaviour, settings.optics), listener.world
-    pipeline.decoder = _PerHeadDecoder(contract.heads)
-    messages, images = Messages(pipeline.decoder.positions), {}
+    session = RoadSession(contract, executor := _PlainExecutor(step), settings.optics)
+    session.decoder = _PerHeadDecoder(contract.heads)
+    messages, world = Messages(contract), listener.world
 
     def attach(streams: Sequence[StreamBuffers]) -> None:
-        images.update(
+        executor.images.update(
             {buffers.stream: [Image(pixels, buffers.layout) for pixels in buffers.map()] for buffers in streams}
         )
 
@@ -131,17 +150,16 @@ def _serve(settings: Settings, contract: Contract, step: Step, sockets: Sockets)
         for source, _ in events:
             cameras.read(streams[source], now_ns) if source in streams else listener.arrived(source)
         if not (pair := cameras.take()):
-            pipeline.aim(world)
+            session.update_warps(world)
             continue
         marks = [pair.main.received_ns, clock()]
         listener.sample()
-        inputs = pipeline.prepare(pair, world)
-        marks += [clock()] * 2  # it has no worker to wake, or to be woken by
-        raw = step(images[pair.main.stream][pair.main.buffer], images[pair.extra.stream][pair.extra.buffer], inputs)
-        marks += [clock()] * 2
-        if not (result := pipeline.conclude(pair, world, raw)):
+        result = session.step(pair, world)
+        if not session.finite:
             raise ModeldError("the plain loop's output is not finite")
-        marks.append(clock())
+        if not result:
+            continue
+        marks += [*executor.marks_ns, clock()]
         given = scalars(result, marks[-1], (marks[-1] - marks[2]) / 1e9)
         for service, layout in LAYOUTS.items():
             publishers[service].send(encode(service, _plain(layout(result.prediction), given), valid=result.valid))

@@ -2,11 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
-from modeld.core.arrays import Floats
-from modeld.core.decode import Heads
-from modeld.core.driver import SEATS, decode_driver
+from modeld.core.driver import SEATS
+from modeld.session import DriverOutput
 from modeld_msgs import encode
 
 DRIVER_SERVICE = "driverStateV2"
@@ -26,13 +23,9 @@ _SEAT = {
 _SEAT_LISTS = {"ready_prob": "readyProb", "not_ready_prob": "notReadyProb"}
 
 
-def driver_state(
-    raw: Floats, heads: Heads, frame_id: int, now_ns: int, execution_s: float, *, with_raw: bool, valid: bool = True
-) -> bytes | None:
-    """None if the output is not finite. A field whose head the model lacks stays unset."""
-    if not np.isfinite(raw).all():
-        return None
-    values = {name: head.tolist() for name, head in decode_driver(raw, heads).items() if head.size}
+def driver_state(output: DriverOutput, now_ns: int, execution_s: float, *, with_raw: bool) -> bytes:
+    """A field whose head the model lacks stays unset."""
+    values = {name: head.tolist() for name, head in output.heads.items() if head.size}
 
     def seat(suffix: str) -> dict[str, Any]:
         own = {name.removesuffix(suffix): head for name, head in values.items() if name.endswith(suffix)}
@@ -46,12 +39,12 @@ def driver_state(
 
     left, right = (seat(f"_{name}") for name in SEATS)
     fields = {
-        "frameId": frame_id,
+        "frameId": output.pair.main.frame_id,
         "modelExecutionTime": execution_s,
         "gpuExecutionTime": execution_s,
-        "rawPredictions": raw.tobytes() if with_raw else b"",
+        "rawPredictions": output.raw.tobytes() if with_raw else b"",
         "leftDriverData": left,
         "rightDriverData": right,
         **{field: values[name][0] for name, field in _SCENE.items() if name in values},
     }
-    return encode(DRIVER_SERVICE, fields, time_ns=now_ns, valid=valid)
+    return encode(DRIVER_SERVICE, fields, time_ns=now_ns, valid=output.valid)

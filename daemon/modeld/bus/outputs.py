@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 from modeld.bus.template import Given, Raw, Template
 from modeld.core.arrays import MAX_FLOAT32
 from modeld.core.causes import CAUSES, STAGES, Account, Cause
-from modeld.core.decode import T_IDXS, X_IDXS, Prediction
-from modeld.core.pipeline import Pipeline, Result
+from modeld.core.decode import T_IDXS, X_IDXS, Decoder, Prediction
 from modeld.models.contract import Contract
+from modeld.session import Output
 
 TIMING_SERVICE = "modeldTiming"
 
@@ -130,32 +130,34 @@ def _saturated(value: float) -> float:
     return max(-MAX_FLOAT32, min(value, MAX_FLOAT32))
 
 
-def scalars(result: Result, now_ns: int, execution_s: float) -> dict[str, float]:
+def scalars(output: Output, now_ns: int, execution_s: float) -> dict[str, float]:
     """The value of each `Given`."""
-    main, extra = result.pair
+    main, extra = output.pair
     return {
         "logMonoTime": now_ns,
-        "valid": result.valid,
+        "valid": output.valid,
         "frameId": main.frame_id,
         "frameIdExtra": extra.frame_id,
-        "frameAge": result.frame_age,
-        "frameDropPerc": result.drop_percent,
+        "frameAge": output.frame_age,
+        "frameDropPerc": output.drop_percent,
         "timestampEof": main.eof_ns,
         "modelExecutionTime": execution_s,
-        "desiredCurvature": _saturated(result.action.curvature),
-        "desiredAcceleration": _saturated(result.action.acceleration),
-        "shouldStop": result.action.should_stop,
-        "hardBrakePredicted": result.hard_brake,
-        "confidence": result.confidence,
-        "laneChangeState": result.lane_change_state,
-        "laneChangeDirection": result.lane_change_direction,
+        "desiredCurvature": _saturated(output.action.curvature),
+        "desiredAcceleration": _saturated(output.action.acceleration),
+        "shouldStop": output.action.should_stop,
+        "hardBrakePredicted": output.hard_brake,
+        "confidence": output.confidence,
+        "laneChangeState": output.lane_change_state,
+        "laneChangeDirection": output.lane_change_direction,
     }
 
 
 class Messages:
-    """Laid out for one model, from its decoder's `positions`."""
+    """Laid out once for a model. Each step then fills them in place."""
 
-    def __init__(self, positions: Prediction, *, big: bool = False, raw_size: int = 0) -> None:
+    def __init__(self, contract: Contract, *, with_raw: bool = False) -> None:
+        positions, big = Decoder(contract.heads, contract.behaviour).positions, contract.big
+        raw_size = contract.output_size if with_raw else 0
         self._model = _template("modelV2", _model_v2(positions) | {"big": big}, raw_size)
         self._driving = _template("drivingModelData", _driving_model_data(positions) | {"big": big})
         self._odometry = _template("cameraOdometry", _camera_odometry(positions))
@@ -163,29 +165,25 @@ class Messages:
         gap = {"droppedBy": {name: Given(_DROPPED_BY[cause]) for name, cause in CAUSES.items()}}
         self._timing = _template(TIMING_SERVICE, counts | _given("latency", *STAGES, "cause", "tenure") | gap)
 
-    @classmethod
-    def of(cls, contract: Contract, pipeline: Pipeline, *, with_raw: bool) -> Self:
-        return cls(pipeline.decoder.positions, big=contract.big, raw_size=contract.output_size if with_raw else 0)
-
-    def outputs(self, result: Result, now_ns: int, execution_s: float) -> Iterator[tuple[str, bytearray]]:
+    def outputs(self, output: Output, now_ns: int, execution_s: float) -> Iterator[tuple[str, bytearray]]:
         """In order of publication. Each is only written when asked for, so that `modelV2` waits for no other."""
-        given = scalars(result, now_ns, execution_s)
-        vector = result.prediction.flat
-        yield "modelV2", self._model.fill(vector, given, result.raw)
-        result.prediction.fit_path()
+        given = scalars(output, now_ns, execution_s)
+        vector = output.prediction.flat
+        yield "modelV2", self._model.fill(vector, given, output.raw)
+        output.prediction.fit_path()
         yield "drivingModelData", self._driving.fill(vector, given)
-        given["valid"] = result.valid and not result.after_gap  # motion across a gap is not one frame's motion
+        given["valid"] = output.valid and not output.after_gap  # motion across a gap is not one frame's motion
         yield "cameraOdometry", self._odometry.fill(vector, given)
 
     def timing(
-        self, result: Result, now_ns: int, marks_ns: Sequence[int], account: Account | None = None, tenure: int = 1
+        self, output: Output, now_ns: int, marks_ns: Sequence[int], account: Account | None = None, tenure: int = 1
     ) -> bytearray:
         """`marks_ns` holds the start of the first stage, then the end of each.
 
         Without an account, as in a replay, nothing is late and only the camera leaves frames out.
         """
-        main = result.pair.main
-        cause, dropped = account or Account(Cause.NONE, Counter({Cause.CAMERA: result.dropped}))
+        main = output.pair.main
+        cause, dropped = account or Account(Cause.NONE, Counter({Cause.CAMERA: output.dropped}))
         given: dict[str, float] = {
             **_NONE_DROPPED,
             "logMonoTime": now_ns,
@@ -203,4 +201,4 @@ class Messages:
             given[stage] = (marks_ns[at + 1] - marks_ns[at]) / 1e9
         for each, count in dropped.items():
             given[_DROPPED_BY[each]] = min(count, _MAX_UINT32)
-        return self._timing.fill(result.prediction.flat, given)
+        return self._timing.fill(output.prediction.flat, given)

@@ -11,8 +11,9 @@ from modeld.bus.sockets import Sockets, receive
 from modeld.cli.terminal import progress_bar
 from modeld.core.errors import ModeldError
 from modeld.monitor.watch import read
+from modeld.service.failover import FINAL_PHASES
 from modeld.service.status import STATUS_SERVICE
-from modeld.service.swaps import FINAL, Swap
+from modeld.service.supervisor import Swap
 from modeld.settings import Settings
 from modeld.store import keys
 
@@ -35,7 +36,7 @@ def follow(settings: Settings, request: str) -> Swap:
             driven_s = driven_s if state == "waitingForCamera" else time.monotonic()
             parked = time.monotonic() - driven_s > _PARKED_S
             if swap := swaps.get(request):
-                if swap.phase in FINAL or (swap.phase == "probation" and parked):
+                if swap.phase in FINAL_PHASES or (swap.phase == "probation" and parked):
                     return swap
                 seen_s = time.monotonic()
                 bar.update(row, description=swap.phase, completed=100 * max(swap.progress, 0))

@@ -12,13 +12,13 @@ _AHEAD_NS = 2_500_000
 """How long before a frame is due the inputs are read. The timer may be 1 ms late, and the reading as long."""
 
 
-class Agenda:
+class Schedule:
     def __init__(self, now_ns: int) -> None:
-        self.tend_ns, self._sample_ns = 0.0, math.inf
+        self.housekeeping_ns, self._sample_ns = 0.0, math.inf
         self._camera_check_ns, self._routine_until_ns, self._expected_ns = now_ns + _CAMERA_CHECK_NS, 0.0, 0
 
     def wait_ms(self, now_ns: int) -> int:
-        return math.ceil(max(0, min(self.tend_ns, self._sample_ns) - now_ns) / 1e6)
+        return math.ceil(max(0, min(self.housekeeping_ns, self._sample_ns) - now_ns) / 1e6)
 
     def stepped(self, received_ns: int, now_ns: int) -> None:
         # A frame that came late does not make the next one late.
@@ -35,13 +35,13 @@ class Agenda:
             self._sample_ns = math.inf
         return due
 
-    def put_off_tending(self, now_ns: int) -> bool:
+    def put_off_housekeeping(self, now_ns: int) -> bool:
         """After a routine frame: whether it may wait until the next frame, or until that is missed."""
         if may := now_ns < self._routine_until_ns:
-            self.tend_ns = now_ns + 2 * STEP_NS
+            self.housekeeping_ns = now_ns + 2 * STEP_NS
         return may
 
-    def tended(self, now_ns: int, status_ns: float, crew_ns: float, *, serving: bool) -> None:
-        """`status_ns` and `crew_ns` are when those two next need it."""
-        self.tend_ns = min(self._camera_check_ns, status_ns, crew_ns)
-        self._routine_until_ns = min(now_ns + _ROUTINE_NS, status_ns, crew_ns) if serving else 0
+    def did_housekeeping(self, now_ns: int, due_ns: float, *, serving: bool) -> None:
+        """`due_ns` is when the status or a worker next needs it."""
+        self.housekeeping_ns = min(self._camera_check_ns, due_ns)
+        self._routine_until_ns = min(now_ns + _ROUTINE_NS, due_ns) if serving else 0

@@ -8,8 +8,6 @@ from modeld.core.arrays import Floats
 from modeld.core.decode import MAX_LOG, Heads
 from modeld.core.errors import InputError
 from modeld.core.geometry import AR_OX, OS, Pinhole
-from modeld.core.inputs import StepInputs, World
-from modeld.core.nv12 import Nv12
 from modeld.core.warp import View
 
 MODEL_FRAME = Pinhole(1440, 960, 567, 567, 720, 356)
@@ -74,13 +72,6 @@ def driver_matrix(camera: Pinhole) -> Floats:
     x, y = camera.fx / MODEL_FRAME.fx, camera.fy / MODEL_FRAME.fy
     rows = [[x, 0, camera.cx - x * MODEL_FRAME.cx], [0, y, camera.cy - y * MODEL_FRAME.cy], [0, 0, 1]]
     return np.array(rows, np.float32)
-
-
-def driver_inputs(layout: Nv12, world: World) -> StepInputs:
-    inputs = StepInputs()
-    inputs.warps[:] = driver_matrix(driver_camera(layout.width, layout.height))
-    inputs.calibration[:] = world.calibration or 0
-    return inputs
 
 
 def decode_driver(raw: Floats, heads: Heads) -> Mapping[str, Floats]:

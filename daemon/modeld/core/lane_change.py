@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 
+from modeld.core.behaviour import Behaviour
 from modeld.core.inputs import World
 
 _MIN_SPEED_MPS = 8.9408  # 20 mph
@@ -32,11 +33,11 @@ _OFF = State.OFF, Direction.NONE
 
 
 class LaneChange:
-    def __init__(self, *, finishing_state: bool = False, late_direction: bool = False) -> None:
+    def __init__(self, behaviour: Behaviour) -> None:
         self.state, self.direction = _OFF
-        self._finishing_state, self._late_direction = finishing_state, late_direction
+        self._finishing_state, self._late_direction = behaviour.finishing_state, behaviour.late_direction
         # Nominally 0.5 s and 10 s. These are the counts that openpilot's floating-point timers reach.
-        self._min_steps, self._max_steps = (10, 200) if finishing_state else (11, 201)
+        self._min_steps, self._max_steps = (10, 200) if behaviour.finishing_state else (11, 201)
         self._steps_in_state = 0
         self._steps_changing = 0
         self._was_signalling = False

@@ -3,8 +3,9 @@
 from collections import deque
 from typing import NamedTuple
 
+from modeld.core.arrays import Bytes
 from modeld.core.geometry import Stream
-from modeld.core.nv12 import Nv12
+from modeld.core.nv12 import Image, Nv12
 
 HALF_FRAME_NS = 25_000_000
 MAX_SKEW_NS = 10_000_000
@@ -18,8 +19,6 @@ _PATIENCE_FRAMES, _PATIENCE_NS = 4, 120_000_000
 
 
 class Frame(NamedTuple):
-    """A frame without its pixels."""
-
     stream: Stream
     layout: Nv12
     frame_id: int
@@ -27,6 +26,13 @@ class Frame(NamedTuple):
     eof_ns: int
     buffer: int = 0
     received_ns: int = 0
+    pixels: Bytes | None = None
+    """The live loop leaves them in the camera's `buffer`, where its workers read them."""
+
+    @property
+    def image(self) -> Image:
+        assert self.pixels is not None
+        return Image(self.pixels, self.layout)
 
 
 class Pair(NamedTuple):

@@ -1,13 +1,17 @@
 """The Engine protocol."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
+
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Size
+from modeld.core.pairing import Pair
 
 EngineName = Literal["auto", "tinygrad", "onnxruntime"]
 KernelChoice = Literal["auto", "general"]
@@ -58,6 +62,29 @@ class Engine(Protocol):
         """Empties the history."""
 
     def close(self) -> None: ...
+
+
+class LocalExecutor:
+    """Runs a session's steps on an engine in this process."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.inputs, self._output = engine, StepInputs(), np.zeros(0, np.float32)
+        self.marks_ns = 0, 0
+        """When the latest step started and finished."""
+
+    def submit(self, pair: Pair, *, skip: bool) -> None:
+        started_ns = time.monotonic_ns()
+        if skip:
+            self.engine.skip(pair.main.image, pair.extra.image, self.inputs)
+        else:
+            self._output = self.engine.step(pair.main.image, pair.extra.image, self.inputs)
+        self.marks_ns = started_ns, time.monotonic_ns()
+
+    def collect(self) -> Floats:
+        return self._output
+
+    def reset(self) -> None:
+        self.engine.reset()
 
 
 class Built(NamedTuple):

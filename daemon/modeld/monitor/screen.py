@@ -11,7 +11,7 @@ from modeld.core.causes import CAUSES
 from modeld.monitor import summary
 from modeld.monitor.watch import Status
 from modeld.monitor.window import PERCENTILES, SPAN_S, Window
-from modeld.service.swaps import FINAL
+from modeld.service.failover import FINAL_PHASES
 
 _SWAPS_SHOWN = 2
 _BAR_WIDTH = 20
@@ -33,7 +33,7 @@ def screen(status: Status, sent_ns: int, window: Window) -> RenderableType:
 def _swaps(status: Status) -> list[Table]:
     rows = []
     for swap in [swap for swap in status.swaps[:_SWAPS_SHOWN] if swap.phase != "done"]:
-        moving = 0 <= swap.progress <= 1 and swap.phase not in FINAL
+        moving = 0 <= swap.progress <= 1 and swap.phase not in FINAL_PHASES
         bar = [ProgressBar(1, swap.progress, _BAR_WIDTH)] if moving else []
         rows.append(row := Table.grid(padding=(0, 1)))
         row.add_row(Text(f"swap to {summary.swap_line(swap)}"), *bar)

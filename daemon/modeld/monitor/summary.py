@@ -8,7 +8,7 @@ from typing import Any
 from modeld.core.causes import CAUSES
 from modeld.core.errors import printable
 from modeld.monitor.watch import Status
-from modeld.service.swaps import FINAL
+from modeld.service.failover import FINAL_PHASES
 
 
 def headline(status: Status) -> str:
@@ -35,7 +35,7 @@ def counts(status: Status) -> list[tuple[str, str]]:
 
 
 def swap_line(swap: Any) -> str:
-    percent = f" {swap.progress:.0%}" if swap.progress >= 0 and swap.phase not in FINAL else ""
+    percent = f" {swap.progress:.0%}" if swap.progress >= 0 and swap.phase not in FINAL_PHASES else ""
     return printable(f"{swap.name}: {swap.phase}{percent}{swap.detail and f' ({swap.detail})'}")
 
 

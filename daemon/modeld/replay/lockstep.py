@@ -1,4 +1,4 @@
-"""The daemon's pipeline, run on ticks as fast as it goes."""
+"""Steps sessions through a recording, as fast as they go."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -8,13 +8,13 @@ from modeld.bus.driver_state import driver_state
 from modeld.bus.inputs import apply_event
 from modeld.bus.outputs import Messages
 from modeld.core.calibrator import Calibrator
-from modeld.core.driver import driver_inputs
 from modeld.core.inputs import World
-from modeld.core.pipeline import Pipeline, Result
-from modeld.engines.base import Engine
+from modeld.core.pairing import Pair
+from modeld.engines.base import Engine, LocalExecutor
 from modeld.models.contract import Contract
 from modeld.replay.notes import Notes
 from modeld.replay.ticks import Logged, Tick
+from modeld.session import DriverSession, Output, RoadSession
 from modeld.settings import Settings
 
 _PUBLISHED_AFTER_NS = 20_000_000
@@ -55,54 +55,44 @@ def moments_of(ticks: Iterable[Tick], world: World, calibrator: Calibrator | Non
 
 
 class Stepper:
-    """One model through one drive, from an empty history."""
+    """Turns a session's outputs into the messages of a log."""
 
     def __init__(self, model: Model, settings: Settings, notes: Notes) -> None:
-        (self._contract, self._engine), self._notes = model, notes
-        self._pipeline = Pipeline(
-            model.contract.heads, model.contract.behaviour, settings.optics, view=model.contract.view
-        )
-        self._messages = Messages.of(model.contract, self._pipeline, with_raw=settings.raw_predictions)
-        self._unfilled = self._history_steps = model.contract.history_steps
+        self._executor, self._notes = LocalExecutor(model.engine), notes
+        self._session = RoadSession(model.contract, self._executor, settings.optics)
+        self._messages = Messages(model.contract, with_raw=settings.raw_predictions)
+        self._output: Output | None = None
         self._last_id: int | None = None
-        self._result: Result | None = None
-        self._engine.reset()
+        self._since_gap = 0
 
     def step(self, moment: Moment) -> Moment:
-        pipeline, clock, self._result = self._pipeline, time.monotonic_ns, None
-        tick, world, pair, started_ns = moment.tick, moment.world, moment.tick.pair, clock()
-        moment = moment._replace(filled=self._advance(pair.main.frame_id))
-        step = tick.shots[0].image, tick.shots[-1].image, pipeline.prepare(pair, world)
-        if pipeline.skips(pair):
-            self._warn(tick, f"the frame after each gap has no output, as in behaviour {self._contract.behaviour}")
-            self._engine.skip(*step)
+        session, tick, pair, began_ns = self._session, moment.tick, moment.tick.pair, time.monotonic_ns()
+        moment = moment._replace(filled=self._is_filled(pair.main.frame_id))
+        self._output = output = session.step(pair, moment.world)
+        if session.skipped:
+            self._warn(tick, f"the frame after each gap has no output, as in behaviour {session.contract.behaviour}")
             return moment
-        prepared_ns = clock()
-        raw = self._engine.step(*step)
-        stepped_ns = clock()
-        if (result := pipeline.conclude(pair, world, raw)) is None:
+        if not output:
             self._warn(tick, "the model's output was not finite; such frames are left out and empty the history")
-            self._engine.reset()
-            self._unfilled = self._history_steps
             return moment._replace(finite=False)
-        self._result, decoded_ns, stamp_ns = result, clock(), pair.main.eof_ns + _PUBLISHED_AFTER_NS
-        execution_s = (decoded_ns - prepared_ns) / 1e9
-        outputs = [bytes(data) for _, data in self._messages.outputs(result, stamp_ns, execution_s)]
+        (started_ns, finished_ns), decoded_ns = self._executor.marks_ns, time.monotonic_ns()
+        stamp_ns = pair.main.eof_ns + _PUBLISHED_AFTER_NS
+        outputs = [bytes(data) for _, data in self._messages.outputs(output, stamp_ns, (decoded_ns - started_ns) / 1e9)]
         # There is no camera to wait for, and no worker to wake.
-        marks = (started_ns, started_ns, prepared_ns, prepared_ns, stepped_ns, stepped_ns, decoded_ns, clock())
-        return moment._replace(outputs=(*outputs, bytes(self._messages.timing(result, stamp_ns, marks))))
+        marks = began_ns, began_ns, started_ns, started_ns, finished_ns, finished_ns, decoded_ns, time.monotonic_ns()
+        return moment._replace(outputs=(*outputs, bytes(self._messages.timing(output, stamp_ns, marks))))
 
     def calibrate(self, calibrator: Calibrator | None, world: World) -> None:
         """From the last step's odometry. It changes the world, so call it once that step's moment has been used."""
-        if calibrator and self._result:
-            calibrator.update(world, self._result.prediction.pose, self._result.prediction.pose_std)
+        if calibrator and self._output and self._output.sound:
+            calibrator.update(world, self._output.prediction.pose, self._output.prediction.pose_std)
 
-    def _advance(self, frame_id: int) -> bool:
-        """Whether the history is full."""
+    def _is_filled(self, frame_id: int) -> bool:
+        """Whether the history is full, and of this stretch of road."""
         if self._last_id is not None and not 0 <= frame_id - self._last_id <= _MAX_GAP_FRAMES:
-            self._unfilled = self._history_steps
-        self._last_id, self._unfilled = frame_id, self._unfilled - 1
-        return self._unfilled < 0
+            self._since_gap = 0
+        self._last_id, self._since_gap = frame_id, self._since_gap + 1
+        return self._session.history.full and self._since_gap > self._session.history.needed
 
     def _warn(self, tick: Tick, text: str) -> None:
         self._notes.about(tick.segment).warn(f"{tick.segment}: {text}")
@@ -118,15 +108,14 @@ def run_model(
 
 
 def monitor_driver(moments: Iterable[Moment], model: Model, settings: Settings, notes: Notes) -> Iterator[Moment]:
-    heads = model.contract.heads
+    session = DriverSession(model.contract, LocalExecutor(model.engine))
     for moment in moments:
         states = []
-        for frame, image in moment.tick.driver_shots:
+        for frame, _ in moment.tick.driver_shots:
             started_s = time.monotonic()
-            raw = model.engine.step(image, image, driver_inputs(frame.layout, moment.world))
-            times = frame.eof_ns + _PUBLISHED_AFTER_NS, time.monotonic() - started_s
-            if state := driver_state(raw, heads, frame.frame_id, *times, with_raw=settings.raw_predictions):
-                states.append(state)
+            if output := session.step(Pair(frame, frame), moment.world):
+                times = frame.eof_ns + _PUBLISHED_AFTER_NS, time.monotonic() - started_s
+                states.append(driver_state(output, *times, with_raw=settings.raw_predictions))
             else:
                 name = moment.tick.segment
                 notes.about(name).warn(f"{name}: driver frames whose output was not finite are left out")

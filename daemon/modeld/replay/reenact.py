@@ -10,15 +10,16 @@ import numpy as np
 from modeld.bus.outputs import Messages
 from modeld.core.errors import InputError
 from modeld.core.geometry import Stream
-from modeld.core.inputs import StepInputs
 from modeld.core.optics import Optics
-from modeld.core.pairing import Frame
-from modeld.core.pipeline import Pipeline
 from modeld.core.trial import head_errors
 from modeld.core.warp import as_frame
+from modeld.engines.base import LocalExecutor
 from modeld.replay.lockstep import Model, Moment
 from modeld.replay.log_writer import LOG_NAME, check_destination, log_writer
+from modeld.replay.stamps import Stamp
 from modeld.replay.ticks import Shot, Tick
+from modeld.session import RoadSession
+from modeld.store.fault_file import Moment as RecordedStep
 from modeld.store.fault_file import Recording
 
 
@@ -49,31 +50,32 @@ def reenact(recording: Recording, model: Model, folder: Path) -> Verdict:
     return verdict
 
 
+class _RecordedSession(RoadSession):
+    """It feeds the network what the failed worker was fed. Those frames are already warped."""
+
+    recorded: RecordedStep
+
+    def _prepare(self) -> None:
+        super()._prepare()
+        self.executor.inputs.values[:], self.skipped = self.recorded.inputs.values, self.recorded.skipped
+        self.executor.inputs.warps[:] = np.eye(3)
+
+
 def _moments(recording: Recording, model: Model, name: str, verdict: Verdict) -> Iterator[Moment]:
-    (contract, engine), unfilled = model, 0 if recording.from_empty else model.contract.history_steps
-    pipeline = Pipeline(contract.heads, contract.behaviour, Optics(), view=contract.view)
-    messages = Messages.of(contract, pipeline, with_raw=True)
-    engine.reset()
-    for frame_id, eof_ns, world, skipped, recorded_inputs, warped, recorded in recording.moments:
-        images, inputs = [as_frame(planes) for planes in warped], StepInputs(recorded_inputs.values.copy())
-        inputs.warps[:] = np.eye(3)
-        cameras = zip((Stream.NARROW, Stream.WIDE), images, strict=True)
-        shots = (Shot(Frame(stream, image.layout, frame_id, eof_ns, eof_ns), image) for stream, image in cameras)
-        moment = Moment(Tick(name, [], tuple(shots)), world)
-        pipeline.prepare(moment.tick.pair, world)
-        if skipped:
-            engine.skip(images[0], images[1], inputs)
-            yield moment
-            continue
-        raw = engine.step(images[0], images[1], inputs)
-        result, whole, unfilled = pipeline.conclude(moment.tick.pair, world, raw), unfilled <= 0, unfilled - 1
-        verdict.not_finite_now += [] if result else [frame_id]
-        if recorded is not None and not np.isfinite(recorded).all():
-            verdict.not_finite_then.append(frame_id)
-        elif recorded is not None and result and whole and recorded.shape == raw.shape:
-            (difference,) = head_errors(raw[None], recorded[None], {"all": range(raw.size)}).values()
+    executor, messages = LocalExecutor(model.engine), Messages(model.contract, with_raw=True)
+    session = _RecordedSession(model.contract, executor, Optics(), mid_drive=not recording.from_empty)
+    for step in recording.moments:
+        cameras = zip((Stream.NARROW, Stream.WIDE), map(as_frame, step.warped), strict=True)
+        stamp = Stamp(step.frame_id, step.eof_ns, step.eof_ns)
+        moment = Moment(Tick(name, [], tuple(Shot.of(stream, stamp, image) for stream, image in cameras)), step.world)
+        session.recorded = step
+        if output := session.step(moment.tick.pair, step.world):
+            moment = moment._replace(outputs=tuple(bytes(data) for _, data in messages.outputs(output, step.eof_ns, 0)))
+        elif not session.skipped:
+            verdict.not_finite_now.append(step.frame_id)
+        if step.output is not None and not np.isfinite(step.output).all():
+            verdict.not_finite_then.append(step.frame_id)
+        elif step.output is not None and output and output.sound and step.output.shape == output.raw.shape:
+            (difference,) = head_errors(output.raw[None], step.output[None], {"all": range(output.raw.size)}).values()
             verdict.compared, verdict.difference = verdict.compared + 1, max(verdict.difference, difference)
-        if result:
-            outputs = messages.outputs(result._replace(valid=result.valid and whole), eof_ns, 0.0)
-            moment = moment._replace(outputs=tuple(bytes(data) for _, data in outputs))
         yield moment

@@ -41,7 +41,7 @@ class Shot(NamedTuple):
 
     @classmethod
     def of(cls, stream: Stream, stamp: Stamp, image: Image) -> "Shot":
-        return cls(Frame(stream, image.layout, *stamp), image)
+        return cls(Frame(stream, image.layout, *stamp, pixels=image.pixels), image)
 
 
 class Tick(NamedTuple):

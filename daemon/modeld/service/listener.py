@@ -82,10 +82,11 @@ class Listener:
         self._audit_ns = now_ns + (_FLOOD_NS if self._auditing else _AUDIT_EVERY_NS)
         self._sample_only(set() if self._auditing else self._sampled | (self._heard_ns.keys() & _PER_FRAME))
 
-    def engaged(self, now_ns: int) -> bool:
-        """A car that has gone quiet may be doing anything."""
-        world = self.world
-        return world.lateral_active or world.longitudinal_active or self._freshness("carControl", now_ns)[0] == "stale"
+    def engaged(self, now_ns: int, *, parked: bool) -> bool:
+        """A car that has gone quiet may be doing anything, unless its camera has stopped too."""
+        if self._freshness("carControl", now_ns)[0] == "stale":
+            return not parked
+        return self.world.lateral_active or self.world.longitudinal_active
 
     def freshness(self, now_ns: int) -> Iterator[tuple[str, str, float]]:
         """Each regular service, whether it is missing, stale or fresh, and the seconds since it was heard."""

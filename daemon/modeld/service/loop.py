@@ -1,6 +1,5 @@
-"""The frame loop: pair frames, request a step, decode, publish."""
+"""The live loop: pair frames, step the model, publish. `_on_frames` is a frame's whole path."""
 
-import copy
 import logging
 import os
 import time
@@ -13,32 +12,30 @@ import zmq
 from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
 from modeld.bus.sockets import Sockets
 from modeld.bus.visionipc import StreamBuffers
-from modeld.core.agenda import Agenda
+from modeld.core.agenda import Schedule
 from modeld.core.calibrator import Calibrator
 from modeld.core.causes import Cause, Ledger
-from modeld.core.crew import Member, Step
 from modeld.core.errors import Absent, ModeldError
 from modeld.core.geometry import Stream
-from modeld.core.lane_change import Desire
-from modeld.core.pairing import Frame, Pair
-from modeld.core.pipeline import Result
+from modeld.core.pairing import Pair
 from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.service.cameras import Cameras
+from modeld.service.fault_recorder import FaultRecorder
 from modeld.service.listener import Listener
 from modeld.service.logs import repeats
-from modeld.service.manager.protocol import Offer
 from modeld.service.notify import Notifier
-from modeld.service.recording import Recording
+from modeld.service.pool import Worker
 from modeld.service.reloading import Reloader
-from modeld.service.runner import Runner, Task
 from modeld.service.scheduling import RunQueue, favour_loop
 from modeld.service.signals import Signals
-from modeld.service.status import STATUS_SERVICE, Board
+from modeld.service.status import STATUS_SERVICE, StatusPublisher
 from modeld.service.supervisor import Supervisor
+from modeld.service.worker_client import WorkerClient, WorkerLauncher
+from modeld.session import Output
 from modeld.settings import Settings
 from modeld.util.process import Child, RestartingChild
 
-_RELAY_STOP_S = 1.0  # to remove its socket files
+_HELPER_STOP_S = 1.0  # the relay removes its socket files
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +45,10 @@ def run(read_settings: Callable[[], Settings], spare: Child | None = None) -> No
     settings, supervised = read_settings(), "NOTIFY_SOCKET" in os.environ
     with closing(Signals()) as signals, ExitStack() as stack, suppress(InterruptedError):
         try:
-            _Loop(settings, read_settings, signals, stack, spare).serve()
+            loop = _Loop(settings, stack, signals.stop, spare)
+            signals.on_reload(Reloader(settings, read_settings, loop.vehicle).reload)
+            favour_loop(settings)
+            loop.serve()
         except Absent as error:
             # The units are not restarted after exit code 2, and at boot a device or an address may only be late.
             raise ModeldError(str(error)) if supervised else error from None
@@ -56,210 +56,210 @@ def run(read_settings: Callable[[], Settings], spare: Child | None = None) -> No
 
 
 class _Loop:
-    _as_met: Task
-
-    def __init__(
-        self,
-        settings: Settings,
-        read_settings: Callable[[], Settings],
-        signals: Signals,
-        stack: ExitStack,
-        spare: Child | None,
-    ) -> None:
-        stop = signals.stop
+    def __init__(self, settings: Settings, stack: ExitStack, stop: int, spare: Child | None) -> None:
+        self._settings, self._stop = settings, stop
         self._notifier = stack.enter_context(closing(Notifier()))
         sockets = stack.enter_context(Sockets(settings.endpoints))
         # Bound first: a second daemon should fail at once, not after compiling.
         self._publishers = {name: sockets.publisher(name) for name in (*OUTPUT_SERVICES, TIMING_SERVICE)}
         status = sockets.publisher(STATUS_SERVICE)
-        self._stop, self._poller, self._cameras = stop, sockets.poller(), Cameras(sockets)
-        self._dozer = sockets.poller()
-        """Deaf to the car and the helpers. Each wake-up runs cold, so their messages are best read in one go."""
-        self._supervisor = stack.enter_context(closing(Supervisor(settings, self._cameras, self._poller, stop, spare)))
-        self._crew = self._supervisor.crew
-        self._listener = stack.enter_context(closing(Listener(sockets, self._poller, settings)))
-        self._ledger = Ledger(int(settings.latency_budget * 1e9))
-        self._run_queue = stack.enter_context(closing(RunQueue()))
-        self._board = Board(self._supervisor, self._cameras, self._listener, self._ledger, status.send)
-        stack.callback(self._board.close)
-        self._children = [self._supervisor.manager] if self._supervisor.manager else []
-        if settings.driver_model:
-            start = partial(Child, "modeld.service.driver_worker:main", "modeld.driver", niceness=10)
-            driver = RestartingChild("driver monitoring", start, lambda: settings, self._poller)
-            self._children.append(stack.enter_context(closing(driver)))
-        if settings.remote_camera:
-            start = partial(Child, "modeld.service.relay:main", "modeld.relay")
-            relay = RestartingChild("the remote camera's relay", start, lambda: settings, self._poller)
-            self._children.append(relay)
-            stack.callback(relay.close, _RELAY_STOP_S)
-        if settings.metrics_port:
-            start = partial(Child, "modeld.monitor.exporter:main", "modeld.metrics", niceness=10)
-            exporter = RestartingChild("the metrics' exporter", start, lambda: settings, self._poller)
-            self._children.append(stack.enter_context(closing(exporter)))
-        self._recording = None
-        if (journal := self._supervisor.journal) is not None:
-            self._recording = stack.enter_context(closing(Recording(settings, self._cameras, self._poller, journal)))
-            self._children.append(self._recording.child)
-        self._optics = settings.optics
-        self._described: object = None
+        self._poller, self._camera_poller = sockets.poller(), sockets.poller()
+        self._cameras = Cameras(sockets)
+        self._streams = {subscriber: stream for stream, subscriber in self._cameras.sockets.items()}
+
+        self._recorder = None
+        if settings.fault_seconds:
+            self._recorder = stack.enter_context(closing(FaultRecorder(settings, self._cameras, self._poller)))
+        launcher = stack.enter_context(closing(WorkerLauncher(settings, self._cameras, self._recorder, stop, spare)))
+        self._supervisor = stack.enter_context(closing(Supervisor(settings, launcher, self._poller)))
+        self._pool = self._supervisor.pool
+        for source in (*self._streams, launcher.reports.fileno(), stop):
+            self._poller.register(source, zmq.POLLIN)
+            self._camera_poller.register(source, zmq.POLLIN)
+
+        self._inputs = stack.enter_context(closing(Listener(sockets, self._poller, settings)))
+        self.vehicle = self._inputs.world
         self._calibrator = Calibrator() if settings.calibrate else None
-        signals.on_reload(Reloader(settings, read_settings, self._listener.world).reload)
-        favour_loop(settings)
+        self._timing = Ledger(int(settings.latency_budget * 1e9))
+        self._run_queue = stack.enter_context(closing(RunQueue()))
+        self._helpers = self._start_helpers(stack)
+        parts = self._supervisor, self._cameras, self._inputs, self._timing, self._helpers
+        self._status = stack.enter_context(closing(StatusPublisher(*parts, status.send)))
+        self._schedule = Schedule(time.monotonic_ns())
+        self._woken = False
+        self._logged_camera: object = None
 
     def serve(self) -> None:
-        cameras, listener, clock = self._cameras, self._listener, time.monotonic_ns
-        streams = {subscriber: stream for stream, subscriber in cameras.sockets.items()}
-        for source in (*streams, self._supervisor.fileno(), self._stop):
-            self._poller.register(source, zmq.POLLIN)
-            self._dozer.register(source, zmq.POLLIN)
-        cameras.start(self._attach)
+        cameras, schedule, clock = self._cameras, self._schedule, time.monotonic_ns
+        cameras.start(self._new_drive)
         collect_by_hand()
-
-        agenda, roused, dozing = Agenda(clock()), False, False
+        cameras_only = False
         while True:
-            events = (self._dozer if dozing else self._poller).poll(agenda.wait_ms(clock()))
-            now_ns, news, heard = clock(), [], False
-            if dozing:
-                events, dozing = self._poller.poll(0), False
-            for source, _ in events:
-                if source in streams:
-                    roused = roused or self._rouse()
-                    cameras.read(streams[source], now_ns)
-                elif isinstance(source, int):
-                    news.append(source)
-                else:
-                    listener.arrived(source)
-                    heard = True
-            if self._stop in news:
+            now_ns, readable, heard = self._wait(cameras_only=cameras_only)
+            cameras_only = False
+            if self._stop in readable:
                 return
-
             if pair := cameras.take():
-                routine, roused = self._step(pair), False
-                agenda.stepped(pair.main.received_ns, now_ns)
-                if routine and not news and agenda.put_off_tending(clock()):
-                    # A slow engine may need time to follow a calibration, and a wake-up is nothing beside its step.
-                    dozing = bool(self._crew.lead and self._crew.lead.worker.quick)
+                routine = self._on_frames(pair)
+                schedule.stepped(pair.main.received_ns, now_ns)
+                if routine and not readable and schedule.put_off_housekeeping(clock()):
+                    # Each wake-up runs cold code, so beside a fast engine the car's messages are read in one go.
+                    cameras_only = bool(self._pool.latest and self._pool.latest.process.fast)
                     continue
-            elif agenda.take_camera_check(now_ns):
+            elif schedule.take_camera_check(now_ns):
                 cameras.refresh()
-                self._ledger.held_up(Cause.CAMERA, clock() - now_ns)
-            elif not news and now_ns < agenda.tend_ns:
-                if sampling := agenda.take_sampling(now_ns) and not roused:
-                    listener.sample()
-                if (heard or sampling) and (runner := self._incumbent):
-                    runner.aim(listener.world)
+                self._timing.held_up(Cause.CAMERA, clock() - now_ns)
+            elif not readable and now_ns < schedule.housekeeping_ns:
+                self._before_frame(now_ns, heard=heard)
                 continue
-            now_ns, purpose = clock(), self._crew.busy_with
-            if not pair:
-                listener.sample()
-            self._tend(news)
-            agenda.tended(now_ns, self._board.due_ns, self._crew.due_s * 1e9, serving=self._board.state == "serving")
-            self._ledger.held_up(purpose, clock() - now_ns)
+            self._housekeeping(readable, sample=not pair)
 
-    @property
-    def _incumbent(self) -> Runner | None:
-        """The one that served the last frame, if it is also to serve the next."""
-        seat, lead = self._crew.roster.serving, self._crew.lead
-        return lead if seat and self._crew.members[seat].runner is lead else None
-
-    def _rouse(self) -> bool:
-        if seat := self._crew.roster.serving:
-            self._crew.members[seat].runner.worker.rouse()
-        return bool(seat)
-
-    def _tend(self, readable: Sequence[int]) -> None:
-        """All that is done between frames."""
-        for child in self._children:
-            if child.fileno() in readable:
-                self._supervisor.heard(child.receive())
-            child.check()
-        now_ns = time.monotonic_ns()
-        self._listener.audit(now_ns)
-        chestnut_present = self._listener.world.chestnut_present
-        self._supervisor.tend(engaged=self._listener.engaged(now_ns), chestnut_present=chestnut_present)
-        if self._board.update(now_ns):
-            self._notifier.tell(self._board.summary, starting=self._board.state == "starting")
-        if self._recording:
-            self._recording.flush()
-        if (lead := self._crew.lead) and lead.result:
-            self._describe(lead.result.pair.main)
-        collect_if_due()
-
-    def _attach(self, streams: Sequence[StreamBuffers]) -> None:
-        self._crew.new_drive()
-        self._ledger.new_drive(two_cameras=len(streams) == 2)
-
-    def _step(self, pair: Pair) -> bool:
-        """Whether it was routine, and left nothing to tend."""
-        crew, paired_ns = self._crew, time.monotonic_ns()
-        lead = crew.lead
-        task = self._as_met = Task(pair, self._listener.world, lead.pipeline.desire if lead else Desire.NONE)
-        failures, alone, valid = crew.failures, len(crew.members) == 1, False
-        if (member := crew.serve(task, self._meanwhile)) and member.last_step is not Step.SKIPPED:
-            valid = self._publish(member, paired_ns, failures)
+    def _on_frames(self, pair: Pair) -> bool:
+        """Returns True if housekeeping can be skipped."""
+        pool, paired_ns, self._woken = self._pool, time.monotonic_ns(), False
+        before, failures = pool.latest, pool.failures
+        worker = pool.step(pair, self.vehicle, self._while_waiting)
+        if worker and (output := worker.output):
+            self._publish(worker, output, paired_ns, swapping=pool.swapping and failures == pool.failures)
+            self._after_output(output)
         else:
-            self._ledger.unpublished(pair.main, self._cameras.heard, None if member else Cause.WORKER)
-            self._ledger.held_up(Cause.WORKER, time.monotonic_ns() - paired_ns)
-            self._keep_inputs()
-        crew.shadow(self._as_met)
-        return alone and valid and crew.lead is lead and not self._recording and not self._cameras.fault
+            self._timing.unpublished(pair.main, self._cameras.heard, None if worker else Cause.WORKER)
+            self._timing.held_up(Cause.WORKER, time.monotonic_ns() - paired_ns)
+        pool.step_shadows()
+        as_before = worker and worker is before and worker.output and worker.output.valid and len(pool.workers) == 1
+        return bool(as_before) and not self._recorder and not self._cameras.fault
 
-    def _meanwhile(self) -> None:
-        self._keep_inputs()
-        self._listener.sample()
-        if self._crew.lead:
-            self._crew.lead.rehearse()
-
-    def _keep_inputs(self) -> None:
-        """For the models in the shadow, which step later."""
-        if self._as_met.world is self._listener.world and len(self._crew.members) > 1:
-            self._as_met = self._as_met._replace(world=copy.copy(self._as_met.world))
-
-    def _publish(self, member: Member[Offer, Runner], paired_ns: int, failures: int) -> bool:
-        """Whether the outputs were valid. `failures` is the crew's count from before the frame."""
-        runner, clock, overwritten = member.runner, time.monotonic_ns, member.last_step is Step.OVERWRITTEN
-        result = runner.result
-        assert result
-        if overwritten or not member.valid:
-            result = result._replace(valid=False)
-        begun_ns, prepared_ns, *stepped_ns = runner.marks_ns
+    def _publish(self, worker: Worker[WorkerClient], output: Output, paired_ns: int, *, swapping: bool) -> None:
+        clock, messages, frame = time.monotonic_ns, worker.process.messages, output.pair.main
+        submitted_ns, *stepped_ns = worker.process.marks_ns
         decoded_ns, sent_ns = clock(), 0
-        for service, data in runner.messages.outputs(result, decoded_ns, (decoded_ns - prepared_ns) / 1e9):
+        for service, data in messages.outputs(output, decoded_ns, (decoded_ns - submitted_ns) / 1e9):
             self._publishers[service].send(data)
             sent_ns = sent_ns or clock()
 
         # Time spent on a worker that failed, or that had to catch up, counts as dispatch.
-        frame = result.pair.main
-        marks_ns = frame.received_ns, paired_ns, paired_ns + prepared_ns - begun_ns, *stepped_ns, decoded_ns, sent_ns
-        slowed_by = Cause.SWAP if self._crew.swapping and failures == self._crew.failures else None
-        self._ledger.starved_ns = self._run_queue.waited_ns()
-        account = self._ledger.account(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=overwritten)
-        tenure = self._board.published(runner, member.seat.model.name, frame.frame_id, sent_ns, valid=result.valid)
-        self._publishers[TIMING_SERVICE].send(runner.messages.timing(result, clock(), marks_ns, account, tenure))
-        if overwritten:
-            self._cameras.faults.report("overwritten", f"frame {frame.frame_id} was overwritten while it was read")
-        elif member.valid:
-            self._calibrate(result)
-        self._remark(result.pair)
-        return result.valid
+        prepared_ns = paired_ns + submitted_ns - int(worker.began_s * 1e9)
+        marks_ns = frame.received_ns, paired_ns, prepared_ns, *stepped_ns, decoded_ns, sent_ns
+        self._timing.starved_ns = self._run_queue.waited_ns()
+        slowed_by = Cause.SWAP if swapping else None
+        account = self._timing.account(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=output.overwritten)
+        tenure = self._status.published(worker, frame.frame_id, sent_ns, valid=output.valid)
+        self._publishers[TIMING_SERVICE].send(messages.timing(output, clock(), marks_ns, account, tenure))
 
-    def _calibrate(self, result: Result) -> None:
-        pose, pose_std = result.prediction.pose, result.prediction.pose_std
-        if self._calibrator and self._calibrator.update(self._listener.world, pose, pose_std):
-            log.info("estimated calibration: %.4f,%.4f,%.4f", *self._calibrator.estimate, extra=repeats("estimate"))
-
-    def _remark(self, pair: Pair) -> None:
+    def _after_output(self, output: Output) -> None:
+        pair, faults = output.pair, self._cameras.faults
+        if output.overwritten:
+            faults.report("overwritten", f"frame {pair.main.frame_id} was overwritten while it was read")
         if pair.skewed:
-            skew_ms = abs(pair.main.sof_ns - pair.extra.sof_ns) / 1e6
-            self._cameras.faults.report("skew", f"the cameras are {skew_ms:.0f} ms out of step")
-        if self._listener.world.calibration is None and not self._calibrator:
+            faults.report(
+                "skew", f"the cameras are {abs(pair.main.sof_ns - pair.extra.sof_ns) / 1e6:.0f} ms out of step"
+            )
+        if self._calibrator:
+            if output.sound and self._calibrator.update(
+                self.vehicle, output.prediction.pose, output.prediction.pose_std
+            ):
+                log.info("estimated calibration: %.4f,%.4f,%.4f", *self._calibrator.estimate, extra=repeats("estimate"))
+        elif self.vehicle.calibration is None:
             log.warning(
                 "outputs are marked invalid until a liveCalibration arrives; if none will, pass --calibration 0,0,0",
                 extra=repeats("calibration"),
             )
 
-    def _describe(self, main: Frame) -> None:
-        if (camera := self._optics.pinhole(main, self._listener.world)) != self._described:
-            self._described = camera
-            flag = "--wide-focal" if main.stream is Stream.WIDE else "--focal"
-            log.info("the main camera's focal length is taken to be %.0f px (%s sets it)", camera.fx, flag)
+    def _wait(self, *, cameras_only: bool) -> tuple[int, list[int], bool]:
+        """Reads packets and inputs. Returns the time, the readable descriptors, and whether any input came."""
+        timeout_ms = self._schedule.wait_ms(time.monotonic_ns())
+        events = (self._camera_poller if cameras_only else self._poller).poll(timeout_ms)
+        now_ns, readable, heard = time.monotonic_ns(), [], False
+        for source, _ in self._poller.poll(0) if cameras_only else events:
+            if source in self._streams:
+                if not self._woken and (worker := self._pool.serving):
+                    self._woken = True
+                    worker.process.wake()
+                self._cameras.read(self._streams[source], now_ns)
+            elif isinstance(source, int):
+                readable.append(source)
+            else:
+                self._inputs.arrived(source)
+                heard = True
+        return now_ns, readable, heard
+
+    def _before_frame(self, now_ns: int, *, heard: bool) -> None:
+        """Does what it can of the next frame's work."""
+        if sampling := self._schedule.take_sampling(now_ns) and not self._woken:
+            self._inputs.sample()
+        if heard or sampling:
+            if (worker := self._pool.serving) and worker is self._pool.latest:
+                worker.process.update_warps(self.vehicle)
+            self._share_calibration()
+
+    def _while_waiting(self) -> None:
+        """While the network runs: reads the car's latest state, and warms code that has left the caches in 50 ms."""
+        self._inputs.sample()
+        if (worker := self._pool.latest) and worker.output and worker.process.stepping:
+            worker.session.warm_decoder()
+            if worker.process.stepping:
+                self._cameras.overwritten(worker.session.pair)
+                next(worker.process.messages.outputs(worker.output, 0, 0.0))
+
+    def _housekeeping(self, readable: Sequence[int], *, sample: bool) -> None:
+        """All that is done between frames."""
+        began_ns, purpose = time.monotonic_ns(), self._pool.busy_with
+        if sample:
+            self._inputs.sample()
+        for helper in self._helpers:
+            if helper.fileno() in readable:
+                self._supervisor.from_manager(helper.receive())  # no other helper sends anything
+            helper.check()
+        self._share_calibration()
+        now_ns = time.monotonic_ns()
+        self._inputs.audit(now_ns)
+        engaged = self._inputs.engaged(now_ns, parked=self._pool.parked)
+        self._supervisor.update(engaged=engaged, chestnut_present=self.vehicle.chestnut_present)
+        if self._status.update(now_ns):
+            self._notifier.tell(self._status.summary, starting=self._status.state == "starting")
+        if self._recorder:
+            self._recorder.flush()
+        self._log_camera()
+        collect_if_due()
+        serving = self._status.state == "serving"
+        self._schedule.did_housekeeping(began_ns, min(self._status.due_ns, self._pool.due_s * 1e9), serving=serving)
+        self._timing.held_up(purpose, time.monotonic_ns() - began_ns)
+
+    def _new_drive(self, streams: Sequence[StreamBuffers]) -> None:
+        self._pool.new_drive()
+        self._timing.new_drive(two_cameras=len(streams) == 2)
+
+    def _start_helpers(self, stack: ExitStack) -> list[RestartingChild]:
+        settings = self._settings
+
+        def start(name: str, main: str, title: str, niceness: int, greeting: Callable[[], object]) -> RestartingChild:
+            helper = RestartingChild(name, partial(Child, main, title, niceness=niceness), greeting, self._poller)
+            stack.callback(helper.close, 0 if niceness else _HELPER_STOP_S)
+            return helper
+
+        self._driver = relay = exporter = None
+        self._shared_calibration = self.vehicle.calibration
+        if settings.driver_model:
+            main, greeting = "modeld.service.driver_monitor:main", lambda: (settings, self.vehicle.calibration)
+            self._driver = start("driver monitoring", main, "modeld.driver", 10, greeting)
+        if settings.remote_camera:
+            relay = start("the remote camera's relay", "modeld.service.relay:main", "modeld.relay", 0, lambda: settings)
+        if settings.metrics_port:
+            main = "modeld.monitor.exporter:main"
+            exporter = start("the metrics' exporter", main, "modeld.metrics", 10, lambda: settings)
+        helpers = self._supervisor.manager, self._recorder and self._recorder.child, self._driver, relay, exporter
+        return [helper for helper in helpers if helper]
+
+    def _share_calibration(self) -> None:
+        """Driver monitoring gets the road model's, whether that was heard, configured or estimated."""
+        calibration = self.vehicle.calibration
+        if self._driver and calibration != self._shared_calibration and self._driver.send(calibration):
+            self._shared_calibration = calibration
+
+    def _log_camera(self) -> None:
+        if (worker := self._pool.latest) and worker.output:
+            main = worker.output.pair.main
+            if (camera := self._settings.optics.pinhole(main, self.vehicle)) != self._logged_camera:
+                self._logged_camera = camera
+                flag = "--wide-focal" if main.stream is Stream.WIDE else "--focal"
+                log.info("the main camera's focal length is taken to be %.0f px (%s sets it)", camera.fx, flag)

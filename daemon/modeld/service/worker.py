@@ -14,7 +14,6 @@ from dataclasses import replace
 
 from setproctitle import setproctitle
 
-from modeld.core.crew import Loading
 from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Image
 from modeld.engines.artifacts.compiler import architecture
@@ -24,7 +23,7 @@ from modeld.engines.devices import preferred_target
 from modeld.engines.factory import open_with_target, warm_up
 from modeld.engines.processes import collect_by_hand, collect_if_due
 from modeld.models.reader import read_contract
-from modeld.service import channel
+from modeld.service import worker_protocol as protocol
 from modeld.service.logs import logging_to
 from modeld.store.fetch import fetched
 from modeld.store.task import Task
@@ -34,53 +33,53 @@ _HEARTBEAT_S, _LONGEST_COMPILE_S = 0.5, 3600
 
 
 class _Server:
-    def __init__(self, engine: Engine, mailbox: channel.Mailbox, loop: Parent) -> None:
-        self._engine, self._mailbox, self._loop = engine, mailbox, loop
+    def __init__(self, engine: Engine, memory: protocol.StepMemory, loop: Parent) -> None:
+        self._engine, self._memory, self._loop = engine, memory, loop
         self._images: dict[int, list[Image]] = {}
         self._announced: dict[int, list[Image]] = {}
 
-    def serve(self, requested: int, finished: int, roused: int) -> None:
+    def serve(self, requested: int, finished: int, wake: int) -> None:
         poller = select.poll()
-        for descriptor in (requested, self._loop, roused):
+        for descriptor in (requested, self._loop, wake):
             poller.register(descriptor, select.POLLIN)
         while True:
             self._loop.beat()
-            if roused in (ready := dict(poller.poll(1000 * BEAT_S))):
-                spin_ns = min(os.eventfd_read(roused), channel.ROUSED_NS)
+            if wake in (ready := dict(poller.poll(1000 * BEAT_S))):
+                spin_ns = min(os.eventfd_read(wake), protocol.MAX_SPIN_NS)
                 if requested not in ready:
-                    self._stand_ready(poller, spin_ns)
+                    self._spin_until_request(poller, spin_ns)
                     continue
             if requested in ready:
                 self._step()
                 os.eventfd_write(finished, 1)
                 os.eventfd_read(requested)  # it takes one request, so the next may already have come
                 collect_if_due()
-            elif ready and not self._obey(finished):
+            elif ready and not self._on_message(finished):
                 return
 
-    def _stand_ready(self, poller: "select.poll", spin_ns: int) -> None:
+    def _spin_until_request(self, poller: "select.poll", spin_ns: int) -> None:
         self._engine.limber()
         until_ns = time.monotonic_ns() + spin_ns
         while not poller.poll(0) and time.monotonic_ns() < until_ns:
             pass
 
     def _step(self) -> None:
-        started_ns, mailbox = time.monotonic_ns(), self._mailbox
-        main_stream, main_buffer, extra_stream, extra_buffer, skip = channel.REQUEST.unpack(mailbox.request)
+        started_ns, memory = time.monotonic_ns(), self._memory
+        main_stream, main_buffer, extra_stream, extra_buffer, skip = protocol.REQUEST.unpack(memory.request)
         narrow, wide = self._images[main_stream][main_buffer], self._images[extra_stream][extra_buffer]
         if skip:
-            self._engine.skip(narrow, wide, mailbox.inputs)
+            self._engine.skip(narrow, wide, memory.inputs)
         else:
-            mailbox.output[:] = self._engine.step(narrow, wide, mailbox.inputs)
-        channel.REPLY.pack_into(mailbox.reply, 0, started_ns, time.monotonic_ns())
+            memory.output[:] = self._engine.step(narrow, wide, memory.inputs)
+        protocol.REPLY.pack_into(memory.reply, 0, started_ns, time.monotonic_ns())
 
-    def _obey(self, finished: int) -> bool:
+    def _on_message(self, finished: int) -> bool:
         message, descriptors = self._loop.receive()
         match message:
-            case channel.Map(buffers):
+            case protocol.Map(buffers):
                 with closing(replace(buffers, descriptors=descriptors)) as ours:
                     self._announced[ours.stream] = [Image(pixels, ours.layout) for pixels in ours.map()]
-            case channel.Attach():
+            case protocol.Attach():
                 self._engine.attach([image.pixels for images in self._announced.values() for image in images])
                 self._images, self._announced = self._announced, {}
                 self._engine.reset()
@@ -93,12 +92,12 @@ class _Loader:
 
     def __init__(self, loop: Parent, stack: ExitStack) -> None:
         self._loop, self._stack = loop, stack
-        self.model_at_fault = False
+        self.in_model = False
 
-    def load(self, job: channel.Load) -> tuple[Engine, channel.Ready]:
+    def load(self, job: protocol.Load) -> tuple[Engine, protocol.Ready]:
         if (target := preferred_target(job.options)).engine == "tinygrad":
             architecture(target, job.options.home)  # a missing device is not to be held against the model
-        self.model_at_fault = True
+        self.in_model = True
         path = self._stack.enter_context(fetched(str(job.model), job.options.home, job.sources, self._fetching()))
         self._enter("reading")
         home = job.options.home if target.engine == "tinygrad" else None  # onnxruntime reads every byte anyway
@@ -109,12 +108,12 @@ class _Loader:
         engine, target = open_with_target(contract, job.options, self._compiling)
         self._stack.enter_context(closing(engine))
         self._enter("warming up")
-        ready = channel.Ready(contract, target, engine.description, warm_up(engine, contract.view))
-        self.model_at_fault = False
+        ready = protocol.Ready(contract, target, engine.description, warm_up(engine, contract.view))
+        self.in_model = False
         return engine, ready
 
     def _enter(self, phase: str) -> None:
-        self._loop.send(Loading(phase))
+        self._loop.send(protocol.Phase(phase))
 
     def _fetching(self) -> Task:
         """The loop starts another worker later, so this one does not insist."""
@@ -141,15 +140,15 @@ class _Loader:
 
 def _work(loop: Parent, loader: _Loader) -> None:
     job, _ = loop.receive()
-    if not isinstance(job, channel.Load):
+    if not isinstance(job, protocol.Load):
         return
     setproctitle("modeld.worker")
     engine, ready = loader.load(job)
-    memory = os.memfd_create("modeld_mailbox")
-    server = _Server(engine, channel.Mailbox(memory, ready.contract.output_size), loop)
+    shared = os.memfd_create("modeld_step")
+    server = _Server(engine, protocol.StepMemory(shared, ready.contract.output_size), loop)
     collect_by_hand()
     events = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_SEMAPHORE), os.eventfd(0), os.eventfd(0)
-    loop.send(ready, [memory, *events])
+    loop.send(ready, [shared, *events])
     server.serve(*events)
 
 
@@ -160,5 +159,5 @@ def main(loop: Parent) -> None:
         try:
             _work(loop, loader)
         except (ModeldError, OSError) as error:
-            loop.send(channel.Failed(error, loader.model_at_fault and not isinstance(error, NoCompiler)))
+            loop.send(protocol.Failed(error, loader.in_model and not isinstance(error, NoCompiler)))
             loop.receive()  # the loop ends this process once it has read why

@@ -50,7 +50,7 @@ struct ModeldStatus {
   # Sent every second, and on each change.
 
   state @0 :State;
-  healthy @1 :Bool;   # the chosen model is publishing valid outputs
+  healthy @1 :Bool;   # the chosen model is publishing valid outputs, and no fallback or helper is down
   summary @2 :Text;   # one line for people; unless healthy, it says why
   pid @3 :UInt32;
   uptime @4 :Float32;  # seconds
@@ -66,18 +66,20 @@ struct ModeldStatus {
   published @11 :UInt64;  # these four count from the daemon's start
   dropped @12 :ByCause;
   late @13 :ByCause;
-  failures @14 :UInt32;   # workers that crashed, hung or gave a non-finite output
+  failures @14 :UInt32;   # workers that crashed, hung, met a GPU error in a step or gave a non-finite output
 
   lastError @15 :Text;
   lastErrorMonoTime @16 :UInt64;
   lastWarning @17 :Text;
   lastWarningMonoTime @18 :UInt64;
 
+  problems @19 :List(Problem);  # what is wrong now, besides the model that serves
+
   enum State {
     starting @0;          # the first model is being fetched, compiled or loaded
     waitingForCamera @1;  # a model is ready, and no frames come
     serving @2;
-    degraded @3;          # the fallback serves, or outputs are marked invalid
+    degraded @3;          # the fallback serves, outputs are marked invalid, or a fallback or helper is down
     recovering @4;        # no model serves, and one is being restarted
     noModel @5;           # none could be had; it waits for a selection
   }
@@ -138,6 +140,11 @@ struct ModeldStatus {
     firstFrameId @3 :UInt32;
     lastFrameId @4 :UInt32;
     frames @5 :UInt64;
+  }
+
+  struct Problem {
+    kind @0 :Text;  # fallback, or helper
+    text @1 :Text;
   }
 
   struct Phase {

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modeld.core.arrays import Bytes
-from modeld.core.errors import Absent, ModeldError
+from modeld.core.errors import Absent, DeviceError
 from modeld.engines import head_start
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
@@ -32,7 +32,7 @@ class Version(NamedTuple):
 OLDEST = Version(11, 4)  # for cuGraphInstantiateWithFlags
 
 
-class CudaError(ModeldError):
+class CudaError(DeviceError):
     pass
 
 
@@ -154,7 +154,7 @@ def _device(ordinal: int) -> Iterator[c_int]:
         call("cuInit", 0)
         yield _get(c_int, "cuDeviceGet", ordinal)
     except CudaError as error:
-        kind = Absent if isinstance(error, NoDevice) else ModeldError  # a busy device is worth a restart
+        kind = Absent if isinstance(error, NoDevice) else DeviceError  # a busy device is worth a restart
         raise kind(f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu") from error
 
 

@@ -3,24 +3,11 @@
 import hashlib
 import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal
 
+from modeld.service.failover import Offer as Offer
 from modeld.settings import Settings
 from modeld.store.task import Phase
-
-
-@dataclass(frozen=True)
-class Offer:
-    """A model that is verified, has a contract and, unless it is the starting model, is compiled."""
-
-    request: str
-    name: str
-    path: Path
-    sha256s: tuple[str, ...] = ()
-    """What a stored model's files must hash to. A local model is whatever its path holds."""
-    big: bool = False
-    behaviour: str = ""
 
 
 @dataclass(frozen=True)

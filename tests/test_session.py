@@ -7,28 +7,19 @@ from modeld.bus.outputs import Messages
 from modeld.core.alerts import Confidence, ConfidenceMeter
 from modeld.core.behaviour import Behaviour
 from modeld.core.errors import InputError
-from modeld.core.geometry import Stream
 from modeld.core.inputs import World
-from modeld.core.nv12 import Nv12
-from modeld.core.optics import Optics
-from modeld.core.pairing import Frame, Pair
-from modeld.core.pipeline import Pipeline
 from modeld.models.standin.interface import OUTPUT_SIZE, SLICES
 from modeld_msgs import decode
 from tests.core.test_lane_change import car
 from tests.support.data import GOLDEN, assert_matches, golden
+from tests.support.sessions import inputs_after, pair, scripted
 
 HEADS = {name: range(OUTPUT_SIZE)[at] for name, at in SLICES.items()}
 RAW = np.random.default_rng(0).standard_normal(OUTPUT_SIZE, np.float32)
 
 
-def pair(frame_id=1, extra_id=1, eof_ns=0):
-    layout = Nv12.padded(1928, 1208)
-    return Pair(Frame(Stream.NARROW, layout, frame_id, 0, eof_ns), Frame(Stream.WIDE, layout, extra_id, 0, eof_ns))
-
-
-def published(pipeline, result, execution_s=0.0):
-    events = [decode(bytes(data)) for _, data in Messages(pipeline.decoder.positions).outputs(result, 7, execution_s)]
+def published(session, result, execution_s=0.0):
+    events = [decode(bytes(data)) for _, data in Messages(session.contract).outputs(result, 7, execution_s)]
     assert [(event.which(), event.logMonoTime) for event in events] == [
         ("modelV2", 7),
         ("drivingModelData", 7),
@@ -48,7 +39,7 @@ def test_golden_sequences(name):
     vectors, raws = golden(name), np.load(GOLDEN / f"{name}.npz")["raw"].astype(np.float32)
     given, whole = vectors["inputs"], {message["step"]: message for message in vectors["messages"]}
     heads = {head: range(vectors["output_length"])[slice(*at)] for head, at in vectors["output_slices"].items()}
-    pipeline = Pipeline(heads, Behaviour(curvature="head"), Optics())
+    session = scripted(heads, raws[0], Behaviour(curvature="head"))
 
     for step, raw in enumerate(raws):
         world = World(
@@ -60,9 +51,9 @@ def test_golden_sequences(name):
             **car(given, step),
         )
         frames = pair(given["frameId"][step], given["frameIdExtra"][step], given["timestampEof"][step])
-        inputs = pipeline.prepare(frames, world)
-        pipeline.rehearse(world)  # which must leave no trace
-        messages = published(pipeline, pipeline.conclude(frames, world, raw), vectors["modelExecutionTime"])
+        session.executor.raw, inputs = raw, inputs_after(session, frames, world)
+        session.warm_decoder()  # which must leave no trace
+        messages = published(session, session.collect(), vectors["modelExecutionTime"])
         model = messages["modelV2"]
         assert inputs.desire.sum() == (inputs.desire.argmax() > 0)
         seen = model | model["action"] | model["meta"] | {
@@ -81,34 +72,46 @@ def test_golden_sequences(name):
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_non_finite_output_changes_nothing(poison):
-    world, bad = World(speed_mps=20), RAW.copy()
+def test_a_non_finite_output_leaves_the_filters_and_is_followed_by_invalid_ones(poison):
+    world, bad = World(speed_mps=20, calibration=(0, 0, 0)), RAW.copy()
     bad[SLICES["plan"].start] = poison
-    clean, poisoned = (Pipeline(HEADS, Behaviour(), Optics()) for _ in range(2))
-    assert poisoned.conclude(pair(), world, bad) is None
-    assert published(poisoned, poisoned.conclude(pair(), world, RAW)) == published(
-        clean, clean.conclude(pair(), world, RAW)
-    )
+    clean, poisoned = scripted(HEADS, RAW), scripted(HEADS, bad)
+    assert poisoned.step(pair(), world) is None
+    assert (poisoned.finite, poisoned.executor.resets) == (False, 2)
+    poisoned.executor.raw = RAW
+    for frame_id in range(1, 6):
+        after, usual = (session.step(pair(frame_id), world) for session in (poisoned, clean))
+        assert (after.valid, usual.valid) == (frame_id > poisoned.history.needed, True)
+        assert published(poisoned, after._replace(valid=True)) == published(clean, usual)
+
+
+def test_what_makes_an_output_invalid():
+    world, late = World(calibration=(0, 0, 0)), scripted(HEADS, RAW, mid_drive=True)
+    assert [late.step(pair(frame_id), world).valid for frame_id in range(1, 6)] == [False] * 3 + [True] * 2
+    late.submit(pair(6), world)
+    assert not late.collect(overwritten=True).valid
+    assert scripted(HEADS, RAW).step(pair(), World())[1:3] == (False, True)  # sound, but not calibrated
 
 
 def test_a_path_that_overflows_is_saturated():
-    pipeline, huge = Pipeline(HEADS, Behaviour(), Optics()), RAW.copy()
+    huge = RAW.copy()
+    session = scripted(HEADS, huge)
     huge[SLICES["plan"]][:495:15] = 3e38 * np.sign(np.arange(33) - 8)
-    path = published(pipeline, pipeline.conclude(pair(), World(), huge))["drivingModelData"]["path"]
+    path = published(session, session.step(pair(), World()))["drivingModelData"]["path"]
     assert np.abs(path["xCoefficients"]).max() == np.finfo(np.float32).max
 
 
 def test_a_missing_optional_head_gives_empty_lists():
     optional = ("desire_state", "desire_pred", "road_transform", "wide_from_device_euler")
-    pipeline = Pipeline({name: at for name, at in HEADS.items() if name not in optional}, Behaviour(), Optics())
-    messages = published(pipeline, pipeline.conclude(pair(), World(), RAW))
+    session = scripted({name: at for name, at in HEADS.items() if name not in optional}, RAW)
+    messages = published(session, session.step(pair(), World()))
     assert messages["modelV2"]["meta"]["desireState"] == messages["cameraOdometry"]["roadTransformTrans"] == []
     assert messages["cameraOdometry"]["trans"] == RAW[SLICES["pose"]][:3].tolist()
 
 
 def test_the_meta_layout_of_53():
     start = SLICES["meta"].start
-    prediction = Pipeline(HEADS | {"meta": range(start, start + 53)}, Behaviour(), Optics()).decoder(RAW)
+    prediction = scripted(HEADS | {"meta": range(start, start + 53)}, RAW).decoder(RAW)
     probabilities = 1 / (1 + np.exp(-RAW[start:]))
     assert prediction.disengage[1] == pytest.approx(probabilities[[2, 10, 18, 26, 34]])
     assert prediction.brake_press == pytest.approx(probabilities[[8, 16, 24, 32, 40]])
@@ -123,7 +126,7 @@ def test_the_meta_layout_of_53():
 )
 def test_unusable_heads_are_named(heads, cause):
     with pytest.raises(InputError, match=cause):
-        Pipeline(heads, Behaviour(), Optics())
+        scripted(heads, RAW)
 
 
 def test_a_certain_disengagement_is_red():

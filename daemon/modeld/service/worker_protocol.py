@@ -24,8 +24,8 @@ REQUEST = struct.Struct("=5q")
 """The stream and buffer of the main frame, then of the extra frame, and whether to skip the network."""
 REPLY = struct.Struct("=2q")
 """When the engine started and finished, in monotonic nanoseconds."""
-ROUSED_NS = 1_000_000
-"""The longest that a worker spins for a request. What rouses it is a count of the nanoseconds to spin."""
+MAX_SPIN_NS = 1_000_000
+"""The longest that a woken worker spins for a request. The count of its `wake` eventfd is the time to spin."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,15 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """Of loading. Each one renews the loop's deadline."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Ready:
-    """Comes with four descriptors: the mailbox, and the eventfds `requested`, `finished` and `roused`."""
+    """Comes with four descriptors: the `StepMemory`, and the eventfds `requested`, `finished` and `wake`."""
 
     contract: Contract
     target: Target
@@ -63,12 +70,12 @@ class Attach:
 @dataclass(frozen=True)
 class Failed:
     error: ModeldError | OSError
-    for_good: bool
-    """Whether the model is at fault, and not the device."""
+    in_model: bool
+    """Whether it came while the model's files were fetched, read or built."""
 
 
-class Mailbox:
-    """One step's request, reply, inputs and output."""
+class StepMemory:
+    """One step's request, reply, inputs and output, in memory that both processes map."""
 
     def __init__(self, descriptor: int, output_size: int) -> None:
         header = REQUEST.size + REPLY.size

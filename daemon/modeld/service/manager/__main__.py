@@ -1,3 +1,0 @@
-from modeld.service.manager.process import main
-
-__all__ = ["main"]

@@ -1,0 +1,240 @@
+"""One model going through one drive: frames and the vehicle's state in, an output out.
+
+A session owns the warp matrices, the filters, the lane change, what a gap or a non-finite output does, and whether
+the result is valid. It has no socket, file or clock. The live loop, replay, compare, fault replay and driver
+monitoring all step their models through one.
+"""
+
+import copy
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from modeld.core.action import Action, horizons_s, lateral_delay_s, next_action
+from modeld.core.aim import Aim
+from modeld.core.alerts import Confidence, ConfidenceMeter, HardBrakeWarning
+from modeld.core.arrays import Floats, all_finite
+from modeld.core.behaviour import STEP_S
+from modeld.core.decode import T_IDXS, Decoder, Prediction
+from modeld.core.driver import decode_driver, driver_camera, driver_matrix
+from modeld.core.inputs import DESIRES, StepInputs, World
+from modeld.core.lane_change import Desire, Direction, LaneChange, State
+from modeld.core.optics import Optics
+from modeld.core.pairing import DropMeter, Pair
+from modeld.models.contract import Contract
+
+_PULSES = {desire: [float(at == desire != Desire.NONE) for at in range(DESIRES)] for desire in Desire}
+_CONTROLS = struct.Struct(f"={DESIRES}f2f2f2f")
+"""The inputs that each step writes, in one call: desire, traffic convention, action times and lateral control."""
+
+
+class Executor(Protocol):
+    """Runs a session's network: an engine in this process, or one in a worker process."""
+
+    inputs: StepInputs
+    """Where the session writes the small inputs of the next step."""
+
+    def submit(self, pair: Pair, *, skip: bool) -> None:
+        """With `skip`, the frame only joins the history."""
+
+    def collect(self) -> Floats:
+        """The flat output of the step that was submitted. The next step may overwrite it."""
+
+    def reset(self) -> None:
+        """Empties the history."""
+
+
+@dataclass
+class History:
+    """How much of its history a model has."""
+
+    needed: int
+    from_start: bool = True
+    """It has had every frame of the drive, so no model could have more."""
+    frames: int = 0
+
+    @property
+    def full(self) -> bool:
+        return self.frames >= self.needed
+
+    @property
+    def valid(self) -> bool:
+        return self.from_start or self.frames >= self.needed
+
+    def clear(self, *, from_start: bool = False) -> None:
+        self.frames, self.from_start = 0, from_start
+
+
+class Output(NamedTuple):
+    """All that a step's messages say. `raw` and `prediction` are overwritten by the next step."""
+
+    pair: Pair
+    valid: bool
+    """It is `sound`, and the cameras were calibrated."""
+    sound: bool
+    """The model had the history that it should, and the frame stayed intact while it was read."""
+    overwritten: bool
+    after_gap: bool
+    dropped: int
+    drop_percent: float
+    frame_age: int
+    raw: Floats
+    prediction: Prediction
+    action: Action
+    hard_brake: bool
+    confidence: Confidence
+    lane_change_state: State
+    lane_change_direction: Direction
+
+
+class DriverOutput(NamedTuple):
+    pair: Pair
+    valid: bool
+    raw: Floats
+    heads: Mapping[str, Floats]
+
+
+AnyOutput = TypeVar("AnyOutput")
+
+
+class Session(ABC, Generic[AnyOutput]):
+    """`step` is `submit` and then `collect`, so that a caller can wait with a deadline, or submit many drives first."""
+
+    pair: Pair
+    vehicle: World
+    """These two are of the latest step."""
+
+    def __init__(self, contract: Contract, executor: Executor, *, mid_drive: bool = False) -> None:
+        """A session that starts `mid_drive` marks its outputs invalid until its history is full."""
+        self.contract, self.executor = contract, executor
+        self.history = History(contract.history_steps, from_start=not mid_drive)
+        self.skipped = False
+        self.finite = True
+        """These two say why the latest step had no output."""
+        executor.inputs.values.fill(0)
+        executor.reset()
+
+    def step(self, pair: Pair, vehicle: World) -> AnyOutput | None:
+        self.submit(pair, vehicle)
+        return self.collect()
+
+    def submit(self, pair: Pair, vehicle: World) -> None:
+        self.pair, self.vehicle = pair, vehicle
+        self._prepare()
+        self.executor.submit(pair, skip=self.skipped)
+
+    def collect(self, *, overwritten: bool = False) -> AnyOutput | None:
+        """`overwritten` says that the camera reused the frame's buffer. A non-finite output empties the history."""
+        raw = self.executor.collect()
+        if self.skipped:
+            return None
+        output = self._decode(raw, self.history.valid and not overwritten, overwritten) if all_finite(raw) else None
+        self.finite = output is not None
+        if self.finite:
+            self.history.frames += 1
+        else:
+            self.history.clear()
+            self.executor.reset()
+        return output
+
+    @abstractmethod
+    def _prepare(self) -> None:
+        """Writes the executor's inputs, and sets `skipped`."""
+
+    @abstractmethod
+    def _decode(self, raw: Floats, sound: bool, overwritten: bool) -> AnyOutput | None:
+        """None, with every filter untouched, if decoding overflows."""
+
+
+class RoadSession(Session[Output]):
+    def __init__(self, contract: Contract, executor: Executor, optics: Optics, *, mid_drive: bool = False) -> None:
+        super().__init__(contract, executor, mid_drive=mid_drive)
+        self._behaviour = behaviour = contract.behaviour
+        self._inputs = executor.inputs
+        self._controls = self._inputs.values[StepInputs.DESIRE.start : StepInputs.LATERAL_CONTROL.stop].data
+        self._warps = Aim(optics, contract.view)
+        self._given_desire = Desire.NONE
+        self._drops, self._dropped = DropMeter(), 0
+        self.decoder = Decoder(contract.heads, behaviour)
+        self._zeros = np.zeros(contract.output_size, np.float32)
+        self._action = Action()
+        self._hard_brake, self._confidence = HardBrakeWarning(), ConfidenceMeter()
+        self._lane_change = LaneChange(behaviour)
+        self.desire = Desire.NONE
+        """For the next step. A caller may replace it, as with that of another model which is serving."""
+
+    def inherit(self, other: "RoadSession") -> None:
+        """Carries on from another model's session. That may go on in the shadow, so the two trade their filters."""
+        self._action, self._drops, self._dropped = other._action, copy.copy(other._drops), other._dropped
+        self._hard_brake, other._hard_brake = other._hard_brake, self._hard_brake
+        self._confidence, other._confidence = other._confidence, self._confidence
+        self._lane_change.inherit(other._lane_change)
+
+    def update_warps(self, vehicle: World) -> None:
+        """Call it between steps when a calibration may have come, to spare the next step that work."""
+        if self.history.frames:
+            self._warps.update(self._inputs.warps, self.pair, vehicle)
+
+    def warm_decoder(self) -> None:
+        """Decodes zeros, to bring that code into the processor's caches while the network runs."""
+        if all_finite(self._zeros):
+            next_action(self.decoder(self._zeros), self.vehicle, self._behaviour, self._action)
+
+    def _prepare(self) -> None:
+        vehicle, behaviour, frame_id = self.vehicle, self._behaviour, self.pair.main.frame_id
+        self._warps.count_step()
+        self._warps.update(self._inputs.warps, self.pair, vehicle)
+        pulse = _PULSES[Desire.NONE if self.desire == self._given_desire else self.desire]
+        self._given_desire = self.desire
+        traffic = not vehicle.right_hand_drive, vehicle.right_hand_drive
+        speed = max(vehicle.speed_mps, 0.0) if behaviour.speed_clamp else vehicle.speed_mps
+        lateral = speed, lateral_delay_s(vehicle, behaviour) + behaviour.lateral_smoothing_s
+        _CONTROLS.pack_into(self._controls, 0, *pulse, *traffic, *horizons_s(vehicle, behaviour), *lateral)
+
+        # Never twice in a row, or a camera that numbers its frames in twos would silence the model.
+        self.skipped = behaviour.after_drop != "run" and not self._dropped and self._drops.missed(frame_id) > 0
+        if self.skipped:
+            self._dropped = self._drops.update(frame_id)[1] + 1
+
+    def _decode(self, raw: Floats, sound: bool, overwritten: bool) -> Output | None:
+        prediction, vehicle, frame_id = self.decoder(raw), self.vehicle, self.pair.main.frame_id
+        if not prediction.is_finite():
+            return None
+        self._action = next_action(prediction, vehicle, self._behaviour, self._action)
+        self._lane_change.update(vehicle, sum(prediction.desire_state.tolist()[3:5]))
+        self.desire = self._lane_change.desire
+        if prediction.planner.size:
+            self._inputs.planner_state[2:] = [np.interp(STEP_S, T_IDXS, yaw) for yaw in prediction.planner.T[2:]]
+        after_gap, dropped, drop_percent = self._drops.update(frame_id)
+        dropped, self._dropped = dropped + self._dropped, 0
+        return Output(
+            self.pair,
+            sound and self._warps.calibrated,
+            sound,
+            overwritten,
+            after_gap,
+            dropped,
+            drop_percent,
+            max(0, vehicle.camera_frame_id - frame_id),
+            raw,
+            prediction,
+            self._action,
+            self._hard_brake.update(prediction.disengage.item(3, 0), prediction.disengage.item(5, 0)),
+            self._confidence.update(frame_id, prediction.disengage),
+            self._lane_change.state,
+            self._lane_change.direction,
+        )
+
+
+class DriverSession(Session[DriverOutput]):
+    def _prepare(self) -> None:
+        inputs, layout = self.executor.inputs, self.pair.main.layout
+        inputs.warps[:] = driver_matrix(driver_camera(layout.width, layout.height))
+        inputs.calibration[:] = self.vehicle.calibration or 0
+
+    def _decode(self, raw: Floats, sound: bool, overwritten: bool) -> DriverOutput:
+        return DriverOutput(self.pair, sound, raw, decode_driver(raw, self.contract.heads))
