@@ -3,6 +3,7 @@
 import os
 import select
 import time
+import weakref
 from contextlib import ExitStack, suppress
 
 from modeld.bus.outputs import Messages
@@ -91,8 +92,9 @@ class WorkerClient:
         child.send(job)
 
     def open_session(self, *, mid_drive: bool) -> RoadSession:
-        self._session = RoadSession(self.ready.contract, self, self._launcher.settings.optics, mid_drive=mid_drive)
-        return self._session
+        session = RoadSession(self.ready.contract, self, self._launcher.settings.optics, mid_drive=mid_drive)
+        self._session: RoadSession = weakref.proxy(session)  # a cycle would keep a dead worker's memory mapped
+        return session
 
     def submit(self, pair: Pair, *, skip: bool) -> None:
         (main, extra), self.marks_ns, self._idle = pair, (time.monotonic_ns(),), False
