@@ -21,19 +21,18 @@ from modeld.bus.video_sender import VideoSender
 from modeld.bus.visionipc import PACKET, RECORD, parse_buffers, parse_packet
 from modeld.cli.options import parse_frames
 from modeld.core.behaviour import Behaviour, overridden, parse_overrides
-from modeld.core.errors import InputError
 from modeld.core.geometry import Stream
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 from modeld.core.nv12 import Nv12, parse_size
-from modeld.core.pairing import Frame, Pair
+from modeld.core.pairing import Frame, FramePair
 from modeld.models.chunks import Joined, chunk_paths, find_parts
 from modeld.models.reader import read_contract
 from modeld.models.slices import decode_slices, encode_slices
+from modeld.recordings.logs import read_log
+from modeld.recordings.notes import Notes
+from modeld.recordings.segment_log import read_segment_log
+from modeld.recordings.sources import find_drives
 from modeld.replay import dump
-from modeld.replay.logs import read_log
-from modeld.replay.notes import Notes
-from modeld.replay.segment_log import read_segment_log
-from modeld.replay.sources import find_drives
 from modeld.settings import load_settings
 from modeld.store import keys, web
 from modeld.store.bundle import parse_bundles
@@ -41,6 +40,7 @@ from modeld.store.catalogs import read_catalog
 from modeld.store.entry import MAX_FILE_BYTES, Entry
 from modeld.store.lfs import parse_pointer
 from modeld.store.sources import Sources
+from modeld.util.errors import InputError
 from modeld_msgs import MessageError, encode, schema
 from tests.support.data import ROOT
 from tests.support.echo import image_echo
@@ -107,9 +107,9 @@ def test_no_input_that_is_accepted_overflows_float16(service, standin, rounds):
     session = scripted(contract.heads, np.zeros(contract.output_size), contract.behaviour)
 
     def parse(data):
-        world = World(camera_offset_m=1, added_lateral_delay_s=0.1 if service == "carParams" else None)
-        apply_car_params(world, data) if service == "CarParams" else apply_event(world, service, data)
-        inputs = inputs_after(session, Pair(frame, frame), world)
+        vehicle = VehicleState(camera_offset_m=1, added_lateral_delay_s=0.1 if service == "carParams" else None)
+        apply_car_params(vehicle, data) if service == "CarParams" else apply_event(vehicle, service, data)
+        inputs = inputs_after(session, FramePair(frame, frame), vehicle)
         assert np.isfinite(inputs.warps).all()
         assert np.abs(inputs.values[inputs.WARPS.stop :]).max() < FLOAT16_MAX
 
@@ -170,7 +170,7 @@ def test_a_damaged_segment_log_costs_only_warnings(tmp_path, rounds):
         log = read_segment_log(segment, notes := Notes())
         warned += bool(notes.warnings)
         for event in log.events:
-            apply_event(World(), event.service, event.data)
+            apply_event(VehicleState(), event.service, event.data)
     assert warned
 
 
@@ -277,17 +277,17 @@ def test_params(key, rounds):
         if key not in TUNING_KEYS:
             assert str(keys.parse_download(key, data)).encode() in data or key == keys.DOWNLOAD_INDEX
             return
-        apply_tuning(world := World(), {key: data})
-        assert abs(world.camera_offset_m) + world.saved_lateral_delay_s + (world.added_lateral_delay_s or 0) <= 10
+        apply_tuning(vehicle := VehicleState(), {key: data})
+        assert abs(vehicle.camera_offset_m) + vehicle.saved_lateral_delay_s + (vehicle.added_lateral_delay_s or 0) <= 10
 
     survives(parse, b"1", InputError, rounds)
 
 
 def use(settings):
     assert settings.endpoints.endpoint("modelV2")
-    assert all((settings.sources, settings.engine_options, settings.world))
+    assert all((settings.sources, settings.engine_options, settings.vehicle))
     frame = Frame(Stream.NARROW, Nv12.packed(2, 2), 0, 0, 0)
-    assert 0 < settings.optics.pinhole(frame, World()).fx < 1e9
+    assert 0 < settings.intrinsics.pinhole(frame, VehicleState()).fx < 1e9
 
 
 def every_setting():

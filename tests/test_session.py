@@ -6,9 +6,9 @@ import pytest
 from modeld.bus.outputs import Messages
 from modeld.core.alerts import Confidence, ConfidenceMeter
 from modeld.core.behaviour import Behaviour
-from modeld.core.errors import InputError
-from modeld.core.inputs import World
-from modeld.models.standin.interface import OUTPUT_SIZE, SLICES
+from modeld.core.inputs import VehicleState
+from modeld.devtools.standin.interface import OUTPUT_SIZE, SLICES
+from modeld.util.errors import InputError
 from modeld_msgs import decode
 from tests.core.test_lane_change import car
 from tests.support.data import GOLDEN, assert_matches, golden
@@ -42,7 +42,7 @@ def test_golden_sequences(name):
     session = scripted(heads, raws[0], Behaviour(curvature="head"))
 
     for step, raw in enumerate(raws):
-        world = World(
+        vehicle = VehicleState(
             calibration=(0.0, 0.0, 0.0) if given["calibrated"][step] else None,
             camera_frame_id=given["cameraStateFrameId"][step],
             right_hand_drive=bool(given["isRHD"][step]),
@@ -51,7 +51,7 @@ def test_golden_sequences(name):
             **car(given, step),
         )
         frames = pair(given["frameId"][step], given["frameIdExtra"][step], given["timestampEof"][step])
-        session.executor.raw, inputs = raw, inputs_after(session, frames, world)
+        session.executor.raw, inputs = raw, inputs_after(session, frames, vehicle)
         session.warm_decoder()  # which must leave no trace
         messages = published(session, session.collect(), vectors["modelExecutionTime"])
         model = messages["modelV2"]
@@ -73,38 +73,38 @@ def test_golden_sequences(name):
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_non_finite_output_leaves_the_filters_and_is_followed_by_invalid_ones(poison):
-    world, bad = World(speed_mps=20, calibration=(0, 0, 0)), RAW.copy()
+    vehicle, bad = VehicleState(speed_mps=20, calibration=(0, 0, 0)), RAW.copy()
     bad[SLICES["plan"].start] = poison
     clean, poisoned = scripted(HEADS, RAW), scripted(HEADS, bad)
-    assert poisoned.step(pair(), world) is None
+    assert poisoned.step(pair(), vehicle) is None
     assert (poisoned.finite, poisoned.executor.resets) == (False, 2)
     poisoned.executor.raw = RAW
     for frame_id in range(1, 6):
-        after, usual = (session.step(pair(frame_id), world) for session in (poisoned, clean))
+        after, usual = (session.step(pair(frame_id), vehicle) for session in (poisoned, clean))
         assert (after.valid, usual.valid) == (frame_id > poisoned.history.needed, True)
         assert published(poisoned, after._replace(valid=True)) == published(clean, usual)
 
 
 def test_what_makes_an_output_invalid():
-    world, late = World(calibration=(0, 0, 0)), scripted(HEADS, RAW, mid_drive=True)
-    assert [late.step(pair(frame_id), world).valid for frame_id in range(1, 6)] == [False] * 3 + [True] * 2
-    late.submit(pair(6), world)
+    vehicle, late = VehicleState(calibration=(0, 0, 0)), scripted(HEADS, RAW, mid_drive=True)
+    assert [late.step(pair(frame_id), vehicle).valid for frame_id in range(1, 6)] == [False] * 3 + [True] * 2
+    late.submit(pair(6), vehicle)
     assert not late.collect(overwritten=True).valid
-    assert scripted(HEADS, RAW).step(pair(), World())[1:3] == (False, True)  # sound, but not calibrated
+    assert scripted(HEADS, RAW).step(pair(), VehicleState())[1:3] == (False, True)  # sound, but not calibrated
 
 
 def test_a_path_that_overflows_is_saturated():
     huge = RAW.copy()
     session = scripted(HEADS, huge)
     huge[SLICES["plan"]][:495:15] = 3e38 * np.sign(np.arange(33) - 8)
-    path = published(session, session.step(pair(), World()))["drivingModelData"]["path"]
+    path = published(session, session.step(pair(), VehicleState()))["drivingModelData"]["path"]
     assert np.abs(path["xCoefficients"]).max() == np.finfo(np.float32).max
 
 
 def test_a_missing_optional_head_gives_empty_lists():
     optional = ("desire_state", "desire_pred", "road_transform", "wide_from_device_euler")
     session = scripted({name: at for name, at in HEADS.items() if name not in optional}, RAW)
-    messages = published(session, session.step(pair(), World()))
+    messages = published(session, session.step(pair(), VehicleState()))
     assert messages["modelV2"]["meta"]["desireState"] == messages["cameraOdometry"]["roadTransformTrans"] == []
     assert messages["cameraOdometry"]["trans"] == RAW[SLICES["pose"]][:3].tolist()
 

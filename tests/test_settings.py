@@ -3,8 +3,8 @@ import tomllib
 
 import pytest
 
-from modeld.core.errors import InputError
 from modeld.settings import Settings, load_settings
+from modeld.util.errors import InputError
 from tests.support.data import ROOT
 
 DEFAULTS = ROOT / "config" / "default.toml"

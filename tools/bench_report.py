@@ -9,8 +9,8 @@ import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from modeld.bench.clients import MEASURES
-from modeld.bench.report import FORMAT, Report
+from modeld.devtools.bench.clients import MEASURES
+from modeld.devtools.bench.report import FORMAT, Report
 
 _LABELS = {
     "general": "modeld, general kernels",

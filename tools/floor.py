@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from modeld.bench import LAYOUT
 from modeld.core.nv12 import Image
 from modeld.core.trial import trial_steps
 from modeld.core.warp import Warp
+from modeld.devtools.bench import LAYOUT
 from modeld.engines.cuda.build import prepare_nvrtc
 from modeld.engines.cuda.driver import Graph, architecture
 from modeld.engines.cuda.plan import Region

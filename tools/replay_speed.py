@@ -20,12 +20,12 @@ import zstandard
 
 from modeld.core.behaviour import STEP_S
 from modeld.core.geometry import AR_OX
-from modeld.demo.drive import MOUNTING, logged_events
-from modeld.demo.render import render
-from modeld.demo.scene import demo_scene
-from modeld.engines.processes import core_count
-from modeld.replay.logs import read_log
-from modeld.replay.notes import Notes
+from modeld.devtools.demo.drive import MOUNTING, logged_events
+from modeld.devtools.demo.render import render
+from modeld.devtools.demo.scene import demo_scene
+from modeld.recordings.logs import read_log
+from modeld.recordings.notes import Notes
+from modeld.util.memory import core_count
 from modeld_msgs import decode, service_of
 
 KEYFRAME_EVERY = 30

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from modeld.bus.params import Params
-from modeld.core.errors import Absent, DeviceError, InputError, ModeldError
 from modeld.engines.base import EngineOptions
 from modeld.models.contract import Contract
 from modeld.settings import Settings
@@ -17,6 +16,7 @@ from modeld.store.choice import Choice, read_choice, update_choice
 from modeld.store.entry import Local, Model
 from modeld.store.store import Pruned, Store
 from modeld.store.task import Task, Unavailable, explain
+from modeld.util.errors import Absent, DeviceError, InputError, ModeldError
 from modeld.util.process import ChildCrashed, ChildDied, call
 
 _NICENESS = 19

@@ -15,16 +15,15 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from modeld.core.action import Action, horizons_s, lateral_delay_s, next_action
-from modeld.core.aim import Aim
 from modeld.core.alerts import Confidence, ConfidenceMeter, HardBrakeWarning
 from modeld.core.arrays import Floats, all_finite
 from modeld.core.behaviour import STEP_S
 from modeld.core.decode import T_IDXS, Decoder, Prediction
 from modeld.core.driver import decode_driver, driver_camera, driver_matrix
-from modeld.core.inputs import DESIRES, StepInputs, World
+from modeld.core.inputs import DESIRES, StepInputs, VehicleState
 from modeld.core.lane_change import Desire, Direction, LaneChange, State
-from modeld.core.optics import Optics
-from modeld.core.pairing import DropMeter, Pair
+from modeld.core.pairing import DropMeter, FramePair
+from modeld.core.warp import CameraIntrinsics, WarpMatrices
 from modeld.models.contract import Contract
 
 _PULSES = {desire: [float(at == desire != Desire.NONE) for at in range(DESIRES)] for desire in Desire}
@@ -38,7 +37,7 @@ class Executor(Protocol):
     inputs: StepInputs
     """Where the session writes the small inputs of the next step."""
 
-    def submit(self, pair: Pair, *, skip: bool) -> None:
+    def submit(self, pair: FramePair, *, skip: bool) -> None:
         """With `skip`, the frame only joins the history."""
 
     def collect(self) -> Floats:
@@ -72,7 +71,7 @@ class History:
 class Output(NamedTuple):
     """All that a step's messages say. `raw` and `prediction` are overwritten by the next step."""
 
-    pair: Pair
+    pair: FramePair
     valid: bool
     """It is `sound`, and the cameras were calibrated."""
     sound: bool
@@ -92,7 +91,7 @@ class Output(NamedTuple):
 
 
 class DriverOutput(NamedTuple):
-    pair: Pair
+    pair: FramePair
     valid: bool
     raw: Floats
     heads: Mapping[str, Floats]
@@ -104,8 +103,8 @@ AnyOutput = TypeVar("AnyOutput")
 class Session(ABC, Generic[AnyOutput]):
     """`step` is `submit` and then `collect`, so that a caller can wait with a deadline, or submit many drives first."""
 
-    pair: Pair
-    vehicle: World
+    pair: FramePair
+    vehicle: VehicleState
     """These two are of the latest step."""
 
     def __init__(self, contract: Contract, executor: Executor, *, mid_drive: bool = False) -> None:
@@ -118,11 +117,11 @@ class Session(ABC, Generic[AnyOutput]):
         executor.inputs.values.fill(0)
         executor.reset()
 
-    def step(self, pair: Pair, vehicle: World) -> AnyOutput | None:
+    def step(self, pair: FramePair, vehicle: VehicleState) -> AnyOutput | None:
         self.submit(pair, vehicle)
         return self.collect()
 
-    def submit(self, pair: Pair, vehicle: World) -> None:
+    def submit(self, pair: FramePair, vehicle: VehicleState) -> None:
         self.pair, self.vehicle = pair, vehicle
         self._prepare()
         self.executor.submit(pair, skip=self.skipped)
@@ -151,12 +150,14 @@ class Session(ABC, Generic[AnyOutput]):
 
 
 class RoadSession(Session[Output]):
-    def __init__(self, contract: Contract, executor: Executor, optics: Optics, *, mid_drive: bool = False) -> None:
+    def __init__(
+        self, contract: Contract, executor: Executor, intrinsics: CameraIntrinsics, *, mid_drive: bool = False
+    ) -> None:
         super().__init__(contract, executor, mid_drive=mid_drive)
         self._behaviour = behaviour = contract.behaviour
         self._inputs = executor.inputs
         self._controls = self._inputs.values[StepInputs.DESIRE.start : StepInputs.LATERAL_CONTROL.stop].data
-        self._warps = Aim(optics, contract.view)
+        self._warps = WarpMatrices(intrinsics, contract.view)
         self._given_desire = Desire.NONE
         self._drops, self._dropped = DropMeter(), 0
         self.decoder = Decoder(contract.heads, behaviour)
@@ -174,7 +175,7 @@ class RoadSession(Session[Output]):
         self._confidence, other._confidence = other._confidence, self._confidence
         self._lane_change.inherit(other._lane_change)
 
-    def update_warps(self, vehicle: World) -> None:
+    def update_warps(self, vehicle: VehicleState) -> None:
         """Call it between steps when a calibration may have come, to spare the next step that work."""
         if self.history.frames:
             self._warps.update(self._inputs.warps, self.pair, vehicle)

@@ -11,14 +11,14 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from modeld.bus.params import default_root
 from modeld.core.behaviour import STEP_S, Behaviour, overridden, parse_overrides
-from modeld.core.errors import InputError, did_you_mean, printable
-from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, World
+from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, VehicleState
 from modeld.core.nv12 import Nv12, Size, parse_size
-from modeld.core.optics import Optics
+from modeld.core.warp import CameraIntrinsics
 from modeld.engines.base import DEFAULT_CAMERAS, EngineName, EngineOptions, KernelChoice
 from modeld.engines.devices import device_name
-from modeld.models.files import read_toml, user_path
 from modeld.store.sources import Sources
+from modeld.util.errors import InputError, did_you_mean, printable
+from modeld.util.files import read_toml, user_path
 from modeld_msgs import SERVICES, Bus
 
 _MAX_CAMERAS = 16
@@ -198,9 +198,9 @@ class Settings(BaseModel):
         return {f"MODELD_{key.upper()}": str(value) for key, value in values.items() if value is not None}
 
     @property
-    def world(self) -> World:
+    def vehicle(self) -> VehicleState:
         """Before anything is heard."""
-        return World(
+        return VehicleState(
             calibration=self.calibration,
             camera_offset_m=self.camera_offset or 0.0,
             fixed_lateral_delay_s=self.lateral_delay,
@@ -208,8 +208,8 @@ class Settings(BaseModel):
         )
 
     @property
-    def optics(self) -> Optics:
-        return Optics(self.focal, self.wide_focal)
+    def intrinsics(self) -> CameraIntrinsics:
+        return CameraIntrinsics(self.focal, self.wide_focal)
 
 
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None = None) -> Settings:

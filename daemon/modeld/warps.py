@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from modeld.core import driver, geometry
-from modeld.core.errors import InputError, ModeldError
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import ROAD_VIEW, View
 from modeld.engines.apart import open_warp
 from modeld.engines.devices import choose_target
 from modeld.settings import load_settings
+from modeld.util.errors import InputError, ModeldError
 
 __all__ = ["CompiledWarp", "ModeldError", "compile_warp", "warp_matrix"]
 

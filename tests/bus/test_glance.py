@@ -7,7 +7,7 @@ import pytest
 
 from modeld.bus.glance import Glance
 from modeld.bus.inputs import apply_event
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 from modeld_msgs import decode, encode, schema
 
 SERVICES = ("deviceState", "roadCameraState", "carState", "carControl", "liveDelay", "driverMonitoringState")
@@ -51,5 +51,5 @@ def test_several_segments_are_left_to_pycapnp():
     event.init("carState").vEgo = 3
     data = event.to_bytes()
     assert Glance("carState")(data) is None
-    apply_event(world := World(), "carState", data)
-    assert world.speed_mps == 3
+    apply_event(vehicle := VehicleState(), "carState", data)
+    assert vehicle.speed_mps == 3

@@ -7,13 +7,13 @@ import pytest
 
 from modeld.bus.inputs import INPUT_SERVICES, apply_event
 from modeld.core.geometry import VIEW_FROM_DEVICE, rotation
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 from modeld_msgs import MessageError, encode
 
 
 def after(service, fields, slot=None):
-    apply_event(world := World(), service, encode(slot or service, fields, valid=False))
-    return world
+    apply_event(vehicle := VehicleState(), service, encode(slot or service, fields, valid=False))
+    return vehicle
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def after(service, fields, slot=None):
     ],
 )
 def test_each_input(service, fields, expected):
-    assert after(service, fields) == replace(World(), **expected)
+    assert after(service, fields) == replace(VehicleState(), **expected)
 
 
 def test_the_older_driver_monitoring_slot():
@@ -51,8 +51,8 @@ def test_the_older_driver_monitoring_slot():
 
 def test_a_calibration_from_before_it_had_angles():
     extrinsic = np.c_[VIEW_FROM_DEVICE @ rotation((0, 0.03, -0.02)) @ np.diag([1, -1, -1]), [0, 1.22, 0]]
-    world = after("liveCalibration", {"extrinsicMatrix": extrinsic.ravel().tolist()})
-    assert world.calibration == pytest.approx((0, 0.03, -0.02), abs=1e-6)
+    vehicle = after("liveCalibration", {"extrinsicMatrix": extrinsic.ravel().tolist()})
+    assert vehicle.calibration == pytest.approx((0, 0.03, -0.02), abs=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -79,8 +79,8 @@ def test_a_calibration_from_before_it_had_angles():
 )
 def test_an_unsound_message_changes_nothing(service, data, cause):
     with pytest.raises(MessageError, match=cause):
-        apply_event(world := World(), service, data)
-    assert world == World()
+        apply_event(vehicle := VehicleState(), service, data)
+    assert vehicle == VehicleState()
 
 
 @pytest.mark.parametrize("service", INPUT_SERVICES)
@@ -92,7 +92,7 @@ def test_damage_is_only_ever_a_message_error(service):
         for _ in range(3):
             data[chance.randrange(len(data))] = chance.randrange(256)
         try:
-            apply_event(World(), service, bytes(data))
+            apply_event(VehicleState(), service, bytes(data))
         except MessageError:
             refused += 1
     assert 0 < refused < 300

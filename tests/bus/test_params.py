@@ -9,8 +9,8 @@ import pytest
 from modeld.bus import params_watcher
 from modeld.bus.params import MAX_VALUE_BYTES, Params
 from modeld.bus.params_watcher import ParamsWatcher
-from modeld.core.errors import InputError
-from modeld.models.disk import lock
+from modeld.util.errors import InputError
+from modeld.util.files import lock
 
 
 @pytest.fixture

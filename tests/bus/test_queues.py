@@ -13,9 +13,9 @@ import pytest
 from modeld.bus.camera_server import CameraServer
 from modeld.bus.sockets import Sockets, receive
 from modeld.bus.visionipc import list_streams, socket_path
-from modeld.core.errors import InputError, ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
+from modeld.util.errors import InputError, ModeldError
 from modeld_msgs import Bus
 from tests.support.comma import Peer
 from tests.support.stage import TIMEOUT_MS

@@ -12,9 +12,9 @@ import pytest
 from modeld.bus.camera_server import CameraServer
 from modeld.bus.sockets import Sockets
 from modeld.bus.visionipc import Packet, fetch_buffers, fetch_streams, list_streams, parse_packet, socket_path
-from modeld.core.errors import InputError, ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
+from modeld.util.errors import InputError, ModeldError
 from modeld_msgs import Bus
 from tests.support.stage import Camera
 

@@ -8,8 +8,8 @@ import pytest
 from typer.main import get_command
 from typer.testing import CliRunner
 
-from modeld.bench.clients import MEASURES
 from modeld.cli.app import app_for
+from modeld.devtools.bench.clients import MEASURES
 from tests.support.data import ROOT
 from tests.support.echo import layers
 

@@ -11,13 +11,13 @@ import pytest
 from typer.testing import CliRunner
 
 from modeld.cli.app import app_for
-from modeld.compare.report import locked_output
-from modeld.core.errors import InputError
-from modeld.demo import drive as demo_drive
-from modeld.models.standin import save_standin
-from modeld.replay import video
-from modeld.replay.logs import read_log
-from modeld.replay.notes import Notes
+from modeld.devtools.demo import drive as demo_drive
+from modeld.devtools.standin import save_standin
+from modeld.evaluate.report import locked_output
+from modeld.recordings import video
+from modeld.recordings.logs import read_log
+from modeld.recordings.notes import Notes
+from modeld.util.errors import InputError
 from modeld_msgs import decode, encode, service_of
 from tests.support.data import reference
 from tests.support.recordings import eof_ns, segment_events, write_log, write_segment, write_video

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from modeld.core.errors import InputError
-from modeld.service.units import unit_text
+from modeld.live.systemd import unit_text
 from modeld.settings import Settings, load_settings
+from modeld.util.errors import InputError
 from tests.support.data import ROOT
 
 needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")

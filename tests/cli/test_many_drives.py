@@ -13,8 +13,8 @@ import inotify_simple
 import numpy as np
 import pytest
 
-from modeld.replay.logs import read_log
-from modeld.replay.notes import Notes
+from modeld.recordings.logs import read_log
+from modeld.recordings.notes import Notes
 from modeld_msgs import decode, service_of
 from tests.support.cluster import two_nodes
 from tests.support.data import reference

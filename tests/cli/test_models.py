@@ -5,14 +5,14 @@ import pytest
 
 from modeld.bus.params import Params
 from modeld.cli.app import app_for
-from modeld.core.errors import InputError, ModeldError
+from modeld.devtools.standin import build_standin
 from modeld.models.reader import read_contract
-from modeld.models.standin import build_standin
 from modeld.store import keys
 from modeld.store.catalogs import Catalogs, read_catalog
 from modeld.store.choice import update_choice
 from modeld.store.store import Store
 from modeld.store.task import Task
+from modeld.util.errors import InputError, ModeldError
 from tests.support.fake_loop import eventually, tiny_model
 from tests.support.hub import Hub, flip_bit, sha256
 from tests.support.processes import Processes

@@ -9,8 +9,8 @@ import av
 import pytest
 import zstandard
 
-from modeld.replay.logs import read_log
-from modeld.replay.notes import Notes
+from modeld.recordings.logs import read_log
+from modeld.recordings.notes import Notes
 from modeld_msgs import decode, service_of
 from tests.cli.test_feed import play
 from tests.support.data import reference

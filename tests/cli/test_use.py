@@ -10,10 +10,10 @@ from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
 from modeld.cli import following
 from modeld.cli.app import app_for
-from modeld.core.errors import ModeldError
 from modeld.selection import current_choice
 from modeld.store import keys
 from modeld.store.catalogs import read_catalog
+from modeld.util.errors import ModeldError
 from modeld_msgs import schema
 from tests.support.hub import Hub
 

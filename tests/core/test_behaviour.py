@@ -11,11 +11,11 @@ from modeld.core.action import lateral_delay_s
 from modeld.core.behaviour import VERSIONS, Behaviour, overridden, parse_overrides
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder
 from modeld.core.driver import FIXED_HEADS
-from modeld.core.errors import InputError
 from modeld.core.geometry import Stream, camera_set
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 from modeld.core.nv12 import Nv12
-from modeld.core.pairing import Frame, Pair
+from modeld.core.pairing import Frame, FramePair
+from modeld.util.errors import InputError
 from modeld_msgs import encode
 from tests.core.test_geometry import assert_same_matrix
 from tests.support.data import assert_matches, golden
@@ -35,9 +35,9 @@ def parsed(text):
     return overridden(Behaviour(), parse_overrides(text))
 
 
-def concluded(behaviour, world, **heads):
+def concluded(behaviour, vehicle, **heads):
     table, raw = with_heads(**heads)
-    return scripted(table, raw, behaviour).step(pair(), world)
+    return scripted(table, raw, behaviour).step(pair(), vehicle)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -50,27 +50,27 @@ def test_a_behaviour_reads_back_from_its_text(version):
     ("rules", "curvature"), [("0.11.1", 2 / 400), ("2026-01", 2 / 400), ("action_scale=fixed", 2 / 100)]
 )
 def test_the_action_scale(rules, curvature):
-    assert concluded(parsed(rules), World(speed_mps=20), action=[2, 0, 0, 0]).action.curvature == curvature
+    assert concluded(parsed(rules), VehicleState(speed_mps=20), action=[2, 0, 0, 0]).action.curvature == curvature
 
 
 def test_the_curvature_head_is_passed_over_from_mid_2025():
     def curvature(version, **heads):
-        return concluded(VERSIONS[version], World(speed_mps=20), **heads).action.curvature
+        return concluded(VERSIONS[version], VehicleState(speed_mps=20), **heads).action.curvature
 
     assert curvature("0.9.9", desired_curvature=[0.5, 0]) == 0.5
     assert curvature("0.10.0", desired_curvature=[0.5, 0]) == curvature("0.10.0")
 
 
 def test_older_versions_stop_by_the_plans_speed():
-    stops = [concluded(VERSIONS[v], World(speed_mps=5), plan=np.zeros(990)).action.should_stop for v in VERSIONS]
+    stops = [concluded(VERSIONS[v], VehicleState(speed_mps=5), plan=np.zeros(990)).action.should_stop for v in VERSIONS]
     assert stops == [False] * 3 + [True] * 5 + [False] * 2
 
 
 def test_sunnypilot_starts_from_the_cars_curvature_while_not_steering():
     def curvature(rules, active, speed_mps=0.0, current=0.125):
         message = encode("carControl", {"latActive": active, "currentCurvature": current})
-        apply_event(world := World(speed_mps=speed_mps), "carControl", message)
-        return concluded(parsed(rules), world, desired_curvature=[0.5, 0]).action.curvature
+        apply_event(vehicle := VehicleState(speed_mps=speed_mps), "carControl", message)
+        return concluded(parsed(rules), vehicle, desired_curvature=[0.5, 0]).action.curvature
 
     assert [curvature("sunnypilot", False), curvature("sunnypilot", True), curvature("2026-12", False)] == [0.125, 0, 0]
     assert curvature("sunnypilot", False, current=np.nan) == 0
@@ -80,26 +80,28 @@ def test_sunnypilot_starts_from_the_cars_curvature_while_not_steering():
 
 
 def test_a_horizon_of_zero_still_gives_an_action():
-    action = concluded(parsed("0.10.0,action_delay=0,lateral_smoothing=0"), World(speed_mps=20)).action
+    action = concluded(parsed("0.10.0,action_delay=0,lateral_smoothing=0"), VehicleState(speed_mps=20)).action
     assert np.isfinite(action.curvature)
 
 
 @pytest.mark.parametrize(("version", "log_std", "expected"), [("0.9.8", 20, 11), ("0.9.7", 20, 20), ("0.9.7", 500, 88)])
 def test_the_limit_of_the_exponential(version, log_std, expected):
-    prediction = concluded(VERSIONS[version], World(), pose=np.full(12, log_std)).prediction
+    prediction = concluded(VERSIONS[version], VehicleState(), pose=np.full(12, log_std)).prediction
     assert prediction.pose_std == pytest.approx(np.exp(expected))
 
 
 def test_no_release_adds_planplus():
     plans = (
-        concluded(VERSIONS["0.11.1"], World(), **more).prediction.plan for more in ({}, {"planplus": np.ones(990)})
+        concluded(VERSIONS["0.11.1"], VehicleState(), **more).prediction.plan
+        for more in ({}, {"planplus": np.ones(990)})
     )
     np.testing.assert_array_equal(*plans)
 
 
 def test_planplus_adds_to_the_means_only():
     plain, plus = (
-        concluded(parsed("planplus=true"), World(), **extra).prediction for extra in ({}, {"planplus": np.ones(990)})
+        concluded(parsed("planplus=true"), VehicleState(), **extra).prediction
+        for extra in ({}, {"planplus": np.ones(990)})
     )
     np.testing.assert_array_equal([plus.plan, plus.plan_std], [plain.plan + 1, plain.plan_std])
     plain.fit_path()
@@ -112,7 +114,7 @@ def test_line_times_and_temporal_pose():
     plan[0, :, 0], plan[0, :, 3] = 10 * T_IDXS, 10
     heads, raw = with_heads(plan=plan)
     session = scripted(heads, raw, VERSIONS["0.9.7"])
-    model = published(session, session.step(pair(), World()))["modelV2"]
+    model = published(session, session.step(pair(), VehicleState()))["modelV2"]
     assert model["roadEdges"][1]["t"] == pytest.approx([*X_IDXS[:24] / 10, 10, *[np.nan] * 8], abs=1e-5, nan_ok=True)
     assert model["temporalPose"]["trans"] == [10, 0, 0]
     np.testing.assert_array_equal(Decoder(heads, VERSIONS["0.9.8"])(raw * 0).line_times, [0, 10] + [np.nan] * 31)
@@ -122,9 +124,9 @@ def test_the_old_lateral_inputs():
     solution = np.zeros((2, 33, 4))
     solution[0, :, 2], solution[0, :, 3] = 2 * T_IDXS, 3
     heads, raw = with_heads(lat_planner_solution=solution)
-    session, world = scripted(heads, raw, VERSIONS["0.9.7"]), World(speed_mps=-1, steering_delay_s=0.1)
-    session.step(pair(), world)
-    inputs = inputs_after(session, pair(2), world)
+    session, vehicle = scripted(heads, raw, VERSIONS["0.9.7"]), VehicleState(speed_mps=-1, steering_delay_s=0.1)
+    session.step(pair(), vehicle)
+    inputs = inputs_after(session, pair(2), vehicle)
     assert [*inputs.planner_state, *inputs.lateral_control] == pytest.approx([0, 0, 0.1, 3, -1, 0.3])
 
 
@@ -134,22 +136,22 @@ def test_the_old_lateral_inputs():
 )
 def test_the_frame_after_a_drop_is_skipped_but_never_two_in_a_row(version, expected):
     session, frames = scripted(HEADS, RAW, VERSIONS[version]), map(pair, (5, 6, 9, 10, 12, 14))
-    results = filter(None, (session.step(frame, World()) for frame in frames))
+    results = filter(None, (session.step(frame, VehicleState()) for frame in frames))
     assert [(result.pair.main.frame_id, result.dropped) for result in results] == expected
 
 
 def test_golden_camera_offsets():
     for case in golden("warp_matrices")["camera_offset"]:
-        world = World(device_type=case["deviceType"], sensor=case["sensor"])
+        vehicle = VehicleState(device_type=case["deviceType"], sensor=case["sensor"])
         camera = camera_set(case["deviceType"], case["sensor"], 2, 2).narrow
         frame = Frame(Stream[case["camera"].upper()], Nv12.padded(camera.width, camera.height), 0, 0, 0)
         session = scripted(HEADS, RAW, Behaviour())
         message = encode("liveCalibration", {"rpyCalib": case["rpyCalib"], "height": [case["height"]]})
-        inputs_after(session, Pair(frame, frame), world)
-        world.camera_offset_m = case["offset"]  # the vectors ease it in from zero
+        inputs_after(session, FramePair(frame, frame), vehicle)
+        vehicle.camera_offset_m = case["offset"]  # the vectors ease it in from zero
         for _ in range(case["updates"]):
-            apply_event(world, "liveCalibration", message)
-            warps = inputs_after(session, Pair(frame, frame), world).warps
+            apply_event(vehicle, "liveCalibration", message)
+            warps = inputs_after(session, FramePair(frame, frame), vehicle).warps
         assert_same_matrix(warps[int(case["model_frame"] == "wide")], case["matrix"])
 
 
@@ -157,8 +159,10 @@ def test_only_a_camera_offset_that_changes_is_eased_in():
     def warps(*steps):
         """After steps given as the number of calibration messages so far, and the offset."""
         session = scripted(HEADS, RAW, Behaviour())
-        worlds = (World(calibration=(0, 0, 0), calibrations=count, camera_offset_m=offset) for count, offset in steps)
-        return [inputs_after(session, pair(), world).warps.tolist() for world in worlds][-1]
+        vehicles = (
+            VehicleState(calibration=(0, 0, 0), calibrations=count, camera_offset_m=offset) for count, offset in steps
+        )
+        return [inputs_after(session, pair(), vehicle).warps.tolist() for vehicle in vehicles][-1]
 
     full = warps((0, 0.2))
     assert warps((1, 0.2)) == warps((1, 0.2), (2, 0.2)) == full
@@ -178,19 +182,19 @@ def test_only_a_camera_offset_that_changes_is_eased_in():
     ],
 )
 def test_the_lateral_delay(params, known, delay):
-    apply_tuning(world := World(**known), params)
-    assert lateral_delay_s(world, Behaviour()) == pytest.approx(delay)
+    apply_tuning(vehicle := VehicleState(**known), params)
+    assert lateral_delay_s(vehicle, Behaviour()) == pytest.approx(delay)
 
 
 @pytest.mark.parametrize("key", ["CameraOffset", "LagdToggle", "LagdToggleDelay", "LagdValueCache"])
 @pytest.mark.parametrize("rubbish", [b"nan", b"1e9", b"\xff\x00"])
 def test_rubbish_in_a_tuning_param_changes_nothing(key, rubbish):
     sound = {"CameraOffset": b"0.1", "LagdToggle": b"0", "LagdToggleDelay": b"0.3", "LagdValueCache": b"0.4"}
-    apply_tuning(world := World(), sound)
-    before = replace(world)
+    apply_tuning(vehicle := VehicleState(), sound)
+    before = replace(vehicle)
     with pytest.raises(InputError, match=key):
-        apply_tuning(world, sound | {key: rubbish})
-    assert world == before != World()
+        apply_tuning(vehicle, sound | {key: rubbish})
+    assert vehicle == before != VehicleState()
 
 
 def test_golden_driver_monitoring():
@@ -200,7 +204,9 @@ def test_golden_driver_monitoring():
         assert_matches(driver_message(heads, case["raw"]).to_dict(), case["driverStateV2"])
     for case in golden("warp_matrices")["driver_monitoring"]:
         assert (
-            inputs_after(scripted_driver(heads, []), pair(layout=Nv12.padded(case["width"], case["height"])), World())
+            inputs_after(
+                scripted_driver(heads, []), pair(layout=Nv12.padded(case["width"], case["height"])), VehicleState()
+            )
             .warps[0]
             .tolist()
             == case["matrix"]

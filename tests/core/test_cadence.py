@@ -1,9 +1,8 @@
 import pytest
 
-from modeld.core.cadence import Cadence, Slip
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
-from modeld.core.pairing import Frame
+from modeld.core.pairing import Cadence, Frame, Slip
 
 
 def slips(stamps):

@@ -3,9 +3,9 @@ import pytest
 
 from modeld.core.calibrator import Calibrator
 from modeld.core.geometry import rotation
-from modeld.core.inputs import World
-from modeld.replay.logs import read_log
-from modeld.replay.notes import Notes
+from modeld.core.inputs import VehicleState
+from modeld.recordings.logs import read_log
+from modeld.recordings.notes import Notes
 from modeld_msgs import decode, service_of
 from tests.support.data import reference
 
@@ -17,12 +17,12 @@ def pose(forward=20.0, yaw_rate=0.0):
 
 
 def test_it_converges_while_its_estimate_changes_the_warp():
-    truth, world, calibrator = (0.0, 0.05, -0.03), World(), Calibrator()
+    truth, vehicle, calibrator = (0.0, 0.05, -0.03), VehicleState(), Calibrator()
     random = np.random.default_rng(0)
     for _ in range(200):
-        velocity = rotation(world.calibration or (0, 0, 0)).T @ rotation(truth) @ (20, 0, 0)
-        calibrator.update(world, np.float32([*(velocity + random.normal(0, 0.05, 3)), 0, 0, 0]), SURE)
-    assert world.calibration == pytest.approx(truth, abs=1e-3)
+        velocity = rotation(vehicle.calibration or (0, 0, 0)).T @ rotation(truth) @ (20, 0, 0)
+        calibrator.update(vehicle, np.float32([*(velocity + random.normal(0, 0.05, 3)), 0, 0, 0]), SURE)
+    assert vehicle.calibration == pytest.approx(truth, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ from itertools import accumulate
 import pytest
 
 from modeld.core.behaviour import STEP_NS
-from modeld.core.causes import STAGES, Cause, Ledger
 from modeld.core.pairing import Frame
+from modeld.core.timing import STAGES, Cause, LatencyTracker
 
 MS = 1_000_000
 
@@ -13,18 +13,18 @@ def frame(frame_id, received_ns):
     return Frame(0, None, frame_id % 2**32, frame_id * STEP_NS, 0, 0, received_ns)
 
 
-def publish(ledger, frame_id, unpaired=(), piled_up=(), late_ms=0, worker=None, overwritten=False, **stages_ms):
+def publish(tracker, frame_id, unpaired=(), piled_up=(), late_ms=0, worker=None, overwritten=False, **stages_ms):
     received_ns = frame_id * STEP_NS + late_ms * MS
     marks = list(accumulate((stages_ms.get(stage, 0.1) * MS for stage in STAGES), initial=received_ns))
     heard = [*(frame(n, n * STEP_NS) for n in unpaired), *(frame(n, received_ns) for n in (*piled_up, frame_id))]
-    return ledger.account(heard[-1], heard, marks, worker, overwritten=overwritten)
+    return tracker.account(heard[-1], heard, marks, worker, overwritten=overwritten)
 
 
 @pytest.fixture
-def ledger():
-    ledger = Ledger(STEP_NS)
-    assert publish(ledger, 10) == (Cause.NONE, {})
-    return ledger
+def tracker():
+    tracker = LatencyTracker(STEP_NS)
+    assert publish(tracker, 10) == (Cause.NONE, {})
+    return tracker
 
 
 @pytest.mark.parametrize(
@@ -39,54 +39,54 @@ def ledger():
         ({"inference": 60, "worker": Cause.SWAP}, Cause.SWAP),
     ],
 )
-def test_a_late_frames_cause(ledger, how, cause):
-    assert publish(ledger, 11, **how) == (cause, {})
-    assert ledger.late[cause] >= 1
+def test_a_late_frames_cause(tracker, how, cause):
+    assert publish(tracker, 11, **how) == (cause, {})
+    assert tracker.late[cause] >= 1
 
 
 def test_a_budget_of_under_half_a_frame():
-    ledger = Ledger(2 * MS)
-    assert [publish(ledger, n, inference=n).cause for n in (1, 2)] == [Cause.NONE, Cause.WORKER]
+    tracker = LatencyTracker(2 * MS)
+    assert [publish(tracker, n, inference=n).cause for n in (1, 2)] == [Cause.NONE, Cause.WORKER]
 
 
-def test_a_frame_that_waited_for_the_one_before_shares_its_cause(ledger):
-    publish(ledger, 11, inference=90)
-    assert publish(ledger, 12, late_ms=40).cause is Cause.WORKER
+def test_a_frame_that_waited_for_the_one_before_shares_its_cause(tracker):
+    publish(tracker, 11, inference=90)
+    assert publish(tracker, 12, late_ms=40).cause is Cause.WORKER
 
 
-def test_a_loop_that_waited_for_a_processor_does_not_blame_the_camera(ledger):
-    ledger.starved_ns = 35 * MS
-    assert publish(ledger, 11, late_ms=40).cause is Cause.PUBLISH
+def test_a_loop_that_waited_for_a_processor_does_not_blame_the_camera(tracker):
+    tracker.starved_ns = 35 * MS
+    assert publish(tracker, 11, late_ms=40).cause is Cause.PUBLISH
 
 
 def test_frames_are_counted_across_the_wrap_of_their_ids():
-    publish(ledger := Ledger(STEP_NS), 2**32 - 2)
-    assert publish(ledger, 2**32 + 1, unpaired=[2**32]).dropped == {Cause.CAMERA: 1, Cause.PAIRING: 1}
+    publish(tracker := LatencyTracker(STEP_NS), 2**32 - 2)
+    assert publish(tracker, 2**32 + 1, unpaired=[2**32]).dropped == {Cause.CAMERA: 1, Cause.PAIRING: 1}
 
 
-def test_each_missing_frame_has_its_own_cause(ledger):
-    assert publish(ledger, 15, unpaired=[11, 12]).dropped == {Cause.PAIRING: 2, Cause.CAMERA: 2}
-    publish(ledger, 16, inference=160)
-    assert publish(ledger, 19, piled_up=[17, 18]).dropped == {Cause.WORKER: 2}
-    assert publish(ledger, 22, piled_up=[20, 21]).dropped == {Cause.PUBLISH: 2}  # the loop was stalled while idle
-    ledger.unpublished(Frame(0, None, 24, 24 * STEP_NS, 0), [], None)
-    assert publish(ledger, 25).dropped == {Cause.CAMERA: 2}
-    assert ledger.published + ledger.dropped.total() == 16
+def test_each_missing_frame_has_its_own_cause(tracker):
+    assert publish(tracker, 15, unpaired=[11, 12]).dropped == {Cause.PAIRING: 2, Cause.CAMERA: 2}
+    publish(tracker, 16, inference=160)
+    assert publish(tracker, 19, piled_up=[17, 18]).dropped == {Cause.WORKER: 2}
+    assert publish(tracker, 22, piled_up=[20, 21]).dropped == {Cause.PUBLISH: 2}  # the loop was stalled while idle
+    tracker.unpublished(Frame(0, None, 24, 24 * STEP_NS, 0), [], None)
+    assert publish(tracker, 25).dropped == {Cause.CAMERA: 2}
+    assert tracker.published + tracker.dropped.total() == 16
 
 
-def test_frames_before_the_first_output_and_across_a_restart_are_not_missing(ledger):
-    ledger.new_drive()
-    ledger.unpublished(Frame(0, None, 500, 0, 0), [], Cause.WORKER)
-    assert publish(ledger, 502).dropped == ledger.dropped == {}
+def test_frames_before_the_first_output_and_across_a_restart_are_not_missing(tracker):
+    tracker.new_drive()
+    tracker.unpublished(Frame(0, None, 500, 0, 0), [], Cause.WORKER)
+    assert publish(tracker, 502).dropped == tracker.dropped == {}
 
 
-def test_one_camera_has_no_pairing_to_blame(ledger):
-    ledger.new_drive(two_cameras=False)
-    publish(ledger, 10)
-    assert publish(ledger, 13, unpaired=[11, 12], pair=60) == (Cause.PUBLISH, {Cause.CAMERA: 2})
+def test_one_camera_has_no_pairing_to_blame(tracker):
+    tracker.new_drive(two_cameras=False)
+    publish(tracker, 10)
+    assert publish(tracker, 13, unpaired=[11, 12], pair=60) == (Cause.PUBLISH, {Cause.CAMERA: 2})
 
 
-def test_a_frame_that_came_too_soon_is_the_cameras_fault(ledger):
+def test_a_frame_that_came_too_soon_is_the_cameras_fault(tracker):
     too_soon = frame(11, 510 * MS)._replace(sof_ns=510 * MS)
-    ledger.unpublished(frame(12, 600 * MS), [too_soon], Cause.WORKER)
-    assert ledger.dropped == {Cause.CAMERA: 1, Cause.WORKER: 1}
+    tracker.unpublished(frame(12, 600 * MS), [too_soon], Cause.WORKER)
+    assert tracker.dropped == {Cause.CAMERA: 1, Cause.WORKER: 1}

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-from modeld.core.errors import InputError
 from modeld.core.geometry import (
     AR_OX,
     NARROW_MODEL_FRAME,
@@ -15,10 +14,11 @@ from modeld.core.geometry import (
     rotation,
     warp_matrix,
 )
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 from modeld.core.nv12 import Nv12
-from modeld.core.optics import Optics
 from modeld.core.pairing import Frame
+from modeld.core.warp import CameraIntrinsics
+from modeld.util.errors import InputError
 from tests.support.data import golden
 
 
@@ -65,11 +65,11 @@ def test_an_unnamed_device_is_told_by_its_frames(size, cameras):
 
 def test_the_user_counts_over_the_camera_and_the_camera_over_the_table():
     frame = Frame(Stream.NARROW, Nv12.packed(964, 302), 0, 0, 0)
-    declared = World(declared_cameras=((0, Pinhole.centred(964, 302, 700)),))
-    other_size = World(declared_cameras=((0, Pinhole.centred(640, 480, 700)),))
-    assert Optics(focal_px=500).pinhole(frame, declared).fx == 500
-    assert Optics(wide_focal_px=500).pinhole(frame, declared).fx == 700
-    assert Optics().pinhole(frame, other_size) == Pinhole(964, 302, 1324, 662, 482, 151)
+    declared = VehicleState(declared_cameras=((0, Pinhole.centred(964, 302, 700)),))
+    other_size = VehicleState(declared_cameras=((0, Pinhole.centred(640, 480, 700)),))
+    assert CameraIntrinsics(focal_px=500).pinhole(frame, declared).fx == 500
+    assert CameraIntrinsics(wide_focal_px=500).pinhole(frame, declared).fx == 700
+    assert CameraIntrinsics().pinhole(frame, other_size) == Pinhole(964, 302, 1324, 662, 482, 151)
 
 
 def test_euler_angles_undo_rotation():

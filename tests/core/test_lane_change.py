@@ -1,7 +1,7 @@
 import pytest
 
 from modeld.core.behaviour import Behaviour
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 from modeld.core.lane_change import LaneChange
 from tests.support.data import golden
 
@@ -24,7 +24,7 @@ def test_golden(version):
     inputs, expected = golden("lane_change")["inputs"], golden("lane_change")[version]
     machine = LaneChange(Behaviour(finishing_state=version == "four_state"))
     for step, probability in enumerate(inputs["laneChangeProb"]):
-        machine.update(World(**car(inputs, step)), probability)
+        machine.update(VehicleState(**car(inputs, step)), probability)
         assert {name: getattr(machine, name) for name in expected} == {
             name: row[step] for name, row in expected.items()
         }, step

@@ -4,13 +4,13 @@ import numpy as np
 import onnx
 import pytest
 
-from modeld.core.errors import InputError
 from modeld.core.trial import trial_steps
 from modeld.engines.jit.portable import PortableEngine, capture
 from modeld.engines.jit.trace import Trace
 from modeld.engines.ort import OrtEngine
 from modeld.models.families import Port
 from modeld.models.reader import read_contract
+from modeld.util.errors import InputError
 from tests.support.echo import echo_model
 from tests.support.frames import steps
 

@@ -8,7 +8,6 @@ import threading
 import numpy as np
 import pytest
 
-from modeld.core.errors import ModeldError
 from modeld.engines.artifacts import cache, receipt
 from modeld.engines.artifacts.cache import Shelf
 from modeld.engines.artifacts.pack import Pack, PackWriter
@@ -16,6 +15,7 @@ from modeld.engines.artifacts.receipt import recipe
 from modeld.engines.artifacts.validation import BrokenModel, Rejected, Run, check_reference, judge
 from modeld.models.chunks import Joined
 from modeld.models.reader import read_contract
+from modeld.util.errors import ModeldError
 
 RECIPE = {"format": 2, "tinygrad": "0.14.0", "arguments": {"floats": [39]}}
 

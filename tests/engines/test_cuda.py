@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Image
 from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
@@ -14,6 +13,7 @@ from modeld.engines.fused.trace import FusedTrace
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
 from modeld.models.reader import read_contract
+from modeld.util.errors import ModeldError
 from tests.support.frames import steps
 
 

@@ -10,9 +10,10 @@ import onnx
 import pytest
 
 from modeld.bus.outputs import Messages
-from modeld.core.inputs import World
-from modeld.core.optics import Optics
+from modeld.core.inputs import VehicleState
 from modeld.core.trial import trial_steps
+from modeld.core.warp import CameraIntrinsics
+from modeld.devtools.standin import LAYOUTS
 from modeld.engines.base import LocalExecutor
 from modeld.engines.jit.internals import default_device
 from modeld.engines.jit.memory import upload
@@ -23,7 +24,6 @@ from modeld.models.chunks import Joined
 from modeld.models.contract import Family, Network, Role, Source
 from modeld.models.graph import load_graph
 from modeld.models.reader import read_contract
-from modeld.models.standin import LAYOUTS
 from modeld.session import RoadSession
 from modeld_msgs import decode
 from tests.engines.test_agreement import CPU, GPU, assert_agree
@@ -56,10 +56,10 @@ def lengths(message, where=""):
 def test_a_driving_layout_publishes_complete_messages(engine_for, layout, name):
     contract = read_contract(layout(name))
     assert (contract.family, contract.big) == (LAYOUTS[name].family, name.startswith("big"))
-    session = RoadSession(contract, LocalExecutor(engine_for(contract, "onnxruntime")), Optics())
-    messages, world = Messages(contract, with_raw=True), World(calibration=(0, 0, 0), speed_mps=20)
+    session = RoadSession(contract, LocalExecutor(engine_for(contract, "onnxruntime")), CameraIntrinsics())
+    messages, vehicle = Messages(contract, with_raw=True), VehicleState(calibration=(0, 0, 0), speed_mps=20)
     for number, (narrow, wide, _) in enumerate(trial_steps(contract.view, [(96, 60)], 3), 1):
-        result = session.step(pair_of(number, narrow, wide), world)
+        result = session.step(pair_of(number, narrow, wide), vehicle)
     events = {service: decode(bytes(data)) for service, data in messages.outputs(result, 0, 0.0)}
     seen = {service: getattr(event, service).to_dict() for service, event in events.items()}
 

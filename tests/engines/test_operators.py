@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from modeld.devtools.standin.builder import Builder
 from modeld.engines.jit.internals import default_device
 from modeld.engines.jit.memory import upload
 from modeld.engines.jit.network import Graph
@@ -13,7 +14,6 @@ from modeld.engines.jit.sliceable import Sliceable
 from modeld.engines.ort import open_session
 from modeld.models.families import Port
 from modeld.models.graph import Loaded
-from modeld.models.standin.builder import Builder
 from tests.support.data import reference
 
 OPSETS, SHAPE = (10, 14, 17, 20), (1, 2, 3, 4)

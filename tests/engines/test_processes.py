@@ -2,7 +2,7 @@ import gc
 import os
 import weakref
 
-from modeld.engines.processes import collect_if_due, process_pool
+from modeld.util.memory import collect_if_due, process_pool
 
 
 class Cycle:

@@ -6,6 +6,7 @@ import pytest
 
 from modeld.core.trial import head_errors, trial_steps
 from modeld.core.warp import Warp
+from modeld.devtools.standin.builder import Builder
 from modeld.engines import ort
 from modeld.engines.cpu.draft import Draft
 from modeld.engines.cpu.image_queues import unqueue_images
@@ -14,7 +15,6 @@ from modeld.engines.ort import OrtEngine, open_session
 from modeld.models.families import Port
 from modeld.models.graph import Loaded, load_graph
 from modeld.models.reader import read_contract
-from modeld.models.standin.builder import Builder
 from tests.engines.test_families import ONE_OF_EACH
 from tests.engines.test_operators import OPSETS, SHAPE, medley
 from tests.support.echo import echo_model
@@ -192,6 +192,6 @@ def test_a_limbered_step_does_not_wait_for_new_offsets(standin, monkeypatch):
     ours.step(*step), plain.step(*step)
     step[2].warps[:, 0, 2] += 30
     expected = plain.step(*step)
-    ours.limber()
+    ours.prepare_launch()
     monkeypatch.delattr(Warp, "_locate")
     np.testing.assert_array_equal(ours.step(*step), expected)

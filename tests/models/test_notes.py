@@ -8,10 +8,10 @@ import sys
 import onnx
 import pytest
 
-from modeld.core.errors import InputError
 from modeld.models import notes
 from modeld.models.chunks import Identity, Joined
 from modeld.models.reader import read_contract
+from modeld.util.errors import InputError
 
 SECOND = 1_000_000_000
 
@@ -49,7 +49,7 @@ def test_a_recalled_contract_is_the_same(layout, name, tmp_path, hashed):
 
 def test_recalling_needs_no_onnx(model, tmp_path, hashed):
     read_contract(model, home=tmp_path)
-    code = "import sys, pathlib; from modeld.service.worker import read_contract; model = pathlib.Path(sys.argv[1]);"
+    code = "import sys, pathlib; from modeld.live.worker import read_contract; model = pathlib.Path(sys.argv[1]);"
     code += "read_contract(model, home=model.parent); print({'onnx', 'pydantic', 'tinygrad'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code, model], text=True) == "set()\n"
 

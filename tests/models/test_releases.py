@@ -11,13 +11,13 @@ from typer.testing import CliRunner
 
 from modeld.cli.app import app_for
 from modeld.core.behaviour import VERSIONS, Behaviour, overridden
-from modeld.core.errors import InputError
+from modeld.devtools.standin.builder import Builder
 from modeld.models import reader
 from modeld.models.contract import Signal
 from modeld.models.families import Port
 from modeld.models.reader import read_contract
 from modeld.models.slices import encode_slices
-from modeld.models.standin.builder import Builder
+from modeld.util.errors import InputError
 from tests.support.data import ROOT, golden
 from tests.support.recordings import write_video
 

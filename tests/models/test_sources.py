@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import pytest
 
-from modeld.core.errors import InputError, ModeldError
 from modeld.engines.ort import OrtEngine
 from modeld.models.graph import load_graph
 from modeld.models.reader import read_contract
+from modeld.util.errors import InputError, ModeldError
 from tests.support.frames import steps
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

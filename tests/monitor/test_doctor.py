@@ -7,7 +7,6 @@ import pytest
 
 from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
-from modeld.core.errors import ModeldError
 from modeld.engines.cuda.driver import device_count
 from modeld.monitor import bus_checks, machine_checks
 from modeld.monitor.machine_checks import Caution
@@ -15,6 +14,7 @@ from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.store import Store
 from modeld.store.task import Task
+from modeld.util.errors import ModeldError
 from modeld_msgs import FramePublisher
 from tests.support.hub import Hub, flip_bit
 from tests.support.stage import Camera

@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
-from modeld.replay.logs import read_log
-from modeld.replay.notes import Notes
+from modeld.recordings.logs import read_log
+from modeld.recordings.notes import Notes
 from modeld_msgs import MessageError, decode, encode, schema, service_of
 from tests.support.data import reference
 

@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 
 from modeld.core.decode import X_IDXS
-from modeld.core.inputs import World
-from modeld.core.optics import Optics
-from modeld.demo.drive import road_ticks
-from modeld.demo.scene import CAMERA_HEIGHT_M, Scene
-from modeld.replay.drives import ticks_of
+from modeld.core.inputs import VehicleState
+from modeld.core.warp import CameraIntrinsics
+from modeld.devtools.demo.drive import road_ticks
+from modeld.devtools.demo.scene import CAMERA_HEIGHT_M, Scene
+from modeld.recordings.drives import ticks_of
+from modeld.recordings.notes import Notes
+from modeld.recordings.sources import find_drives
+from modeld.recordings.ticks import Footage
 from modeld.replay.lockstep import moments_of
-from modeld.replay.notes import Notes
 from modeld.replay.overlay import Overlay, project
-from modeld.replay.sources import find_drives
-from modeld.replay.ticks import Footage
 from modeld_msgs import decode, encode
 from tests.support.data import reference
 
@@ -20,8 +20,8 @@ SCENE = Scene(solid=1.0, curvature=0.002, yellow=0.0, line_width=0.3)
 
 @pytest.fixture(scope="module")
 def draw():
-    (moment,) = moments_of(road_ticks([SCENE]), World())
-    overlay = Overlay(moment.tick.pair.main.layout, Optics())
+    (moment,) = moments_of(road_ticks([SCENE]), VehicleState())
+    overlay = Overlay(moment.tick.pair.main.layout, CameraIntrinsics())
     return lambda fields: np.asarray(overlay.draw(moment, decode(encode("modelV2", fields)).modelV2, "<b>\x1b"), int)
 
 
@@ -71,15 +71,15 @@ def test_a_real_cars_lines_lie_on_the_roads_markings():
     """Across each likely line, the picture is brightest where the line is projected."""
     notes, profiles, offsets_m = Notes(), [], np.linspace(-0.8, 0.8, 17)
     (drive,) = find_drives([str(reference("data/real/demo--0"))], notes)
-    for tick, world, *_ in moments_of(ticks_of(drive, Footage(), notes), World()):
+    for tick, vehicle, *_ in moments_of(ticks_of(drive, Footage(), notes), VehicleState()):
         if not (recorded := tick.recorded.model((frame := tick.pair.main).frame_id)):
             continue
-        model, camera = decode(recorded).modelV2, Optics().pinhole(frame, world)
+        model, camera = decode(recorded).modelV2, CameraIntrinsics().pinhole(frame, vehicle)
         luma = frame.layout.planes(tick.shots[0].image.pixels)[0]
         for line in (model.laneLines[side] for side in (1, 2) if model.laneLineProbs[side] > 0.5):
             for i in range(7, 12):  # 9 to 23 m
                 points = np.array([(line.x[i], line.y[i] + offset, line.z[i]) for offset in offsets_m])
-                u, v = np.round(project(points, camera, world.calibration)).astype(int).T
+                u, v = np.round(project(points, camera, vehicle.calibration)).astype(int).T
                 profiles.append(luma[v.clip(0, luma.shape[0] - 1), u.clip(0, luma.shape[1] - 1)])
     assert len(profiles) > 50
     assert abs(offsets_m[np.mean(profiles, axis=0).argmax()]) < 0.15

@@ -7,21 +7,22 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from modeld.core.errors import ModeldError
-from modeld.models.files import source_digest
 from modeld.models.reader import read_contract
-from modeld.replay import choice, lead_in, receipts, worker
+from modeld.recordings import lead_in
+from modeld.recordings.drives import ticks_of
+from modeld.recordings.notes import Notes
+from modeld.recordings.sources import Route, Segment, find_drives
+from modeld.recordings.ticks import Footage
+from modeld.recordings.video import Video
+from modeld.replay import choice, receipts, worker
 from modeld.replay.batch import Spread, run_batch
 from modeld.replay.choice import Choice
-from modeld.replay.drives import ticks_of
 from modeld.replay.job import ROAD, Replay
 from modeld.replay.lockstep import Model, moments_of, run_model
-from modeld.replay.notes import Notes
 from modeld.replay.pieces import Split, pieces_of
-from modeld.replay.sources import Route, Segment, find_drives
-from modeld.replay.ticks import Footage
-from modeld.replay.video import Video
 from modeld.settings import Settings
+from modeld.util.errors import ModeldError
+from modeld.util.files import source_digest
 from tests.support.recordings import number_in, segment_events, write_segment, write_video
 
 SIZE = (96, 64)
@@ -94,7 +95,7 @@ def test_the_history_is_unfilled_again_after_a_gap_or_a_bad_output(standin, tmp_
     )
     values = iter([0] * 5 + [np.nan] + [0] * 10)
     engine = SimpleNamespace(reset=lambda: None, step=lambda *_: np.full(real.output_size, next(values), np.float32))
-    moments = moments_of(ticks_of(find_drives([str(tmp_path)], Notes())[0], Footage(), Notes()), Settings().world)
+    moments = moments_of(ticks_of(find_drives([str(tmp_path)], Notes())[0], Footage(), Notes()), Settings().vehicle)
     states = [
         "x" if not each.finite else "#" if each.filled else "."
         for each in run_model(moments, Model(contract, engine), Settings(), None, Notes())

@@ -10,11 +10,11 @@ import pytest
 from typer.testing import CliRunner
 
 from modeld.cli.app import app_for
+from modeld.devtools.standin.builder import Builder
 from modeld.models.families import Port
 from modeld.models.slices import encode_slices
-from modeld.models.standin.builder import Builder
-from modeld.replay.logs import read_log
-from modeld.replay.notes import Notes
+from modeld.recordings.logs import read_log
+from modeld.recordings.notes import Notes
 from modeld_msgs import decode, encode, service_of
 from tests.support.data import GOLDEN, assert_matches, golden
 from tests.support.recordings import RPY, write_log

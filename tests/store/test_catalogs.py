@@ -4,14 +4,14 @@ import os
 import pytest
 
 from modeld.core.behaviour import VERSIONS
-from modeld.core.errors import InputError, ModeldError
-from modeld.models.files import SAMPLE
+from modeld.models.locate import SAMPLE
 from modeld.store import keys
 from modeld.store.bundle import parse_bundles
 from modeld.store.catalogs import Catalogs, read_catalog
 from modeld.store.entry import Entry, Local
 from modeld.store.names import local_path
 from modeld.store.sources import Sources
+from modeld.util.errors import InputError, ModeldError
 from modeld_msgs import schema
 from tests.support.data import reference
 from tests.support.hub import sha256

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from modeld.core.errors import InputError, ModeldError
 from modeld.store import task, web
+from modeld.util.errors import InputError, ModeldError
 from tests.support.hub import Hub, sha256
 
 DATA = random.Random(0).randbytes(400_000)

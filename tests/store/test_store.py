@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from modeld.core.behaviour import VERSIONS, overridden
-from modeld.core.errors import ModeldError
 from modeld.store.store import Store
 from modeld.store.task import Task
+from modeld.util.errors import ModeldError
 from tests.support.hub import FOLDER, flip_bit, sha256
 
 VISION, POLICY, OTHER = b"vision" * 100, b"policy" * 100, b"other" * 100

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.fanout.ray_setup import private_variables
+from modeld.replay.ray_setup import private_variables
 from tests.support.data import ROOT
 
 

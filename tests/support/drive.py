@@ -10,8 +10,8 @@ import zmq
 
 from modeld.bus.params import Params
 from modeld.core.behaviour import STEP_S
+from modeld.live.failover import FINAL_PHASES
 from modeld.selection import select
-from modeld.service.failover import FINAL_PHASES
 from modeld.settings import load_settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.task import Task

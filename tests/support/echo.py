@@ -4,10 +4,10 @@ import math
 
 import onnx
 
+from modeld.devtools.standin.builder import Builder
+from modeld.devtools.standin.interface import SLICES
 from modeld.models.families import Port
 from modeld.models.slices import encode_slices
-from modeld.models.standin.builder import Builder
-from modeld.models.standin.interface import SLICES
 
 REQUIRED = {name: at for name, at in SLICES.items() if at.stop <= 1064} | {"plan": slice(1064, 2054)}
 

@@ -5,8 +5,8 @@ import sys
 import time
 from functools import cache
 
-from modeld.models.standin import build_standin
-from modeld.service.manager.protocol import Offer, Outcome
+from modeld.devtools.standin import build_standin
+from modeld.live.manager.protocol import Offer, Outcome
 from modeld.util.process import Child
 
 TIMEOUT_S = 60
@@ -28,7 +28,7 @@ def eventually(condition):
 class FakeLoop(contextlib.AbstractContextManager):
     def __init__(self, start):
         self.serving, self.heard = start.serving, []
-        self.process = Child("modeld.service.manager.process:main", "modeld.manager")
+        self.process = Child("modeld.live.manager.process:main", "modeld.manager")
         self.send(start)
 
     def send(self, message):

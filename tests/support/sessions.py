@@ -7,11 +7,10 @@ import numpy as np
 from modeld.bus.driver_state import driver_state
 from modeld.core.behaviour import Behaviour
 from modeld.core.geometry import Stream
-from modeld.core.inputs import StepInputs, World
+from modeld.core.inputs import StepInputs, VehicleState
 from modeld.core.nv12 import Nv12
-from modeld.core.optics import Optics
-from modeld.core.pairing import Frame, Pair
-from modeld.core.warp import ROAD_VIEW
+from modeld.core.pairing import Frame, FramePair
+from modeld.core.warp import ROAD_VIEW, CameraIntrinsics
 from modeld.engines.base import LocalExecutor
 from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract
@@ -22,13 +21,13 @@ LAYOUT = Nv12.padded(1928, 1208)
 
 
 def pair(frame_id=1, extra_id=1, eof_ns=0, layout=LAYOUT):
-    return Pair(Frame(Stream.NARROW, layout, frame_id, 0, eof_ns), Frame(Stream.WIDE, layout, extra_id, 0, eof_ns))
+    return FramePair(Frame(Stream.NARROW, layout, frame_id, 0, eof_ns), Frame(Stream.WIDE, layout, extra_id, 0, eof_ns))
 
 
 def pair_of(frame_id, *images):
     streams = Stream.NARROW, Stream.WIDE
     frames = [Frame(s, i.layout, frame_id, 0, 0, pixels=i.pixels) for s, i in zip(streams, images, strict=False)]
-    return Pair(frames[0], frames[-1])
+    return FramePair(frames[0], frames[-1])
 
 
 class Scripted:
@@ -53,7 +52,7 @@ def _contract(heads, raw, behaviour=None):
 
 
 def scripted(heads, raw, behaviour=None, **options):
-    return RoadSession(_contract(heads, raw, behaviour), Scripted(raw), Optics(), **options)
+    return RoadSession(_contract(heads, raw, behaviour), Scripted(raw), CameraIntrinsics(), **options)
 
 
 def inputs_after(session, frames, vehicle):
@@ -66,15 +65,17 @@ def scripted_driver(heads, raw):
 
 
 def driver_message(heads, raw, *, with_raw=False, frame_id=1):
-    output = scripted_driver(heads, raw).step(pair(frame_id), World())
+    output = scripted_driver(heads, raw).step(pair(frame_id), VehicleState())
     return output and decode(driver_state(output, 0, 0.0, with_raw=with_raw)).driverStateV2
 
 
-def outputs_of(model, camera, frame_ids, vehicle, optics=None):
+def outputs_of(model, camera, frame_ids, vehicle, intrinsics=None):
     """What a new engine in this process makes of a test camera's frames."""
     contract = read_contract(model)
-    session = RoadSession(contract, LocalExecutor(OrtEngine(contract, rewritten=True)), optics or Optics())
+    session = RoadSession(
+        contract, LocalExecutor(OrtEngine(contract, rewritten=True)), intrinsics or CameraIntrinsics()
+    )
     for frame_id in frame_ids:
         images = {stream: camera.image(stream, frame_id) for stream in (min(camera.layouts), max(camera.layouts))}
         frames = [Frame(stream, i.layout, frame_id, 0, 0, pixels=i.pixels) for stream, i in images.items()]
-        yield session.step(Pair(frames[0], frames[-1]), vehicle)
+        yield session.step(FramePair(frames[0], frames[-1]), vehicle)

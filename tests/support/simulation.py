@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from modeld.core.behaviour import STEP_NS, STEP_S
-from modeld.core.causes import Cause, Ledger
 from modeld.core.inputs import StepInputs
 from modeld.core.pairing import Frame
-from modeld.service.failover import Blame, Failover, FailoverRules, Offer, Role, State
-from modeld.service.pool import Fault, Finished, Loaded, WorkerPool
+from modeld.core.timing import Cause, LatencyTracker
+from modeld.live.failover import Blame, Failover, FailoverRules, Offer, Role, State
+from modeld.live.pool import Fault, Finished, Loaded, WorkerPool
 from modeld.session import Session
 
 RULES = FailoverRules(step_deadline_s=0.1, load_deadline_s=1, probation_frames=10, swap_while_engaged=False)
@@ -133,7 +133,7 @@ class Simulation:
             lambda: self.now_s,
             lambda _, fault: self.faults.append(fault),
         )
-        self.tracker, self._heard, self._drive, self._last = Ledger(STEP_NS), deque(maxlen=100), [], None
+        self.tracker, self._heard, self._drive, self._last = LatencyTracker(STEP_NS), deque(maxlen=100), [], None
         self.offer(primary)
 
     def request(self, model):

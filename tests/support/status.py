@@ -5,7 +5,7 @@ import socket
 import threading
 
 from modeld.bus.sockets import Sockets
-from modeld.core.causes import STAGES
+from modeld.core.timing import STAGES
 from modeld.monitor.watch import read
 from modeld_msgs import encode
 

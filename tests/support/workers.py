@@ -3,7 +3,7 @@
 import os
 import signal
 
-from modeld.core.errors import InputError
+from modeld.util.errors import InputError
 
 
 class Echo:

@@ -7,8 +7,8 @@ from functools import partial
 
 import pytest
 
-from modeld.core.errors import Absent, InputError, ModeldError
 from modeld.util import process
+from modeld.util.errors import Absent, InputError, ModeldError
 from modeld.util.process import Child, ChildCrashed, ChildDied, RestartingChild, call
 from tests.support.processes import TIMEOUT_S, children, title
 from tests.support.workers import sleep_busily, spin, throw

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from pathlib import Path
 
-from modeld.models.files import replacing
+from modeld.util.files import replacing
 from tools.networks.export import EXPORTERS, KINDS, export
 
 

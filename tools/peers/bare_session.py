@@ -8,16 +8,16 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from modeld.bench import LAYOUT
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
 from modeld.core.warp import Warp
-from modeld.engines.processes import core_count
+from modeld.devtools.bench import LAYOUT
 from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Signal
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import load_graph, widen, widened
 from modeld.settings import Settings
+from modeld.util.memory import core_count
 
 
 class BareSession:

@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
-from modeld.bench import LAYOUT, plain_loop
 from modeld.core.arrays import Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
+from modeld.devtools.bench import LAYOUT, plain_loop
 from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import Engine
 from modeld.engines.devices import Target
 from modeld.engines.jit.winners import Winners
-from modeld.engines.processes import process_pool
 from modeld.models.contract import Contract
+from modeld.util.memory import process_pool
 
 
 def _jit(contract: Contract, device: str, home: Path) -> Engine:

@@ -10,8 +10,8 @@ from torch.utils.data import Dataset
 
 from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, Rpy, projection, rotation, warp_matrix
 from modeld.core.warp import LUMA_PHASES
-from modeld.demo.render import shade
-from modeld.demo.scene import CAMERA_HEIGHT_M, Scene, map_numbers, random_scenes
+from modeld.devtools.demo.render import shade
+from modeld.devtools.demo.scene import CAMERA_HEIGHT_M, Scene, map_numbers, random_scenes
 
 DISTANCES_M = (0.0, 10.0, 20.0, 30.0, 40.0, 60.0, 90.0)
 _UNPAINTED = 0.04

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from modeld.demo.scene import CAMERA_HEIGHT_M
+from modeld.devtools.demo.scene import CAMERA_HEIGHT_M
 
 LAYERS = ((12, 1), (16, 2), (32, 2), (48, 2), (48, 1), (64, 2), (64, 1), (96, 2))  # channels, stride
 FLAT, HIDDEN = 96 * 4 * 8, 256

@@ -13,9 +13,9 @@ from typing import Self
 from modeld.bus.sockets import Sockets, claim_path
 from modeld.bus.visionipc import FRAME_ID, LIST_STREAMS, PACKET, RECORD, REQUEST, StreamBuffers, socket_path
 from modeld.core.arrays import Bytes
-from modeld.core.errors import ModeldError
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Image, Nv12
+from modeld.util.errors import ModeldError
 
 DEVICE_BUFFERS = 18
 _VALID = struct.pack("<?7x", True)

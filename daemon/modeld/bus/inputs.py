@@ -1,4 +1,4 @@
-"""From the input services' messages to the `World` that a step sees."""
+"""From the input services' messages to the `VehicleState` that a step sees."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -9,7 +9,7 @@ import numpy as np
 
 from modeld.bus.glance import Glance
 from modeld.core.geometry import VIEW_FROM_DEVICE, Pinhole, euler_angles
-from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, MAX_DELAY_S, World
+from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, MAX_DELAY_S, VehicleState
 from modeld_msgs import MessageError, decode, decode_car_params, schema, service_of
 
 Fields = dict[str, Any]
@@ -133,16 +133,16 @@ def input_service(event: Any) -> str | None:
     return _OLD_SLOTS.get(name) or (name if name in _READERS else None)
 
 
-def apply_event(world: World, service: str, data: bytes) -> None:
+def apply_event(vehicle: VehicleState, service: str, data: bytes) -> None:
     """Raises `MessageError`, and changes nothing, if the message is unsound."""
     if len(data) > MAX_INPUT_BYTES:
         raise MessageError(f"its {len(data)} bytes are over the limit of {MAX_INPUT_BYTES >> 20} MiB")
-    _apply(world, lambda: _READERS[service](_payload(service, data)))
-    world.calibrations += service == "liveCalibration"
+    _apply(vehicle, lambda: _READERS[service](_payload(service, data)))
+    vehicle.calibrations += service == "liveCalibration"
 
 
-def apply_car_params(world: World, data: bytes) -> None:
-    _apply(world, lambda: _car_params(decode_car_params(data)))
+def apply_car_params(vehicle: VehicleState, data: bytes) -> None:
+    _apply(vehicle, lambda: _car_params(decode_car_params(data)))
 
 
 def _payload(service: str, data: bytes) -> Any:
@@ -154,10 +154,10 @@ def _payload(service: str, data: bytes) -> Any:
     return getattr(event, event.which())
 
 
-def _apply(world: World, read: Callable[[], Fields]) -> None:
+def _apply(vehicle: VehicleState, read: Callable[[], Fields]) -> None:
     try:
         fields = read()
     except capnp.KjException as error:
         raise MessageError("it is damaged") from error
     for name, value in fields.items():
-        setattr(world, name, value)
+        setattr(vehicle, name, value)

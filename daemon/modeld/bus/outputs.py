@@ -6,8 +6,8 @@ from typing import Any
 
 from modeld.bus.template import Given, Raw, Template
 from modeld.core.arrays import MAX_FLOAT32
-from modeld.core.causes import CAUSES, STAGES, Account, Cause
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder, Prediction
+from modeld.core.timing import CAUSES, STAGES, Account, Cause
 from modeld.models.contract import Contract
 from modeld.session import Output
 

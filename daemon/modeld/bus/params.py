@@ -5,8 +5,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from modeld.core.errors import InputError
-from modeld.models.disk import lock, sync_folder
+from modeld.util.errors import InputError
+from modeld.util.files import lock, sync_folder
 
 MAX_VALUE_BYTES = 16 << 20
 

@@ -14,7 +14,7 @@ from typing import Any
 import zmq
 
 from modeld.bus.rings import Library, live_writer, rewind_if_outside
-from modeld.core.errors import ModeldError
+from modeld.util.errors import ModeldError
 
 _LOOK_AGAIN_MS = 100
 """A publisher that starts strikes off its readers without a word. They sign up again when they next look."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from modeld.core.errors import InputError, ModeldError, first_line
+from modeld.util.errors import InputError, ModeldError, first_line
 
 _MEMORY = "/dev/shm"
 _HEAD = struct.Struct("<8xI4xI4x")

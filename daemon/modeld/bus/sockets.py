@@ -14,7 +14,7 @@ from typing import Self
 import zmq
 
 from modeld.bus.queues import Queue, Queues
-from modeld.core.errors import Absent, InputError, ModeldError
+from modeld.util.errors import Absent, InputError, ModeldError
 from modeld_msgs import Bus
 
 Socket = zmq.Socket[bytes] | Queue

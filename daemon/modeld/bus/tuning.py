@@ -1,17 +1,17 @@
-"""From the params that tune the model's inputs to the `World`. But for CarParams, they are sunnypilot's."""
+"""From the params that tune the model's inputs to the `VehicleState`. But for CarParams, they are sunnypilot's."""
 
 import math
 from collections.abc import Mapping
 
-from modeld.core.errors import InputError
-from modeld.core.inputs import MAX_CAMERA_OFFSET_M, MAX_DELAY_S, World
+from modeld.core.inputs import MAX_CAMERA_OFFSET_M, MAX_DELAY_S, VehicleState
+from modeld.util.errors import InputError
 
 TUNING_KEYS = ("CameraOffset", "LagdToggle", "LagdToggleDelay", "LagdValueCache")
 
 _USUAL_ADDED_DELAY_S = 0.2
 
 
-def apply_tuning(world: World, values: Mapping[str, bytes | None]) -> None:
+def apply_tuning(vehicle: VehicleState, values: Mapping[str, bytes | None]) -> None:
     """Applies every sound value, and then raises for the first that is not. Such a key changes nothing."""
     faults = []
 
@@ -27,12 +27,12 @@ def apply_tuning(world: World, values: Mapping[str, bytes | None]) -> None:
 
     if "CameraOffset" in values:
         limit = MAX_CAMERA_OFFSET_M
-        world.camera_offset_m = number("CameraOffset", -limit, limit, 0.0, world.camera_offset_m)
-    world.saved_lateral_delay_s = number("LagdValueCache", 0, MAX_DELAY_S, 0.0, world.saved_lateral_delay_s)
-    was_s = _USUAL_ADDED_DELAY_S if world.added_lateral_delay_s is None else world.added_lateral_delay_s
+        vehicle.camera_offset_m = number("CameraOffset", -limit, limit, 0.0, vehicle.camera_offset_m)
+    vehicle.saved_lateral_delay_s = number("LagdValueCache", 0, MAX_DELAY_S, 0.0, vehicle.saved_lateral_delay_s)
+    was_s = _USUAL_ADDED_DELAY_S if vehicle.added_lateral_delay_s is None else vehicle.added_lateral_delay_s
     added_s = number("LagdToggleDelay", 0, MAX_DELAY_S, _USUAL_ADDED_DELAY_S, was_s)
     if (learned := (values.get("LagdToggle") or b"1").strip()) in (b"0", b"1"):
-        world.added_lateral_delay_s = None if learned == b"1" else added_s
+        vehicle.added_lateral_delay_s = None if learned == b"1" else added_s
     else:
         faults.append(f"LagdToggle holds {learned!r:.40}, not 0 or 1")
     if faults:

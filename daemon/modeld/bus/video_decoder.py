@@ -10,8 +10,8 @@ from av.video.reformatter import VideoReformatter
 
 from modeld.bus.video import Parcel
 from modeld.core.arrays import Bytes
-from modeld.core.errors import InputError
 from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
+from modeld.util.errors import InputError
 from modeld_msgs import MessageError
 
 _MAX_DELAYED = 16  # the most that H.264 and HEVC allow

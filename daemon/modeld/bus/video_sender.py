@@ -10,9 +10,9 @@ from av.codec.context import Flags
 
 from modeld.bus.sockets import Sockets
 from modeld.bus.video import BACKLOG, VIDEO_SERVICES, Encoding, Parcel, pack
-from modeld.core.errors import InputError, first_line
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Image, Nv12
+from modeld.util.errors import InputError, first_line
 
 _RATE_HZ = _KEYFRAME_INTERVAL = 20
 _ENCODERS = {"hevc": "libx265", "h264": "libx264"}

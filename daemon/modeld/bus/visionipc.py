@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from modeld.core.arrays import Bytes
-from modeld.core.errors import InputError
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
+from modeld.util.errors import InputError
 from modeld_msgs import Bus
 
 PACKET = struct.Struct("<QQI4xQQ")

@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from modeld.cli.terminal import StderrHandler
-from modeld.core.errors import ModeldError
-from modeld.service.logs import logging_to
+from modeld.util.errors import ModeldError
+from modeld.util.logs import logging_to
 
 _COMMANDS = (
     "demo",

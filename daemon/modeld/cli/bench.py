@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from modeld.cli.options import Config, Device, Engine, Json, Model, model_path, settings_from
-from modeld.core.errors import InputError, ModeldError
+from modeld.util.errors import InputError, ModeldError
 
 _AGAINST = "Peers to time in the same run: general, plain, searched, pytorch[:OPTION+OPTION], onnxruntime, or all."
 
@@ -30,7 +30,7 @@ def bench(
     config: Config = None,
 ) -> None:
     """Time the real daemon over real sockets, with two 1928x1208 cameras."""
-    from modeld.bench.report import benchmark, table
+    from modeld.devtools.bench.report import benchmark, table
 
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"cannot write {out}; name a file in a folder that exists")

@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option
 from modeld.cli import options
 from modeld.cli.fetching import fetch_model
 from modeld.cli.terminal import pace_line, segment_progress
-from modeld.core.errors import InputError, ModeldError, printable
+from modeld.util.errors import InputError, ModeldError, printable
 
 _SIDE_HELP = f"{options.MODEL_HELP} Or `recorded`, for what the car logged."
 _OwnName = Annotated[str | None, Option(metavar="NAME", help="For that side alone.")]
@@ -50,16 +50,16 @@ def compare(
     config: options.Config = None,
 ) -> None:
     """Run two models over the same recordings or videos, and report what differs, and where."""
-    from modeld.compare.gate import parse_limit
-    from modeld.compare.job import RECORDED, SIDES, Compare
-    from modeld.compare.report import REPORT, SEGMENTS, SUMMARY, TABLE, locked_output, write_outputs
-    from modeld.compare.text import summary_lines
+    from modeld.evaluate.gate import parse_limit
+    from modeld.evaluate.job import RECORDED, SIDES, Compare
+    from modeld.evaluate.report import REPORT, SEGMENTS, SUMMARY, TABLE, locked_output, write_outputs
+    from modeld.evaluate.text import summary_lines
     from modeld.models.reader import read_contract
+    from modeld.recordings.notes import Notes
+    from modeld.recordings.sources import find_drives
+    from modeld.recordings.ticks import Footage
     from modeld.replay.batch import Spread, check_drives, run_batch
     from modeld.replay.choice import Choice
-    from modeld.replay.notes import Notes
-    from modeld.replay.sources import find_drives
-    from modeld.replay.ticks import Footage
 
     shared = {"engine": engine, "device": device, "behaviour": behaviour}
     settings = options.settings_from(

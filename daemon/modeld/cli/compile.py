@@ -7,9 +7,9 @@ from typer import Option
 
 from modeld.cli import options
 from modeld.cli.terminal import progress_bar
-from modeld.core.errors import InputError, printable
 from modeld.engines.base import EngineOptions
 from modeld.models.contract import Contract
+from modeld.util.errors import InputError, printable
 
 log = logging.getLogger(__name__)
 

@@ -23,13 +23,13 @@ def demo(
 ) -> None:
     """Drive a rendered road through the real daemon with `sample`, a teaching model. It needs nothing else."""
     from modeld.core.behaviour import STEP_S
-    from modeld.demo import drive, live
-    from modeld.demo.scene import demo_scene
+    from modeld.devtools.demo import drive, live
+    from modeld.devtools.demo.scene import demo_scene
     from modeld.engines.devices import choose_target
     from modeld.models.reader import read_contract
+    from modeld.recordings.sources import OVERLAY
     from modeld.replay.choice import caption_of
     from modeld.replay.log_writer import LOG_NAME, check_destination
-    from modeld.replay.sources import OVERLAY
 
     if record:
         folder, frames = out / drive.SEGMENT, round(seconds / STEP_S)

@@ -3,7 +3,7 @@ import logging
 from dataclasses import asdict
 
 from modeld.cli import options
-from modeld.core.errors import ModeldError, printable
+from modeld.util.errors import ModeldError, printable
 
 
 def doctor(

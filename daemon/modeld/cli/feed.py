@@ -6,8 +6,8 @@ from typer import Exit, Option
 
 from modeld.cli import options
 from modeld.cli.terminal import progress_bar
-from modeld.core.errors import InputError, printable
 from modeld.core.nv12 import parse_size
+from modeld.util.errors import InputError, printable
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +38,11 @@ def feed(
     from setproctitle import setproctitle
 
     from modeld.bus.sockets import Sockets
-    from modeld.replay.drives import for_each, ticks_of
+    from modeld.recordings.drives import for_each, ticks_of
+    from modeld.recordings.notes import Notes
+    from modeld.recordings.sources import Drive, find_drives
+    from modeld.recordings.ticks import Footage
     from modeld.replay.feed import Feeder
-    from modeld.replay.notes import Notes
-    from modeld.replay.sources import Drive, find_drives
-    from modeld.replay.ticks import Footage
 
     settings, notes = options.settings_from(config, transport=transport, bus=bus), Notes()
     if send and settings.transport != "zmq":

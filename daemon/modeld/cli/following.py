@@ -9,13 +9,13 @@ import zmq
 from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets, receive
 from modeld.cli.terminal import progress_bar
-from modeld.core.errors import ModeldError
+from modeld.live.failover import FINAL_PHASES
+from modeld.live.status import STATUS_SERVICE
+from modeld.live.supervisor import Swap
 from modeld.monitor.watch import read
-from modeld.service.failover import FINAL_PHASES
-from modeld.service.status import STATUS_SERVICE
-from modeld.service.supervisor import Swap
 from modeld.settings import Settings
 from modeld.store import keys
+from modeld.util.errors import ModeldError
 
 _SILENCE_S, _PARKED_S = 5, 2
 _UNNOTICED_S = 30

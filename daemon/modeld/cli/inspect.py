@@ -2,7 +2,7 @@ import json
 from typing import Any
 
 from modeld.cli import options
-from modeld.core.errors import printable
+from modeld.util.errors import printable
 
 
 def inspect(

@@ -11,9 +11,9 @@ from typing import Annotated
 from typer import Option
 
 from modeld.cli import options
-from modeld.core.errors import InputError, ModeldError, printable
-from modeld.models.files import replacing, user_path
 from modeld.settings import Settings, load_settings
+from modeld.util.errors import InputError, ModeldError, printable
+from modeld.util.files import replacing, user_path
 
 _NEW_CONFIG = "# modeld's settings. config/default.toml in its source describes them all.\nformat = 1\n"
 _HOME_LINE = 'home = "/var/lib/modeld"'
@@ -33,7 +33,7 @@ def install_service(
     """Write a systemd unit that runs this installation, and a configuration file if there is none."""
     import platformdirs
 
-    from modeld.service.units import unit_text
+    from modeld.live.systemd import unit_text
 
     if user and run_as:
         raise InputError("a user unit runs as you; leave out --run-as or --user")

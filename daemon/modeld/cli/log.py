@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from modeld.core.errors import InputError
+from modeld.util.errors import InputError
 
 
 def log(
@@ -19,9 +19,9 @@ def log(
     as_csv: Annotated[bool, Option("--csv/--json", help="CSV, or the default, JSON lines.")] = False,
 ) -> None:
     """Print a log's messages. --service and --field can be repeated, or take lists with commas."""
+    from modeld.recordings.notes import Notes
+    from modeld.recordings.sources import find_logs
     from modeld.replay import dump
-    from modeld.replay.notes import Notes
-    from modeld.replay.sources import find_logs
 
     services, fields = (
         [name.strip() for given in names or () for name in given.split(",") if name.strip()]

@@ -8,8 +8,8 @@ from typer import Argument, Option, Typer
 
 from modeld.cli.fetching import fetch_model, watched_task
 from modeld.cli.options import BusAddress, Config, Device, Engine, Json, Transport, settings_from
-from modeld.core.errors import InputError, ModeldError, printable
 from modeld.settings import Settings
+from modeld.util.errors import InputError, ModeldError, printable
 
 if TYPE_CHECKING:
     from modeld.store.catalogs import Catalog

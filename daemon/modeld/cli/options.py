@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from modeld.core.errors import InputError
+from modeld.util.errors import InputError
 
 if TYPE_CHECKING:  # `run` starts its worker before it imports these
     from modeld.models.contract import Contract

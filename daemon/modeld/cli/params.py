@@ -9,7 +9,7 @@ from typer import Argument, Option, Typer
 
 from modeld.bus.params import MAX_VALUE_BYTES, Params
 from modeld.cli.options import Config, Json, settings_from
-from modeld.core.errors import InputError, ModeldError, printable
+from modeld.util.errors import InputError, ModeldError, printable
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Read and write openpilot's params.")
 

@@ -7,15 +7,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from modeld.cli.fetching import fetch_model
-from modeld.core.errors import InputError, printable
 from modeld.engines.factory import open_engine
-from modeld.models.files import user_path
 from modeld.models.locate import is_stored, model_files
 from modeld.models.reader import read_contract
 from modeld.replay.lockstep import Model
 from modeld.replay.reenact import Verdict, reenact
 from modeld.settings import Settings
 from modeld.store.fault_file import SUFFIX, read_recording
+from modeld.util.errors import InputError, printable
+from modeld.util.files import user_path
 
 
 def replay_faults(sources: Sequence[str], out: Path, model: str | None, settings: Settings, *, as_json: bool) -> None:

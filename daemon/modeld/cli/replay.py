@@ -7,7 +7,7 @@ from typer import Exit, Option
 from modeld.cli import options
 from modeld.cli.fetching import fetch_model
 from modeld.cli.terminal import pace_line, segment_progress
-from modeld.core.errors import InputError, printable
+from modeld.util.errors import InputError, printable
 
 if TYPE_CHECKING:
     from modeld.replay.batch import Batch
@@ -45,13 +45,13 @@ def replay(
     """Run a model over recordings or videos as fast as it goes, and write its messages as openpilot logs."""
     from modeld.cli.reenacting import replay_faults
     from modeld.models.reader import read_contract
+    from modeld.recordings.notes import Notes
+    from modeld.recordings.sources import find_drives
+    from modeld.recordings.ticks import Footage
     from modeld.replay.batch import Spread, check_drives, run_batch
     from modeld.replay.choice import Choice
     from modeld.replay.job import CABIN, ROAD, Replay
     from modeld.replay.log_writer import check_destination
-    from modeld.replay.notes import Notes
-    from modeld.replay.sources import find_drives
-    from modeld.replay.ticks import Footage
     from modeld.store.fault_file import SUFFIX
 
     settings = options.settings_from(
@@ -104,9 +104,9 @@ def replay(
 
 
 def _report(batch: "Batch", names: list[str], out: Path) -> dict[str, Any]:
+    from modeld.recordings.sources import OVERLAY
     from modeld.replay.choice import caption_of
     from modeld.replay.log_writer import LOG_NAME
-    from modeld.replay.sources import OVERLAY
 
     segments = [
         {"segment": name}

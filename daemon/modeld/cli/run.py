@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Option
 
 from modeld.cli import options
-from modeld.models.files import read_toml
+from modeld.util.files import read_toml
 
 
 def run(
@@ -74,9 +74,9 @@ def run(
     # The first worker opens the GPU and does its imports while this process does its own.
     gpu = _likely_gpu(config, engine=engine, device=device)
     open_gpu = None if gpu is None else partial(head_start.begin, gpu)
-    with closing(Child("modeld.service.worker:main", "modeld.spare", before_imports=open_gpu)) as spare:
+    with closing(Child("modeld.live.worker:main", "modeld.spare", before_imports=open_gpu)) as spare:
         gc.disable()  # the loop collects by hand, and until then there is no garbage to find
-        from modeld.service import loop
+        from modeld.live import loop
 
         gc.freeze()
         loop.run(read_settings, spare)

@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option
 def _list_layouts(wanted: bool) -> None:
     if not wanted:
         return
-    from modeld.models.standin import LAYOUTS
+    from modeld.devtools.standin import LAYOUTS
 
     name_width, family_width = max(map(len, LAYOUTS)), max(len(layout.family) for layout in LAYOUTS.values())
     for name, layout in LAYOUTS.items():
@@ -33,8 +33,8 @@ def standin(
     _: Annotated[bool, Option("--list", callback=_list_layouts, is_eager=True, help="Print the layouts.")] = False,
 ) -> None:
     """Write a random-weight model of a real model's shape. It cannot drive."""
-    from modeld.models.files import user_path
-    from modeld.models.standin import save_standin, standin_paths
+    from modeld.devtools.standin import save_standin, standin_paths
+    from modeld.util.files import user_path
 
     path = user_path(out)
     if out.endswith("/") and not path.exists():  # a Path forgets the slash, and would name a file

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from modeld.cli import options
-from modeld.core.errors import InputError, ModeldError
+from modeld.util.errors import InputError, ModeldError
 
 
 def status(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from modeld.core.behaviour import STEP_S
-from modeld.core.errors import printable
+from modeld.util.errors import printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -2,7 +2,7 @@ import time
 from contextlib import suppress
 
 from modeld.cli import options
-from modeld.core.errors import InputError, printable
+from modeld.util.errors import InputError, printable
 
 _REDRAW_S = 0.5
 

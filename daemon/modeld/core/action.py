@@ -7,7 +7,7 @@ from typing import NamedTuple
 from modeld.core.arrays import Floats
 from modeld.core.behaviour import STEP_S, Behaviour
 from modeld.core.decode import T_IDXS, Prediction
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 
 _TIMES_S: list[float] = T_IDXS.tolist()
 _SPEED, _ACCELERATION, _YAW, _YAW_RATE = 3, 6, 11, 14  # columns of the plan
@@ -25,29 +25,29 @@ class Action(NamedTuple):
     should_stop: bool = False
 
 
-def lateral_delay_s(world: World, behaviour: Behaviour) -> float:
-    if world.fixed_lateral_delay_s is not None:
-        return world.fixed_lateral_delay_s
-    if world.added_lateral_delay_s is not None:
-        return world.steering_delay_s + world.added_lateral_delay_s
+def lateral_delay_s(vehicle: VehicleState, behaviour: Behaviour) -> float:
+    if vehicle.fixed_lateral_delay_s is not None:
+        return vehicle.fixed_lateral_delay_s
+    if vehicle.added_lateral_delay_s is not None:
+        return vehicle.steering_delay_s + vehicle.added_lateral_delay_s
     if behaviour.lateral_delay == "car":
-        return world.steering_delay_s + _SOFTWARE_DELAY_S
-    return world.saved_lateral_delay_s if world.lateral_delay_s is None else world.lateral_delay_s
+        return vehicle.steering_delay_s + _SOFTWARE_DELAY_S
+    return vehicle.saved_lateral_delay_s if vehicle.lateral_delay_s is None else vehicle.lateral_delay_s
 
 
-def horizons_s(world: World, behaviour: Behaviour) -> tuple[float, float]:
+def horizons_s(vehicle: VehicleState, behaviour: Behaviour) -> tuple[float, float]:
     """How far ahead the lateral and the longitudinal action take effect."""
     return (
-        lateral_delay_s(world, behaviour) + behaviour.lateral_smoothing_s + behaviour.action_delay_s,
-        world.longitudinal_delay_s + behaviour.longitudinal_smoothing_s + behaviour.action_delay_s,
+        lateral_delay_s(vehicle, behaviour) + behaviour.lateral_smoothing_s + behaviour.action_delay_s,
+        vehicle.longitudinal_delay_s + behaviour.longitudinal_smoothing_s + behaviour.action_delay_s,
     )
 
 
-def next_action(prediction: Prediction, world: World, behaviour: Behaviour, previous: Action) -> Action:
-    speed = max(world.speed_mps, 0.0)
-    lateral_s, longitudinal_s = horizons_s(world, behaviour)
-    from_car = behaviour.inactive_curvature == "car" and not world.lateral_active
-    curvature = world.curvature if from_car else previous.curvature
+def next_action(prediction: Prediction, vehicle: VehicleState, behaviour: Behaviour, previous: Action) -> Action:
+    speed = max(vehicle.speed_mps, 0.0)
+    lateral_s, longitudinal_s = horizons_s(vehicle, behaviour)
+    from_car = behaviour.inactive_curvature == "car" and not vehicle.lateral_active
+    curvature = vehicle.curvature if from_car else previous.curvature
     if speed > STANDSTILL_MPS or not behaviour.curvature_hold:
         wanted = _curvature(prediction, behaviour, max(speed, 1.0), lateral_s)
         curvature = _smooth(wanted, curvature, behaviour.lateral_smoothing_s)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, get_args, get_type_hints
 
-from modeld.core.errors import InputError, did_you_mean
+from modeld.util.errors import InputError, did_you_mean
 
 STEP_S = 0.05
 STEP_NS = 50_000_000

@@ -7,7 +7,7 @@ import numpy as np
 
 from modeld.core.arrays import Floats
 from modeld.core.geometry import Rpy, rotation
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 
 _MIN_SPEED_MPS = 6.7  # 15 mph
 _MAX_YAW_RATE = math.radians(2)
@@ -40,9 +40,9 @@ class Calibrator:
             self.count += 1
         return usable
 
-    def update(self, world: World, pose: Floats, pose_std: Floats) -> bool:
+    def update(self, vehicle: VehicleState, pose: Floats, pose_std: Floats) -> bool:
         """Observes, and after each second of usable road recalibrates the world. Returns whether it did."""
-        due = self.observe(world.calibration or (0.0, 0.0, 0.0), pose, pose_std) and self.count % _UPDATE_EVERY == 0
+        due = self.observe(vehicle.calibration or (0.0, 0.0, 0.0), pose, pose_std) and self.count % _UPDATE_EVERY == 0
         if due:
-            world.calibration = self.estimate
+            vehicle.calibration = self.estimate
         return due

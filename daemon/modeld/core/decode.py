@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from modeld.core.arrays import MAX_FLOAT32, Doubles, Floats, Indices, all_finite
 from modeld.core.behaviour import LATEST, VERSIONS, Behaviour
-from modeld.core.errors import InputError
+from modeld.util.errors import InputError
 
 Heads = Mapping[str, range]
 """Where each head lies in the flat output."""

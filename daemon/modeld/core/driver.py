@@ -6,9 +6,9 @@ import numpy as np
 
 from modeld.core.arrays import Floats
 from modeld.core.decode import MAX_LOG, Heads
-from modeld.core.errors import InputError
 from modeld.core.geometry import AR_OX, OS, Pinhole
 from modeld.core.warp import View
+from modeld.util.errors import InputError
 
 MODEL_FRAME = Pinhole(1440, 960, 567, 567, 720, 356)
 SEATS = ("lhd", "rhd")

@@ -14,7 +14,7 @@ DESIRES = 8
 
 
 @dataclass(slots=True)
-class World:
+class VehicleState:
     """The latest word from the car and the device. What was never heard keeps its default."""
 
     calibration: Rpy | None = None

@@ -3,7 +3,7 @@
 from enum import IntEnum
 
 from modeld.core.behaviour import Behaviour
-from modeld.core.inputs import World
+from modeld.core.inputs import VehicleState
 
 _MIN_SPEED_MPS = 8.9408  # 20 mph
 _DONE_BELOW_PROB = 0.02
@@ -52,21 +52,21 @@ class LaneChange:
         self.state, self.direction, self._was_signalling = other.state, other.direction, other._was_signalling
         self._steps_in_state, self._steps_changing = other._steps_in_state, other._steps_changing
 
-    def update(self, world: World, lane_change_prob: float) -> None:
-        signal = world.left_blinker != world.right_blinker
+    def update(self, vehicle: VehicleState, lane_change_prob: float) -> None:
+        signal = vehicle.left_blinker != vehicle.right_blinker
         self._steps_in_state += 1
         self._steps_changing = self._steps_changing + 1 if self.state >= State.STARTING else 0
-        state, self.direction = self._next(world, signal, done=lane_change_prob < _DONE_BELOW_PROB)
+        state, self.direction = self._next(vehicle, signal, done=lane_change_prob < _DONE_BELOW_PROB)
         if state is not self.state:
             self.state, self._steps_in_state = state, 0
-        self._was_signalling = signal and (world.lateral_active or self._finishing_state)
+        self._was_signalling = signal and (vehicle.lateral_active or self._finishing_state)
 
-    def _next(self, world: World, signal: bool, *, done: bool) -> tuple[State, Direction]:
-        if not world.lateral_active or self._steps_changing >= self._max_steps:
+    def _next(self, vehicle: VehicleState, signal: bool, *, done: bool) -> tuple[State, Direction]:
+        if not vehicle.lateral_active or self._steps_changing >= self._max_steps:
             return _OFF
-        left = world.left_blinker
+        left = vehicle.left_blinker
         side = Direction.LEFT if left else Direction.RIGHT
-        wanted = signal and world.speed_mps >= _MIN_SPEED_MPS
+        wanted = signal and vehicle.speed_mps >= _MIN_SPEED_MPS
 
         match self.state:
             case State.OFF if wanted and not self._was_signalling:
@@ -74,8 +74,10 @@ class LaneChange:
             case State.PRE if not wanted:
                 return _OFF
             case State.PRE:
-                nudge = world.steering_pressed and (world.steering_torque > 0 if left else world.steering_torque < 0)
-                blocked = world.left_blindspot if left else world.right_blindspot
+                nudge = vehicle.steering_pressed and (
+                    vehicle.steering_torque > 0 if left else vehicle.steering_torque < 0
+                )
+                blocked = vehicle.left_blindspot if left else vehicle.right_blindspot
                 return State.STARTING if nudge and not blocked else State.PRE, side
             case State.STARTING if done and self._steps_in_state >= self._min_steps:
                 if self._finishing_state:

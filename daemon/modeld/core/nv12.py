@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from modeld.core.arrays import Bytes
-from modeld.core.errors import InputError
+from modeld.util.errors import InputError
 
 Size = tuple[int, int]
 """Width and height."""

@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modeld.core.arrays import Bytes, Floats, Indices
-from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole
+from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, Stream, camera_set, shifted, warp_matrix
+from modeld.core.inputs import VehicleState
 from modeld.core.nv12 import Image, Nv12
+from modeld.core.pairing import Frame, FramePair
 
 PLANES = 6
 LUMA_PHASES = ((0, 0), (1, 0), (0, 1), (1, 1))
@@ -113,3 +115,71 @@ def as_frame(planes: Bytes) -> Image:
     for column, plane in enumerate(planes[len(LUMA_PHASES) :]):
         chroma[:, column::2] = plane
     return Image(pixels, layout)
+
+
+# Which pinhole a frame was taken through.
+
+
+@dataclass(frozen=True)
+class CameraIntrinsics:
+    """What the user says about the cameras. Focal lengths are in pixels of the frames as they arrive."""
+
+    focal_px: float | None = None
+    wide_focal_px: float | None = None
+
+    def pinhole(self, frame: Frame, vehicle: VehicleState) -> Pinhole:
+        """The user's word counts first, then the camera's own, then the table of comma's cameras."""
+        wide, size = frame.stream is Stream.WIDE, (frame.layout.width, frame.layout.height)
+        if focal_px := self.wide_focal_px if wide else self.focal_px:
+            return Pinhole.centred(*size, focal_px)
+        for stream, declared in vehicle.declared_cameras:
+            if stream == frame.stream and (declared.width, declared.height) == size:
+                return declared
+        cameras = camera_set(vehicle.device_type, vehicle.sensor, *size)
+        return (cameras.wide if wide else cameras.narrow).scaled(*size)
+
+
+# Keeps the two warp matrices in step with the calibration, the cameras and the user's camera offset.
+
+
+_OFFSET_KEPT = 0.9
+"""The share of the way to a new camera offset that is left after each calibration message."""
+_SILENT_STEPS = 40
+_CLOSE_ENOUGH_M = 1e-6
+
+
+class WarpMatrices:
+    def __init__(self, intrinsics: CameraIntrinsics, view: View) -> None:
+        self._optics, self._view = intrinsics, view
+        self._basis: tuple[object, ...] = ()
+        self._offset_m, self._calibrations, self._steps_unheard = 0.0, 0, 0
+        self.calibrated = False
+
+    def count_step(self) -> None:
+        self._steps_unheard += 1
+
+    def update(self, warps: Floats, pair: FramePair, vehicle: VehicleState) -> None:
+        """Writes to `warps`, which must be the same array each time, only if something has changed."""
+        self._ease_offset(vehicle)
+        main, extra = pair
+        cameras = vehicle.device_type, vehicle.sensor, vehicle.declared_cameras, main[:2], extra[:2]
+        if (basis := (vehicle.calibration, vehicle.camera_height_m, self._offset_m, cameras)) == self._basis:
+            return
+        self._basis, self.calibrated = basis, vehicle.calibration is not None
+        rpy = vehicle.calibration or (0.0, 0.0, 0.0)
+        for warp, frame, model_frame in zip(warps, pair, self._view.model_frames, strict=True):
+            camera = self._optics.pinhole(frame, vehicle)
+            warp[:] = shifted(
+                warp_matrix(camera, model_frame, rpy), camera, rpy, self._offset_m / vehicle.camera_height_m
+            )
+
+    def _ease_offset(self, vehicle: VehicleState) -> None:
+        if heard := vehicle.calibrations - self._calibrations:
+            self._calibrations, self._steps_unheard = vehicle.calibrations, 0
+        left_m = (vehicle.camera_offset_m - self._offset_m) * _OFFSET_KEPT**heard
+        # Only a change between frames is eased in, and a fixed calibration sends no messages to do that with.
+        first, silent = not self._basis, not vehicle.calibrations or self._steps_unheard > _SILENT_STEPS
+        if first or silent or abs(left_m) < _CLOSE_ENOUGH_M:
+            self._offset_m = vehicle.camera_offset_m
+        elif heard:
+            self._offset_m = vehicle.camera_offset_m - left_m

@@ -36,8 +36,8 @@ class WarpedApart:
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """The engine never sees the camera's memory."""
 
-    def limber(self) -> None:
-        self._engine.limber()
+    def prepare_launch(self) -> None:
+        self._engine.prepare_launch()
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         return self._engine.step(*self._warped(narrow, wide, inputs))

@@ -11,7 +11,7 @@ import numpy as np
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Size
-from modeld.core.pairing import Pair
+from modeld.core.pairing import FramePair
 
 EngineName = Literal["auto", "tinygrad", "onnxruntime"]
 KernelChoice = Literal["auto", "general"]
@@ -49,7 +49,7 @@ class Engine(Protocol):
         It only lets the engine prepare them: `step` takes frames from anywhere.
         """
 
-    def limber(self) -> None:
+    def prepare_launch(self) -> None:
         """A step is about to be asked for. Whatever this does, it changes no result."""
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
@@ -72,7 +72,7 @@ class LocalExecutor:
         self.marks_ns = 0, 0
         """When the latest step started and finished."""
 
-    def submit(self, pair: Pair, *, skip: bool) -> None:
+    def submit(self, pair: FramePair, *, skip: bool) -> None:
         started_ns = time.monotonic_ns()
         if skip:
             self.engine.skip(pair.main.image, pair.extra.image, self.inputs)

@@ -11,11 +11,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.core.errors import InputError, did_you_mean
 from modeld.engines.base import EngineName, EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.toolkit import NoCompiler, find_toolkit
-from modeld.engines.processes import core_count
+from modeld.util.errors import InputError, did_you_mean
+from modeld.util.memory import core_count
 
 _NOT_PROCESSORS = ("DISK", "NPY", "NULL", "TINYFS")
 _DEVICE_FILES = {"AMD": "/dev/kfd", "QCOM": "/dev/kgsl-3d0"}

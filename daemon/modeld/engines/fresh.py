@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from modeld.core.errors import ModeldError, first_line
+from modeld.util.errors import ModeldError, first_line
 from modeld.util.process import become_child, ending
 
 Result = TypeVar("Result")

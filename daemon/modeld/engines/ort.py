@@ -14,7 +14,6 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from modeld.core.arrays import Bytes, Floats
-from modeld.core.errors import InputError, first_line
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import Warp
@@ -24,6 +23,7 @@ from modeld.engines.cpu.patterns import apply_patterns
 from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, Role, Signal
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import Loaded, load_graph, widen, widened
+from modeld.util.errors import InputError, first_line
 
 Values = dict[Signal, NDArray[Any]]
 
@@ -101,7 +101,7 @@ class OrtEngine:
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """There is nothing to prepare: the warp reads any memory."""
 
-    def limber(self) -> None:
+    def prepare_launch(self) -> None:
         """If the next step's matrices have been written where the last one's were, the warps follow them now."""
         for warp, layout, matrix in self._aims:
             warp.aim(matrix, layout)

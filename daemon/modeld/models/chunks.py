@@ -15,8 +15,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from modeld.core.arrays import Bytes
-from modeld.core.errors import InputError, ModeldError
-from modeld.models.files import edited_text
+from modeld.util.errors import InputError, ModeldError
+from modeld.util.files import edited_text
 
 CHUNK_BYTES = 45 << 20
 MANIFEST = ".chunkmanifest"

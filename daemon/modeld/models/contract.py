@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Heads
-from modeld.core.errors import InputError
 from modeld.core.inputs import StepInputs
 from modeld.core.warp import View
+from modeld.util.errors import InputError
 
 PREDICTIONS = "outputs"
 """The name of the graph output that holds the heads."""

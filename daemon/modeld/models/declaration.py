@@ -6,7 +6,6 @@ from pathlib import Path
 
 import onnx
 
-from modeld.core.errors import InputError, first_line
 from modeld.models import families
 from modeld.models.contract import PREDICTIONS, TOY_KEY
 from modeld.models.families import STATE_PREFIX, Declared, Port, Ports
@@ -15,6 +14,7 @@ from modeld.models.locate import COMPILED
 from modeld.models.opened import Files, opening
 from modeld.models.skeleton import read_skeleton
 from modeld.models.slices import decode_slices
+from modeld.util.errors import InputError, first_line
 
 _IMPOSTORS = {b"<": "it is a web page, not the model; download the raw file", b"\x80": COMPILED}
 _DOMAINS = ("", "ai.onnx", "com.microsoft")

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from modeld.core import decode, driver
 from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Heads
-from modeld.core.errors import InputError
 from modeld.core.warp import PLANES, View
 from modeld.models.contract import (
     HOST_SIGNALS,
@@ -25,6 +24,7 @@ from modeld.models.contract import (
     Source,
     Window,
 )
+from modeld.util.errors import InputError
 
 STATE_PREFIX = "next_"
 

@@ -9,11 +9,11 @@ import onnx
 from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 
-from modeld.core.errors import ModeldError
 from modeld.models.chunks import Joined
 from modeld.models.contract import Network, Queue, Source
 from modeld.models.families import STATE_PREFIX
 from modeld.models.skeleton import place_of, read_skeleton
+from modeld.util.errors import ModeldError
 
 Arrays = dict[str, NDArray[Any]]
 

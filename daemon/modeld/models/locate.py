@@ -4,11 +4,12 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from modeld.core.errors import InputError
 from modeld.models.chunks import whole_name
 from modeld.models.contract import BIG_PREFIX
-from modeld.models.files import user_path
+from modeld.util.errors import InputError
+from modeld.util.files import user_path
 
+SAMPLE = Path(__file__).with_name("sample.onnx")
 COMPILED = (
     "it was compiled for one device and one runner, and modeld runs only what it compiles itself; use the ONNX files "
     "that it was built from, which are in selfdrive/modeld/models of its fork at the model's commit (`git lfs pull`)"

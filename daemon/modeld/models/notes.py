@@ -13,12 +13,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from modeld.core.errors import InputError
 from modeld.models.chunks import Identity
 from modeld.models.contract import Queue, Role
 from modeld.models.families import Declared, Port
-from modeld.models.files import replacing, source_digest
 from modeld.models.opened import Files
+from modeld.util.errors import InputError
+from modeld.util.files import replacing, source_digest
 
 FORMAT = 1
 

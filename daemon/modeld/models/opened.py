@@ -3,9 +3,9 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from modeld.core.errors import InputError
 from modeld.models.chunks import Identity, Joined, find_parts
 from modeld.models.contract import Source
+from modeld.util.errors import InputError
 
 _LFS_POINTER = b"version https://git-lfs"
 

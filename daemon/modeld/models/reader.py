@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from modeld.core.behaviour import overridden, parse_overrides
-from modeld.core.errors import InputError
 from modeld.models import families
 from modeld.models.contract import Contract, Family, Role
 from modeld.models.families import Declared
-from modeld.models.files import read_toml
 from modeld.models.locate import model_files
 from modeld.models.notes import Note
 from modeld.models.opened import Files
 from modeld.models.releases import old_names_for, origin_of
+from modeld.util.errors import InputError
+from modeld.util.files import read_toml
 
 SIDECAR = "behaviour.toml"
 SIDECAR_FORMAT = 1

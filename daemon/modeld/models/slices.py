@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Mapping
 
 from modeld.core.decode import Heads
-from modeld.core.errors import InputError, first_line
+from modeld.util.errors import InputError, first_line
 
 MAX_TEXT_BYTES = 64 << 10
 

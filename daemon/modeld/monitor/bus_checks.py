@@ -16,13 +16,13 @@ from modeld.bus.queues import Queues
 from modeld.bus.sockets import Sockets, receive
 from modeld.bus.video import VIDEO_SERVICES
 from modeld.bus.visionipc import fetch_streams, socket_path
-from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.core.geometry import Stream
+from modeld.live.cameras import ROAD_STREAMS
+from modeld.live.status import STATUS_SERVICE
 from modeld.monitor.machine_checks import Caution, check_writable
 from modeld.monitor.watch import Status
-from modeld.service.cameras import ROAD_STREAMS
-from modeld.service.status import STATUS_SERVICE
 from modeld.settings import Settings
+from modeld.util.errors import InputError, ModeldError, first_line
 from modeld_msgs import Bus, MessageError
 
 _LISTEN_S = 1.5
@@ -94,18 +94,18 @@ def _offered(path: Path) -> dict[Stream, str]:
 def calibration(settings: Settings, sockets: Sockets) -> str:
     if settings.calibrate:
         return "estimated by the daemon itself"
-    world = settings.world
-    if world.calibration is None:
+    vehicle = settings.vehicle
+    if vehicle.calibration is None:
         subscriber = sockets.subscriber("liveCalibration", also=settings.remote_endpoints)
         (poller := sockets.poller()).register(subscriber, zmq.POLLIN)
         remedy = "start calibrationd, check `renamed_services`, or set `calibration` or `calibrate`"
         if not (poller.poll(int(1000 * _LISTEN_S)) and (data := receive(subscriber))):
             raise ModeldError(f"no liveCalibration came, so outputs would be marked invalid; {remedy}")
         try:
-            apply_event(world, "liveCalibration", data)
+            apply_event(vehicle, "liveCalibration", data)
         except MessageError as error:
             raise ModeldError(f"liveCalibration is ignored, since {error}; {remedy}") from error
-    angles = ",".join(f"{angle:.4f}" for angle in world.calibration or ())
+    angles = ",".join(f"{angle:.4f}" for angle in vehicle.calibration or ())
     return f"{angles}, from {'the settings' if settings.calibration else 'liveCalibration'}"
 
 

@@ -6,12 +6,12 @@ from functools import partial
 from typing import Literal
 
 from modeld.bus.sockets import Sockets
-from modeld.core.errors import ModeldError
 from modeld.monitor import bus_checks, machine_checks
 from modeld.monitor.machine_checks import Caution
 from modeld.monitor.watch import Watch
 from modeld.settings import Settings
 from modeld.store.task import explain
+from modeld.util.errors import ModeldError
 
 _STATUS_WAIT_S = 1.5
 

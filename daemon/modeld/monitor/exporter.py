@@ -6,11 +6,11 @@ import socket
 from prometheus_client import CollectorRegistry, disable_created_metrics, start_http_server
 
 from modeld.bus.sockets import Sockets
-from modeld.core.errors import ModeldError
 from modeld.monitor.metrics import Metrics
 from modeld.monitor.watch import Watch
-from modeld.service.logs import logging_to
 from modeld.settings import Settings
+from modeld.util.errors import ModeldError
+from modeld.util.logs import logging_to
 from modeld.util.process import BEAT_S, Parent
 
 _HOST = "127.0.0.1"

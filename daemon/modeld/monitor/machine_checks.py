@@ -10,21 +10,21 @@ from pathlib import Path
 from modeld.bus.inputs import apply_car_params
 from modeld.bus.params import Params
 from modeld.bus.tuning import TUNING_KEYS, apply_tuning
-from modeld.core.errors import InputError, ModeldError, did_you_mean
 from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.toolkit import NoCompiler
 from modeld.engines.devices import check_device, hardware_name, preferred_target
 from modeld.engines.jit.toolchain import prepare_tinygrad
+from modeld.live.scheduling import PRIORITY_REMEDY, listed
 from modeld.models.reader import read_contract
 from modeld.selection import current_choice
-from modeld.service.scheduling import PRIORITY_REMEDY, listed
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.entry import Entry, Local, Model
 from modeld.store.names import local_path
 from modeld.store.store import Store
 from modeld.store.task import Task
+from modeld.util.errors import InputError, ModeldError, did_you_mean
 from modeld_msgs import MessageError
 
 _LEAST_FREE_BYTES, _AMPLE_FREE_BYTES = 200e6, 4e9
@@ -78,13 +78,13 @@ def scheduling(settings: Settings) -> str:
 
 
 def params(settings: Settings) -> str:
-    store, world = Params(settings.params_root), settings.world
+    store, vehicle = Params(settings.params_root), settings.vehicle
     check_writable(store.folder, "params_root")
     try:
-        apply_tuning(world, {key: store.get(key) for key in TUNING_KEYS})
+        apply_tuning(vehicle, {key: store.get(key) for key in TUNING_KEYS})
         if (car_params := store.get("CarParams")) is None:
-            return f"{store.folder}, without CarParams: the longitudinal delay is {world.longitudinal_delay_s:g} s"
-        apply_car_params(world, car_params)
+            return f"{store.folder}, without CarParams: the longitudinal delay is {vehicle.longitudinal_delay_s:g} s"
+        apply_car_params(vehicle, car_params)
     except InputError as error:
         raise Caution(f"{error}; correct it with `modeld params put`") from error
     except MessageError as error:

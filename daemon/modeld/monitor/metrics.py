@@ -6,7 +6,7 @@ from prometheus_client import Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from modeld.core.causes import CAUSES, STAGES
+from modeld.core.timing import CAUSES, STAGES
 from modeld.monitor.watch import Status, Timing
 from modeld_msgs import schema
 

@@ -7,11 +7,11 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from modeld.core.causes import CAUSES
+from modeld.core.timing import CAUSES
+from modeld.live.failover import FINAL_PHASES
 from modeld.monitor import summary
 from modeld.monitor.watch import Status
 from modeld.monitor.window import PERCENTILES, SPAN_S, Window
-from modeld.service.failover import FINAL_PHASES
 
 _SWAPS_SHOWN = 2
 _BAR_WIDTH = 20

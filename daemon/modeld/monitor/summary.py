@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from modeld.core.causes import CAUSES
-from modeld.core.errors import printable
+from modeld.core.timing import CAUSES
+from modeld.live.failover import FINAL_PHASES
 from modeld.monitor.watch import Status
-from modeld.service.failover import FINAL_PHASES
+from modeld.util.errors import printable
 
 
 def headline(status: Status) -> str:

@@ -14,8 +14,8 @@ import zmq
 
 from modeld.bus.outputs import TIMING_SERVICE
 from modeld.bus.sockets import Sockets, receive
-from modeld.service.logs import repeats
-from modeld.service.status import STATUS_SERVICE
+from modeld.live.status import STATUS_SERVICE
+from modeld.util.logs import repeats
 from modeld_msgs import decode, service_of
 
 SILENT_AFTER_S = 3.0

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeld.core.causes import CAUSES, STAGES
+from modeld.core.timing import CAUSES, STAGES
 from modeld.monitor.watch import Timing
 
 SPAN_S = 10.0

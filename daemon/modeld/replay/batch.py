@@ -10,16 +10,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modeld.core.errors import InputError, ModeldError
-from modeld.fanout.pool import Abandoned, LocalPool, Pool
-from modeld.fanout.ray_setup import connected
-from modeld.replay.drives import OUT_OF_RANGE
-from modeld.replay.notes import Notes
+from modeld.recordings.drives import OUT_OF_RANGE
+from modeld.recordings.notes import Notes
+from modeld.recordings.sources import Clip, Drive
+from modeld.recordings.ticks import DriveFrame
 from modeld.replay.pieces import Split, pieces_of
+from modeld.replay.pool import Abandoned, LocalPool, Pool
+from modeld.replay.ray_setup import connected
 from modeld.replay.receipts import Keys, Receipt, digest, program_digest, read_receipt
-from modeld.replay.sources import Clip, Drive
-from modeld.replay.ticks import Tick
 from modeld.replay.worker import Job, Order, Outcomes, Worker
+from modeld.util.errors import InputError, ModeldError
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ def _pool(job: Job[Any], spread: Spread) -> Iterator[Pool | None]:
         if numbered := next((name for name in (options.device, options.warp_device) if name and ":" in name), None):
             raise InputError(f"Ray chooses each worker's GPU, so the device cannot be {numbered}; leave out the number")
     with connected(spread.ray):
-        from modeld.fanout.cluster import RayPool
+        from modeld.replay.ray_pool import RayPool
 
         yield RayPool(spread.jobs, job.out.absolute())
 
@@ -125,7 +125,7 @@ def _orders(batch: Batch, drive: Drive, recipe: str, split: Split, notes: Notes,
 def _here(batch: Batch, orders: Sequence[Order], notes: Notes, progress: Progress) -> Outcoming:
     done, last = float(len(batch.skipped)), None
 
-    def on_tick(tick: Tick) -> None:
+    def on_tick(tick: DriveFrame) -> None:
         nonlocal done, last
         done = (done if tick.segment == last else math.ceil(done)) + 1 / (1 + (tick.expected_frames or math.inf))
         progress(last := tick.segment, done)

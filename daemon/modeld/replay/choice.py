@@ -7,17 +7,18 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
-from modeld.core.errors import InputError
 from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.devices import Target, check_device, choose_target, hardware_name
 from modeld.engines.factory import open_engine, target_for
-from modeld.fanout.pool import limited_cores
 from modeld.models.contract import Contract
-from modeld.models.files import SAMPLE, source_digest
+from modeld.models.locate import SAMPLE
 from modeld.models.reader import read_contract
 from modeld.replay.lockstep import Model
+from modeld.replay.pool import limited_cores
 from modeld.replay.receipts import hashes
+from modeld.util.errors import InputError
+from modeld.util.files import source_digest
 
 
 def caption_of(contract: Contract) -> str:

@@ -17,10 +17,10 @@ import capnp
 import numpy as np
 
 from modeld.bus.inputs import input_service
-from modeld.core.errors import InputError, printable
+from modeld.recordings.logs import stream_log
+from modeld.recordings.notes import Notes
 from modeld.replay.log_writer import is_ours
-from modeld.replay.logs import stream_log
-from modeld.replay.notes import Notes
+from modeld.util.errors import InputError, printable
 from modeld_msgs import SERVICES, MessageError, decode, schema, service_of
 
 Record = dict[str, Any]

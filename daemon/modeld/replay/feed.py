@@ -11,7 +11,7 @@ from modeld.bus.video import Encoding
 from modeld.bus.video_sender import VideoSender
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
-from modeld.replay.ticks import Logged, Shot, Tick
+from modeld.recordings.ticks import DriveFrame, Logged, Shot
 
 _LEAD_IN_S, _LEAD_IN_ROUNDS = 1.0, 10
 """Subscribers take up to half a second to connect, and a daemon then maps the buffers."""
@@ -21,7 +21,7 @@ _MAX_LIVE_LAG_NS = 200_000_000
 _MAX_PAUSE_NS = 2_000_000_000
 
 
-def _shots(tick: Tick) -> tuple[Shot, ...]:
+def _shots(tick: DriveFrame) -> tuple[Shot, ...]:
     return *tick.shots, *tick.driver_shots[-1:]
 
 
@@ -35,7 +35,7 @@ class Feeder:
         self._offset_ns = 0
         """From the recording's clock to ours. Messages keep the recording's times."""
 
-    def play(self, ticks: Iterable[Tick]) -> Generator[Tick, None, None]:
+    def play(self, ticks: Iterable[DriveFrame]) -> Generator[DriveFrame, None, None]:
         """Plays one drive, as one run of a camera server. Yields each tick once it is out."""
         self._latest.clear()
         with ExitStack() as stack:
@@ -66,7 +66,7 @@ class Feeder:
             return VideoSender(sockets, layouts, self._encoding)
         return stack.enter_context(CameraServer(sockets, layouts))
 
-    def _lead_in(self, tick: Tick) -> None:
+    def _lead_in(self, tick: DriveFrame) -> None:
         self._offset_ns = time.monotonic_ns() - tick.pair.main.eof_ns + (0 if tick.live else int(_LEAD_IN_S * 1e9))
         self._latest |= {event.service: (0, event.data) for event in tick.events}
         for _ in range(_LEAD_IN_ROUNDS):
@@ -74,7 +74,7 @@ class Feeder:
                 self._publishers[service].send(data)
             time.sleep(_LEAD_IN_S / _LEAD_IN_ROUNDS)
 
-    def _play(self, tick: Tick, camera: CameraServer | VideoSender) -> None:
+    def _play(self, tick: DriveFrame, camera: CameraServer | VideoSender) -> None:
         for frame, image in _shots(tick):
             camera.next_image(frame.stream).fill(*image.layout.planes(image.pixels))
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from modeld.core.calibrator import Calibrator
+from modeld.recordings.notes import Notes
+from modeld.recordings.sources import OVERLAY, Clip, Drive
 from modeld.replay.choice import caption_of
 from modeld.replay.lockstep import Model, Moment, monitor_driver, run_model
 from modeld.replay.log_writer import LOG_NAME, log_writer
-from modeld.replay.notes import Notes
-from modeld.replay.sources import OVERLAY, Clip, Drive
 from modeld.replay.video_writer import video_writer
 from modeld.replay.worker import Job, Unusable
 from modeld_msgs import decode
@@ -56,7 +56,7 @@ class Replay(Job[Moment]):
                 starts, ends = name == drive.names[0], name == drive.names[-1]
                 write_log = files.enter_context(log_writer(log, first, starts_route=starts, ends_route=ends))
             if self.video or self.recorded:
-                write_video = files.enter_context(video_writer(video, first, self.settings.optics))
+                write_video = files.enter_context(video_writer(video, first, self.settings.intrinsics))
             elif video.exists():
                 notes.warn(f"{video} is from an earlier run; --video redraws it")
             for moment in chain([first], items):

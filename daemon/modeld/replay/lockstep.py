@@ -8,12 +8,12 @@ from modeld.bus.driver_state import driver_state
 from modeld.bus.inputs import apply_event
 from modeld.bus.outputs import Messages
 from modeld.core.calibrator import Calibrator
-from modeld.core.inputs import World
-from modeld.core.pairing import Pair
+from modeld.core.inputs import VehicleState
+from modeld.core.pairing import FramePair
 from modeld.engines.base import Engine, LocalExecutor
 from modeld.models.contract import Contract
-from modeld.replay.notes import Notes
-from modeld.replay.ticks import Logged, Tick
+from modeld.recordings.notes import Notes
+from modeld.recordings.ticks import DriveFrame, Logged
 from modeld.session import DriverSession, Output, RoadSession
 from modeld.settings import Settings
 
@@ -31,8 +31,8 @@ class Model(NamedTuple):
 class Moment(NamedTuple):
     """A tick, with what was known when its frame ended."""
 
-    tick: Tick
-    world: World
+    tick: DriveFrame
+    vehicle: VehicleState
     """The same object for every tick, so it holds only until the next."""
     outputs: tuple[bytes, ...] = ()
     """What the driving model published, `modelV2` first."""
@@ -42,16 +42,18 @@ class Moment(NamedTuple):
     finite: bool = True
 
 
-def moments_of(ticks: Iterable[Tick], world: World, calibrator: Calibrator | None = None) -> Iterator[Moment]:
+def moments_of(
+    ticks: Iterable[DriveFrame], vehicle: VehicleState, calibrator: Calibrator | None = None
+) -> Iterator[Moment]:
     """With a calibrator, the recording's calibration only gives the starting point."""
     for tick in ticks:
-        if calibrator and world.calibration:
-            estimate = Logged.made(tick.pair.main.sof_ns, "liveCalibration", {"rpyCalib": list(world.calibration)})
+        if calibrator and vehicle.calibration:
+            estimate = Logged.made(tick.pair.main.sof_ns, "liveCalibration", {"rpyCalib": list(vehicle.calibration)})
             others = [event for event in tick.events if event.service != "liveCalibration"]
             tick = tick._replace(events=[*others, estimate])
         for event in tick.events:
-            apply_event(world, event.service, event.data)
-        yield Moment(tick, world)
+            apply_event(vehicle, event.service, event.data)
+        yield Moment(tick, vehicle)
 
 
 class Stepper:
@@ -59,7 +61,7 @@ class Stepper:
 
     def __init__(self, model: Model, settings: Settings, notes: Notes) -> None:
         self._executor, self._notes = LocalExecutor(model.engine), notes
-        self._session = RoadSession(model.contract, self._executor, settings.optics)
+        self._session = RoadSession(model.contract, self._executor, settings.intrinsics)
         self._messages = Messages(model.contract, with_raw=settings.raw_predictions)
         self._output: Output | None = None
         self._last_id: int | None = None
@@ -68,7 +70,7 @@ class Stepper:
     def step(self, moment: Moment) -> Moment:
         session, tick, pair, began_ns = self._session, moment.tick, moment.tick.pair, time.monotonic_ns()
         moment = moment._replace(filled=self._is_filled(pair.main.frame_id))
-        self._output = output = session.step(pair, moment.world)
+        self._output = output = session.step(pair, moment.vehicle)
         if session.skipped:
             self._warn(tick, f"the frame after each gap has no output, as in behaviour {session.contract.behaviour}")
             return moment
@@ -82,10 +84,10 @@ class Stepper:
         marks = began_ns, began_ns, started_ns, started_ns, finished_ns, finished_ns, decoded_ns, time.monotonic_ns()
         return moment._replace(outputs=(*outputs, bytes(self._messages.timing(output, stamp_ns, marks))))
 
-    def calibrate(self, calibrator: Calibrator | None, world: World) -> None:
+    def calibrate(self, calibrator: Calibrator | None, vehicle: VehicleState) -> None:
         """From the last step's odometry. It changes the world, so call it once that step's moment has been used."""
         if calibrator and self._output and self._output.sound:
-            calibrator.update(world, self._output.prediction.pose, self._output.prediction.pose_std)
+            calibrator.update(vehicle, self._output.prediction.pose, self._output.prediction.pose_std)
 
     def _is_filled(self, frame_id: int) -> bool:
         """Whether the history is full, and of this stretch of road."""
@@ -94,7 +96,7 @@ class Stepper:
         self._last_id, self._since_gap = frame_id, self._since_gap + 1
         return self._session.history.full and self._since_gap > self._session.history.needed
 
-    def _warn(self, tick: Tick, text: str) -> None:
+    def _warn(self, tick: DriveFrame, text: str) -> None:
         self._notes.about(tick.segment).warn(f"{tick.segment}: {text}")
 
 
@@ -104,7 +106,7 @@ def run_model(
     stepper = Stepper(model, settings, notes)
     for moment in moments:
         yield stepper.step(moment)
-        stepper.calibrate(calibrator, moment.world)
+        stepper.calibrate(calibrator, moment.vehicle)
 
 
 def monitor_driver(moments: Iterable[Moment], model: Model, settings: Settings, notes: Notes) -> Iterator[Moment]:
@@ -113,7 +115,7 @@ def monitor_driver(moments: Iterable[Moment], model: Model, settings: Settings, 
         states = []
         for frame, _ in moment.tick.driver_shots:
             started_s = time.monotonic()
-            if output := session.step(Pair(frame, frame), moment.world):
+            if output := session.step(FramePair(frame, frame), moment.vehicle):
                 times = frame.eof_ns + _PUBLISHED_AFTER_NS, time.monotonic() - started_s
                 states.append(driver_state(output, *times, with_raw=settings.raw_predictions))
             else:

@@ -10,10 +10,10 @@ import capnp
 import zstandard
 
 from modeld.core.behaviour import STEP_NS
-from modeld.core.errors import InputError
-from modeld.models.files import replacing
+from modeld.recordings.sources import SEGMENT_FILES
 from modeld.replay.lockstep import Moment
-from modeld.replay.sources import SEGMENT_FILES
+from modeld.util.errors import InputError
+from modeld.util.files import replacing
 from modeld_msgs import MessageError, decode, encode, service_of, split_log
 
 LOG_NAME = "rlog.zst"
@@ -48,7 +48,7 @@ def log_writer(
 ) -> Iterator[Callable[[Moment], None]]:
     """The file appears only once it is complete."""
     time_ns = first.tick.pair.main.sof_ns
-    start = {"version": SIGNATURE + version("modeld"), "deviceType": first.world.device_type}
+    start = {"version": SIGNATURE + version("modeld"), "deviceType": first.vehicle.device_type}
     head = encode("initData", start, time_ns=time_ns)
     head += encode("sentinel", {"type": "startOfRoute" if starts_route else "startOfSegment"}, time_ns=time_ns)
     with replacing(path) as staged, staged.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as plain:

@@ -9,14 +9,13 @@ from PIL import Image as Pillow
 from PIL import ImageDraw, ImageFont
 
 from modeld.core.arrays import Bytes, Doubles
-from modeld.core.errors import printable
 from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, Rpy, projection, warp_matrix
 from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M
 from modeld.core.nv12 import Image, Nv12
-from modeld.core.optics import Optics
-from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, Warp
+from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, CameraIntrinsics, Warp
+from modeld.recordings.recorded import LANE_LINES, leads_of, line_points, path_points
 from modeld.replay.lockstep import Moment
-from modeld.replay.recorded import LANE_LINES, leads_of, line_points, path_points
+from modeld.util.errors import printable
 
 WIDTH = 1024
 _MAX_HEIGHT = 768
@@ -52,21 +51,21 @@ def lead_box(x: float, y: float, path: Doubles) -> Doubles:
 
 
 class Overlay:
-    def __init__(self, layout: Nv12, optics: Optics) -> None:
+    def __init__(self, layout: Nv12, intrinsics: CameraIntrinsics) -> None:
         """Every picture has the size that suits frames of `layout`."""
         scale = min(WIDTH / layout.width, _MAX_HEIGHT / layout.height)
         self._frame_size = max(2, round(layout.width * scale / 2) * 2), max(2, round(layout.height * scale / 2) * 2)
         self.size = WIDTH, self._frame_size[1] + _VIEW_HEIGHT
-        self._optics, self._font = optics, ImageFont.load_default(17)
+        self._optics, self._font = intrinsics, ImageFont.load_default(17)
         self._views = [
             (name, frame, Warp(ROAD_VIEW))
             for name, frame in (("narrow", NARROW_MODEL_FRAME), ("wide", WIDE_MODEL_FRAME))
         ]
 
     def draw(self, moment: Moment, model: Any | None, caption: str) -> Pillow.Image:
-        tick, world = moment.tick, moment.world
-        rpy, shots = world.calibration or (0.0, 0.0, 0.0), (tick.shots[0], tick.shots[-1])
-        cameras = [self._optics.pinhole(shot.frame, world) for shot in shots]
+        tick, vehicle = moment.tick, moment.vehicle
+        rpy, shots = vehicle.calibration or (0.0, 0.0, 0.0), (tick.shots[0], tick.shots[-1])
+        cameras = [self._optics.pinhole(shot.frame, vehicle) for shot in shots]
         picture = rgb(shots[0].image, self._frame_size)
         if model is not None:
             self._draw_model(ImageDraw.Draw(picture, "RGBA"), model, cameras[0].scaled(*self._frame_size), rpy)
@@ -78,7 +77,7 @@ class Overlay:
             canvas.paste(rgb(_unpacked(warp(shot.image, warp_matrix(camera, frame, rpy)))), (left, picture.height))
             self._label(pen, (left + 8, picture.height + 8), f"the network's {name} view")
         self._label(pen, (8, 8), caption)
-        self._label(pen, (8, 34), f"{tick.segment}   frame {tick.pair.main.frame_id}   {world.speed_mps:.1f} m/s")
+        self._label(pen, (8, 34), f"{tick.segment}   frame {tick.pair.main.frame_id}   {vehicle.speed_mps:.1f} m/s")
         return canvas
 
     def _draw_model(self, pen: ImageDraw.ImageDraw, model: Any, camera: Pinhole, rpy: Rpy) -> None:

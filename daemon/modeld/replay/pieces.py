@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import groupby
 
-from modeld.replay.sources import Drive
+from modeld.recordings.sources import Drive
 
 
 class Split(Enum):

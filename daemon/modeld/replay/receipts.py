@@ -15,12 +15,12 @@ from pydantic import Field
 
 import modeld
 import modeld_msgs
-from modeld.core.errors import InputError
 from modeld.core.geometry import Rpy
-from modeld.models.files import replacing, source_digest
-from modeld.replay.comma2k19 import ARRAYS
-from modeld.replay.sources import RECEIPT, Clip, Drive
+from modeld.recordings.comma2k19 import ARRAYS
+from modeld.recordings.sources import RECEIPT, Clip, Drive
 from modeld.store.documents import Document, parse_json, read_limited, validated
+from modeld.util.errors import InputError
+from modeld.util.files import replacing, source_digest
 
 _SAMPLED_BYTES = 1 << 16
 

@@ -8,19 +8,18 @@ from pathlib import Path
 import numpy as np
 
 from modeld.bus.outputs import Messages
-from modeld.core.errors import InputError
 from modeld.core.geometry import Stream
-from modeld.core.optics import Optics
 from modeld.core.trial import head_errors
-from modeld.core.warp import as_frame
+from modeld.core.warp import CameraIntrinsics, as_frame
 from modeld.engines.base import LocalExecutor
+from modeld.recordings.stamps import Stamp
+from modeld.recordings.ticks import DriveFrame, Shot
 from modeld.replay.lockstep import Model, Moment
 from modeld.replay.log_writer import LOG_NAME, check_destination, log_writer
-from modeld.replay.stamps import Stamp
-from modeld.replay.ticks import Shot, Tick
 from modeld.session import RoadSession
 from modeld.store.fault_file import Moment as RecordedStep
 from modeld.store.fault_file import Recording
+from modeld.util.errors import InputError
 
 
 @dataclass
@@ -63,13 +62,15 @@ class _RecordedSession(RoadSession):
 
 def _moments(recording: Recording, model: Model, name: str, verdict: Verdict) -> Iterator[Moment]:
     executor, messages = LocalExecutor(model.engine), Messages(model.contract, with_raw=True)
-    session = _RecordedSession(model.contract, executor, Optics(), mid_drive=not recording.from_empty)
+    session = _RecordedSession(model.contract, executor, CameraIntrinsics(), mid_drive=not recording.from_empty)
     for step in recording.moments:
         cameras = zip((Stream.NARROW, Stream.WIDE), map(as_frame, step.warped), strict=True)
         stamp = Stamp(step.frame_id, step.eof_ns, step.eof_ns)
-        moment = Moment(Tick(name, [], tuple(Shot.of(stream, stamp, image) for stream, image in cameras)), step.world)
+        moment = Moment(
+            DriveFrame(name, [], tuple(Shot.of(stream, stamp, image) for stream, image in cameras)), step.vehicle
+        )
         session.recorded = step
-        if output := session.step(moment.tick.pair, step.world):
+        if output := session.step(moment.tick.pair, step.vehicle):
             moment = moment._replace(outputs=tuple(bytes(data) for _, data in messages.outputs(output, step.eof_ns, 0)))
         elif not session.skipped:
             verdict.not_finite_now.append(step.frame_id)

@@ -9,16 +9,18 @@ import av
 import numpy as np
 
 from modeld.core.behaviour import STEP_S
-from modeld.core.optics import Optics
-from modeld.models.files import replacing
+from modeld.core.warp import CameraIntrinsics
 from modeld.replay.lockstep import Moment
 from modeld.replay.overlay import Overlay
+from modeld.util.files import replacing
 
 
 @contextmanager
-def video_writer(path: Path, first: Moment, optics: Optics) -> Iterator[Callable[[Moment, Any | None, str], None]]:
+def video_writer(
+    path: Path, first: Moment, intrinsics: CameraIntrinsics
+) -> Iterator[Callable[[Moment, Any | None, str], None]]:
     """Takes each moment with the `modelV2` to draw and a caption. The file appears only once it is complete."""
-    overlay = Overlay(first.tick.pair.main.layout, optics)
+    overlay = Overlay(first.tick.pair.main.layout, intrinsics)
     with replacing(path) as staged, av.open(f"file:{staged}", "w", "mp4", options={"movflags": "faststart"}) as output:
         stream = output.add_stream("libx264", round(1 / STEP_S), {"preset": "veryfast", "crf": "22"})
         stream.width, stream.height = overlay.size

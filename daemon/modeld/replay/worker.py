@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from modeld.core.calibrator import Calibrator
-from modeld.core.errors import InputError, first_line
+from modeld.recordings.drives import OutOfRange, ticks_of
+from modeld.recordings.lead_in import LeadIn, find_lead_in
+from modeld.recordings.notes import Notes
+from modeld.recordings.sources import Clip, Drive, Route
+from modeld.recordings.ticks import ALL_FRAMES, DriveFrame, Footage
 from modeld.replay.choice import Choice
-from modeld.replay.drives import OutOfRange, ticks_of
-from modeld.replay.lead_in import LeadIn, find_lead_in
 from modeld.replay.lockstep import Model, Moment, moments_of
-from modeld.replay.notes import Notes
 from modeld.replay.pieces import Piece
 from modeld.replay.receipts import Keys, Receipt, hashes, input_files, library_versions, program_digest, write_receipt
-from modeld.replay.sources import Clip, Drive, Route
-from modeld.replay.ticks import ALL_FRAMES, Footage, Tick
 from modeld.settings import Settings
+from modeld.util.errors import InputError, first_line
 
 _IGNORED_SETTINGS = {
     # Each model's own recipe covers these.
@@ -41,7 +41,7 @@ class Unusable(InputError):
 
 class Ticked(Protocol):
     @property
-    def tick(self) -> Tick: ...
+    def tick(self) -> DriveFrame: ...
 
 
 Item = TypeVar("Item", bound=Ticked)
@@ -102,7 +102,7 @@ class Worker:
         program: str,
         cores: int | None,
         notes: Notes | None = None,
-        on_tick: Callable[[Tick], None] = lambda _: None,
+        on_tick: Callable[[DriveFrame], None] = lambda _: None,
     ) -> None:
         """`program` is the coordinator's digest. `cores` limits the threads of an engine on the CPU."""
         if program != program_digest():
@@ -138,11 +138,11 @@ class Worker:
         job, names = self._job, piece.drive.names
         stretch, lead_in = self._stretch(piece, notes)
         calibrator = Calibrator() if job.calibrates else None
-        world = replace(job.settings.world, calibration=None)  # a fixed one comes with the ticks
+        vehicle = replace(job.settings.vehicle, calibration=None)  # a fixed one comes with the ticks
         origin = -1 if lead_in.from_start else names.index(stretch.names[0])
 
         with closing(self._ticks(stretch, lead_in, notes)) as ticks:
-            items = job.run(moments_of(ticks, world, calibrator), self._models, calibrator, notes)
+            items = job.run(moments_of(ticks, vehicle, calibrator), self._models, calibrator, notes)
             for name, segment in groupby(items, lambda item: item.tick.segment):
                 if (at := names.index(name)) not in piece.wanted:
                     continue
@@ -185,7 +185,7 @@ class Worker:
             raise InputError(f"{socket.gethostname()} does not have {absent}; keep it on a path that all nodes see")
         return stretch, lead_in
 
-    def _ticks(self, stretch: Drive, lead_in: LeadIn, notes: Notes) -> Generator[Tick, None, None]:
+    def _ticks(self, stretch: Drive, lead_in: LeadIn, notes: Notes) -> Generator[DriveFrame, None, None]:
         """They end quietly, so that the segment being written is kept."""
         own = notes.about(stretch.names[0]) if isinstance(stretch, Clip) else notes
         try:

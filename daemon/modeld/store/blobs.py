@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from modeld.core.errors import ModeldError
-from modeld.models.disk import lock, sync_folder
 from modeld.store.download import sha256_of
 from modeld.store.entry import Blob, File
 from modeld.store.task import Task
+from modeld.util.errors import ModeldError
+from modeld.util.files import lock, sync_folder
 
 _LOCK_POLL_S = 0.1
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from modeld.core.errors import InputError
 from modeld.store.documents import Document, parse_json, validated
+from modeld.util.errors import InputError
 
 COMMIT = r"[0-9a-f]{40}"
 _MAX_TEXT = 200

@@ -13,9 +13,6 @@ from typing import Literal, Self, TypeVar
 
 from pydantic import ConfigDict, model_validator
 
-from modeld.core.errors import InputError, ModeldError, first_line
-from modeld.models.disk import write_durably
-from modeld.models.files import edited_text, user_path
 from modeld.store import web
 from modeld.store.bundle import COMMIT, parse_bundles
 from modeld.store.documents import MAX_BYTES, Document, read_limited, validated
@@ -23,6 +20,8 @@ from modeld.store.entry import BUNDLE_PREFIX, Entry, Local, Model, stored_record
 from modeld.store.names import local_path
 from modeld.store.sources import Sources
 from modeld.store.task import Task, Unavailable, explain
+from modeld.util.errors import InputError, ModeldError, first_line
+from modeld.util.files import edited_text, user_path, write_durably
 
 FRESH_S = 3600
 FIRST_OFFICIAL_INDEX = 10_000

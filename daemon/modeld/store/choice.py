@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
 
-from modeld.core.errors import InputError
-from modeld.models.disk import lock, write_durably
 from modeld.store.catalogs import upgraded
 from modeld.store.documents import Document, parse_json, read_limited, validated
 from modeld.store.entry import Model
 from modeld.store.task import explain
+from modeld.util.errors import InputError
+from modeld.util.files import lock, write_durably
 
 _REMEMBERED = 4
 

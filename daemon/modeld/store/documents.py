@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from modeld.core.errors import InputError, first_line
+from modeld.util.errors import InputError, first_line
 
 MAX_BYTES = 8 << 20
 

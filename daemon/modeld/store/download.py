@@ -6,11 +6,11 @@ import os
 import shutil
 from pathlib import Path
 
-from modeld.core.errors import ModeldError
 from modeld.store import lfs, web
 from modeld.store.entry import MAX_FILE_BYTES, Blob
 from modeld.store.sources import Sources, fill
 from modeld.store.task import Task, Unavailable
+from modeld.util.errors import ModeldError
 
 _BLOCK_BYTES = 1 << 20
 

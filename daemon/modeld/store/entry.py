@@ -9,12 +9,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, model_validator
 
-from modeld.core.errors import InputError, printable
 from modeld.models.contract import BIG_PREFIX
-from modeld.models.files import SAMPLE
+from modeld.models.locate import SAMPLE
 from modeld.store.bundle import Bundle
 from modeld.store.documents import Document, parse_json, read_limited, validated
 from modeld.store.names import NAME
+from modeld.util.errors import InputError, printable
 
 MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
 BUNDLE_PREFIX = "sp-"

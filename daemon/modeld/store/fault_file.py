@@ -10,16 +10,16 @@ import numpy as np
 from pydantic import Field, TypeAdapter
 
 from modeld.core.arrays import Bytes, Floats
-from modeld.core.errors import InputError, first_line
-from modeld.core.inputs import StepInputs, World
+from modeld.core.inputs import StepInputs, VehicleState
 from modeld.core.warp import PLANES
-from modeld.models.files import replacing
 from modeld.store.documents import Document, parse_json, validated
+from modeld.util.errors import InputError, first_line
+from modeld.util.files import replacing
 
 SUFFIX = ".npz"
 _MAX_BYTES = 2 << 30
 _INPUTS = ("warps", "desire", "traffic_convention", "action_t", "lateral_control", "planner_state", "calibration")
-_WORLD = {field.name for field in fields(World)} - {"declared_cameras"}  # the warps say all about the cameras
+_WORLD = {field.name for field in fields(VehicleState)} - {"declared_cameras"}  # the warps say all about the cameras
 
 
 class Subject(Document):
@@ -36,7 +36,7 @@ class Subject(Document):
 class Moment(NamedTuple):
     frame_id: int
     eof_ns: int
-    world: World
+    vehicle: VehicleState
     skipped: bool
     inputs: StepInputs
     warped: Bytes
@@ -74,7 +74,7 @@ def write_recording(path: Path, recording: Recording) -> None:
         _Step(
             frame_id=moment.frame_id,
             eof_ns=moment.eof_ns % 2**63,
-            world={name: value for name, value in asdict(moment.world).items() if name in _WORLD},
+            world={name: value for name, value in asdict(moment.vehicle).items() if name in _WORLD},
             skipped=moment.skipped,
             finished=moment.output is not None,
         )
@@ -107,7 +107,7 @@ def _recording(arrays: dict[str, Any]) -> Recording:
     content = parse_json(arrays["header"].tobytes())
     if isinstance(content, dict) and content.get("format") != 1:
         raise InputError(f"it has format {content.get('format')!r}, which needs a newer modeld")
-    header, warped, worlds = validated(_Header, content), arrays["warped"], TypeAdapter(World)
+    header, warped, worlds = validated(_Header, content), arrays["warped"], TypeAdapter(VehicleState)
     if warped.dtype != np.uint8 or warped.ndim != 5 or warped.shape[:3] != (len(header.steps), 2, PLANES):
         raise InputError("its frames do not match its steps")
     if len(arrays["outputs"]) != sum(step.finished for step in header.steps):

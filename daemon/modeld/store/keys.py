@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 import capnp
 
-from modeld.core.errors import InputError
 from modeld.store.bundle import COMMIT, Bundle
 from modeld.store.catalogs import FIRST_OFFICIAL_INDEX, Catalog
 from modeld.store.choice import Selection
 from modeld.store.documents import Document, parse_json, validated
 from modeld.store.entry import Entry, Local, Model
+from modeld.util.errors import InputError
 from modeld_msgs import schema
 
 ACTIVE_BUNDLE = "ModelManager_ActiveBundle"

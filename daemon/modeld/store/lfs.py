@@ -8,12 +8,12 @@ from itertools import product
 
 from pydantic import Field
 
-from modeld.core.errors import InputError, ModeldError
 from modeld.store import web
 from modeld.store.documents import Document, parse_json, validated
 from modeld.store.entry import MAX_FILE_BYTES, Blob, Entry, File
 from modeld.store.sources import Sources, fill
 from modeld.store.task import Task, Unavailable
+from modeld.util.errors import InputError, ModeldError
 
 _FOLDERS = ("selfdrive/modeld/models", "openpilot/selfdrive/modeld/models")
 _MAX_POINTER_BYTES = 1024  # the specification's limit

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from modeld.core.behaviour import Behaviour, overridden
-from modeld.core.errors import InputError
 from modeld.models.reader import read_contract
 from modeld.store.catalogs import Catalog
 from modeld.store.choice import Choice
 from modeld.store.entry import Entry, Model
 from modeld.store.store import Store
+from modeld.util.errors import InputError
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,8 @@ import os
 import re
 from pathlib import Path
 
-from modeld.models.files import SAMPLE, user_path
+from modeld.models.locate import SAMPLE
+from modeld.util.files import user_path
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"
 

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from modeld.core.errors import InputError, ModeldError
-from modeld.models.disk import lock, sync_folder, write_durably
 from modeld.store import lfs, web
 from modeld.store.blobs import Blobs
 from modeld.store.catalogs import read_catalog, upgraded
@@ -21,6 +19,8 @@ from modeld.store.entry import Blob, Entry, File, Record, read_record, stored_ke
 from modeld.store.names import local_path
 from modeld.store.sources import Sources
 from modeld.store.task import Task, Unavailable, explain
+from modeld.util.errors import InputError, ModeldError
+from modeld.util.files import lock, sync_folder, write_durably
 
 log = logging.getLogger(__name__)
 

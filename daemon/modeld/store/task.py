@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from modeld.core.errors import ModeldError
+from modeld.util.errors import ModeldError
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
 

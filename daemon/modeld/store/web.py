@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.store.task import Unavailable
+from modeld.util.errors import InputError, ModeldError, first_line
 
 if TYPE_CHECKING:
     import httpx

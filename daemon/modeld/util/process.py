@@ -29,7 +29,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from setproctitle import setproctitle
 
-from modeld.core.errors import InputError, ModeldError, first_line
+from modeld.util.errors import InputError, ModeldError, first_line
 
 BEAT_S = 1.0
 """A child's main loop calls `Parent.beat` about this often, or more."""

@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 
-from modeld.bench import LAYOUT
 from modeld.core.arrays import Bytes, Floats
-from modeld.core.errors import ModeldError
 from modeld.core.inputs import StepInputs
+from modeld.devtools.bench import LAYOUT
 from modeld.engines.devices import choose_target
 from modeld.models.contract import Contract
 from modeld.settings import Settings
+from modeld.util.errors import ModeldError
 from tools.peers.pytorch.branches import Piece, pieces, run_piece
 from tools.peers.pytorch.cpu import Cpu
 from tools.peers.pytorch.cuda import Cuda

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from modeld.core.arrays import Bytes
-from modeld.core.errors import ModeldError
+from modeld.util.errors import ModeldError
 from tools.peers.pytorch.branches import Piece
 
 _PORTABLE_AND_MAPPED = 3

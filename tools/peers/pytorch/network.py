@@ -8,8 +8,8 @@ import onnx
 import torch
 from torch import Tensor
 
-from modeld.core.errors import ModeldError, first_line
 from modeld.models.graph import Loaded, attributes_of, constants_of
+from modeld.util.errors import ModeldError, first_line
 from tools.peers.pytorch.operators import OPERATORS, STATIC_ARGUMENTS, attention, conv, linear
 from tools.peers.pytorch.program import Call, Program
 

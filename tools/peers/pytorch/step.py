@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modeld.bench import LAYOUT
-from modeld.core.errors import ModeldError
 from modeld.core.inputs import StepInputs
+from modeld.devtools.bench import LAYOUT
 from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Signal
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import load_graph
+from modeld.util.errors import ModeldError
 from tools.peers.pytorch.network import Translator, torch_type
 from tools.peers.pytorch.program import Program
 

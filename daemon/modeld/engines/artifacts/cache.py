@@ -18,11 +18,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.core.errors import InputError, ModeldError, first_line
 from modeld.engines.artifacts.receipt import Receipt, mismatches
-from modeld.engines.processes import core_count
 from modeld.models.chunks import CHUNK_BYTES, MANIFEST, Joined, chunk_paths
-from modeld.models.files import replacing
+from modeld.util.errors import InputError, ModeldError, first_line
+from modeld.util.files import replacing
+from modeld.util.memory import core_count
 
 RECEIPT = "receipt.json"
 _FOLDERS = "*-" + "[0-9a-f]" * 16

@@ -14,7 +14,6 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Nv12, Size
 from modeld.engines.artifacts.cache import Building, Checked, Shelf
 from modeld.engines.artifacts.pack import Pack, PackWriter
@@ -38,6 +37,7 @@ from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.engines.jit.winners import Winners, report_tuning
 from modeld.models.chunks import Joined
 from modeld.models.contract import Contract
+from modeld.util.errors import ModeldError
 
 _FIRST_FOR_HANDWRITTEN = 80  # Ampere has the tensor core instruction that they use
 

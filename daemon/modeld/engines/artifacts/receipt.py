@@ -9,7 +9,7 @@ from typing import Any
 
 from modeld.engines.jit.arguments import arguments, ring_slots
 from modeld.models.contract import Contract
-from modeld.models.files import source_digest
+from modeld.util.files import source_digest
 
 FORMAT = 2
 
@@ -30,7 +30,7 @@ def recipe(contract: Contract, device: str, architecture: str, tuning: str) -> R
         "tinygrad": release.version if release else f"the checkout in {tinygrad.parent}",
         "tinygrad_digest": source_digest(tinygrad, without="autogen"),
         # Our own code too, so that no version number has to be remembered when the compiler changes.
-        "modeld_digest": source_digest(*(_PACKAGE / part for part in ("core", "engines", "models"))),
+        "modeld_digest": source_digest(*(_PACKAGE / part for part in ("core", "engines", "models", "util"))),
         "device": device,
         "architecture": architecture,
         "tuning_digest": tuning[:16],

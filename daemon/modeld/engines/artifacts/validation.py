@@ -8,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modeld.core.arrays import Floats
-from modeld.core.errors import ModeldError
 from modeld.core.nv12 import Image, Size
 from modeld.core.trial import head_errors, trial_steps
 from modeld.engines.base import Engine
 from modeld.models.contract import Contract
+from modeld.util.errors import ModeldError
 
 _STEPS_WITH_FULL_HISTORY = 8
 _SKIPPED_STEP = 2

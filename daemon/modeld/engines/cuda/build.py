@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from modeld.core.errors import first_line
 from modeld.engines.artifacts.pack import ALIGNMENT, PackWriter
 from modeld.engines.base import Built
 from modeld.engines.cuda.driver import BadCode, Gpu, architecture
@@ -15,8 +14,9 @@ from modeld.engines.jit.internals import Binary, Call, Compiler, View, binary_of
 from modeld.engines.jit.portable import PortableEngine, capture
 from modeld.engines.jit.trace import Trace
 from modeld.engines.jit.winners import Winners
-from modeld.engines.processes import process_pool
 from modeld.models.contract import Contract
+from modeld.util.errors import first_line
+from modeld.util.memory import process_pool
 
 _PROBE = '#include <cuda_fp16.h>\nextern "C" __global__ void probe(half* x) { *x = 1.f; }'
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modeld.core.arrays import Bytes
-from modeld.core.errors import Absent, DeviceError
 from modeld.engines import head_start
+from modeld.util.errors import Absent, DeviceError
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
 _MAX_SHARED_BYTES = 8

@@ -55,7 +55,7 @@ class CudaEngine:
         except CudaError as error:
             log.warning("the GPU cannot read the camera's memory, so frames will be copied (%s)", error)
 
-    def limber(self) -> None:
+    def prepare_launch(self) -> None:
         """It runs nothing, but takes the driver through most of a launch, whose code and data have gone cold."""
         self._gpu.activate()
         self._graphs["step"].upload(self._gpu.stream)

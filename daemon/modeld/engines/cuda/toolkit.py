@@ -12,9 +12,9 @@ from ctypes import byref, c_int
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.core.errors import ModeldError, first_line
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.driver import Version
+from modeld.util.errors import ModeldError, first_line
 
 _CANNOT = "cannot compile for the GPU"
 _OLDEST_NVRTC = Version(11, 2)  # the first that lists its architectures

@@ -11,8 +11,8 @@ from modeld.engines.fused.trace import FusedTrace, Handwritten
 from modeld.engines.jit.arguments import Precision
 from modeld.engines.jit.internals import Call, Compiler, binary_of
 from modeld.engines.jit.winners import Opts, Winners
-from modeld.engines.processes import process_pool
 from modeld.models.contract import Contract
+from modeld.util.memory import process_pool
 
 Compile = Callable[[Sequence[str]], Iterable[bytes]]
 """From each launch's source to its code."""

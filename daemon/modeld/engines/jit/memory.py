@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from tinygrad import Context, Device, Tensor
 
 from modeld.core.arrays import Floats
-from modeld.core.errors import Absent, InputError, first_line
 from modeld.core.nv12 import MAX_FRAME_BYTES, Image
 from modeld.engines.cuda.toolkit import use_toolkit
 from modeld.engines.devices import Target
 from modeld.engines.jit import internals
 from modeld.engines.jit.arguments import FLOATS, FRAMES, INTEGERS, Slot, pack_integers
 from modeld.engines.jit.toolchain import has_clang
+from modeld.util.errors import Absent, InputError, first_line
 
 
 def open_device(device: str) -> str:

@@ -14,10 +14,10 @@ import onnx
 from numpy.typing import NDArray
 from tinygrad import Tensor, dtypes
 
-from modeld.core.errors import InputError, first_line
 from modeld.engines.jit import internals
 from modeld.engines.jit.sliceable import Sliceable
 from modeld.models.graph import Loaded, attributes_of, constants_of, widen, widened
+from modeld.util.errors import InputError, first_line
 
 Upload = Callable[[NDArray[Any]], Tensor]
 Value = Sliceable | NDArray[Any]

@@ -33,7 +33,7 @@ class PortableEngine:
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """There is nothing to prepare: frames are copied."""
 
-    def limber(self) -> None:
+    def prepare_launch(self) -> None:
         """A step is too long for that to matter."""
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:

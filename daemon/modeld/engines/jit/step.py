@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tinygrad import Tensor, dtypes
 
-from modeld.core.errors import InputError
 from modeld.engines.jit.arguments import (
     AS_STORED,
     FRAME_CLOCK,
@@ -24,6 +23,7 @@ from modeld.engines.jit.warp import warp
 from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, Signal
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import load_graph
+from modeld.util.errors import InputError
 
 _REMEDY = "use --engine onnxruntime"
 

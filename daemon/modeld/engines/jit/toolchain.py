@@ -6,7 +6,7 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from modeld.models.files import replacing
+from modeld.util.files import replacing
 
 
 def prepare_tinygrad(home: Path) -> None:

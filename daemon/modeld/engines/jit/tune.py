@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from modeld.engines.jit.internals import Binary, Call, Compiler, Kernel
 from modeld.engines.jit.search import Search
 from modeld.engines.jit.winners import Opts, Winners
-from modeld.engines.processes import core_count, process_pool
+from modeld.util.memory import core_count, process_pool
 
 _KERNELS_AT_ONCE = 4  # enough to keep the pool busy while each search waits to learn from its results
 _COMPILE_LIMIT_S = 5

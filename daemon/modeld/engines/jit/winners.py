@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from modeld.models.contract import Contract
-from modeld.models.files import replacing
+from modeld.util.files import replacing
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("tuned")

@@ -1,0 +1,146 @@
+"""The demo's drive, as frames in memory or as a recording, and a model's error against its ground truth."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+import zstandard
+
+from modeld.core.behaviour import STEP_NS, STEP_S
+from modeld.core.decode import T_IDXS, X_IDXS
+from modeld.core.geometry import OS, Pinhole, Rpy, Stream
+from modeld.core.nv12 import Image
+from modeld.devtools.demo.render import render
+from modeld.devtools.demo.scene import ABSENT_M, CAMERA_HEIGHT_M, SPEED_MPS, Scene, demo_scene
+from modeld.recordings.sources import NARROW_VIDEOS, WIDE_VIDEOS
+from modeld.recordings.stamps import Stamp
+from modeld.recordings.ticks import DriveFrame, Logged, Shot
+from modeld.replay.log_writer import LOG_NAME, SIGNATURE, check_destination, written_by_us
+from modeld.util.files import replacing
+from modeld.util.memory import process_pool
+from modeld_msgs import encode
+
+NAME = "rendered-road"
+CAMERAS = {Stream.NARROW: Pinhole.centred(768, 432, 860), Stream.WIDE: Pinhole.centred(448, 280, 230)}
+MOUNTING: Rpy = (0.0, 0.04, -0.03)
+"""Far enough from level that a wrong use of the calibration shows."""
+SCORED_DISTANCES_M = np.arange(0, 41, 5)
+
+SEGMENT = f"{NAME}--0"
+_RECORDED_CAMERAS = {NARROW_VIDEOS[0]: OS.narrow.scaled(896, 506), WIDE_VIDEOS[0]: OS.wide.scaled(448, 254)}
+"""Scaled down, because rendering at full size takes minutes."""
+_ENCODER = {"preset": "ultrafast", "crf": "20", "x265-params": "log-level=none:bframes=0:keyint=20"}
+
+
+def _render_all(cameras: Sequence[Pinhole], scene: Scene) -> list[Image]:
+    return [render(scene, camera, MOUNTING) for camera in cameras]
+
+
+def road_ticks(scenes: Sequence[Scene]) -> Iterator[DriveFrame]:
+    """Frame ids count the scenes from 0. They are rendered on every core."""
+    cameras = [
+        {
+            "stream": int(stream),
+            "width": camera.width,
+            "height": camera.height,
+            "focalX": camera.fx,
+            "focalY": camera.fy,
+        }
+        for stream, camera in CAMERAS.items()
+    ]
+    car: dict[str, dict[str, Any]] = {
+        "liveCalibration": {"rpyCalib": list(MOUNTING), "calStatus": "calibrated"},
+        "modeldOptics": {"cameras": cameras},
+        "carState": {"vEgo": SPEED_MPS},
+    }
+    with process_pool("modeld.renderer") as pool:
+        for frame_id, images in enumerate(pool.map(partial(_render_all, list(CAMERAS.values())), scenes)):
+            stamp = Stamp.ending(frame_id, (frame_id + 1) * STEP_NS)
+            events = [Logged.made(stamp.sof_ns, *message) for message in car.items()] if frame_id % 5 == 0 else []
+            yield DriveFrame(
+                NAME,
+                events,
+                tuple(Shot.of(stream, stamp, image) for stream, image in zip(CAMERAS, images, strict=True)),
+            )
+
+
+def lane_error_m(model: Any, scene: Scene) -> float:
+    """The largest sideways error of the ego lane's two lines, out to 40 m."""
+    x, lines = SCORED_DISTANCES_M, (model.laneLines[1], model.laneLines[2])
+    seen = [np.interp(x, list(line.x), list(line.y)) for line in lines]
+    return float(abs(np.subtract(seen, [scene.line(side) + scene.bend(x) for side in (0, 1)])).max())
+
+
+def lead_error(model: Any, scene: Scene) -> float | None:
+    """The error of the lead's distance, as a share of it. None where there is no lead."""
+    distance_m = float(scene.cars[0].distance)
+    return abs(model.leadsV3[0].x[0] - distance_m) / distance_m if distance_m < ABSENT_M else None
+
+
+def record(folder: Path, frames: int) -> Iterator[None]:
+    """Writes the drive as a comma four records one, and yields after each frame. Only an earlier demo is replaced."""
+    if not ((folder / LOG_NAME).exists() and written_by_us(folder / LOG_NAME)):
+        check_destination(folder)
+    with ExitStack() as stack:
+        scenes = [demo_scene(frame_id * STEP_S) for frame_id in range(frames)]
+        pool = stack.enter_context(process_pool("modeld.renderer"))
+        rendered = pool.map(partial(_render_all, list(_RECORDED_CAMERAS.values())), scenes)
+        log = stack.enter_context(replacing(folder / LOG_NAME))
+        videos = []
+        for name, camera in _RECORDED_CAMERAS.items():
+            staged = stack.enter_context(replacing(folder / name))
+            output = stack.enter_context(av.open(f"file:{staged}", "w", "hevc"))
+            stream = output.add_stream("libx265", round(1 / STEP_S), _ENCODER, width=camera.width, height=camera.height)
+            assert isinstance(stream, av.VideoStream)
+            videos.append((output, stream))
+        for images in rendered:
+            for (output, stream), image in zip(videos, images, strict=True):
+                frame = av.VideoFrame.from_ndarray(image.pixels.reshape(-1, image.layout.width), format="nv12")
+                output.mux(stream.encode(frame))
+            yield
+        for output, stream in videos:
+            output.mux(stream.encode(None))
+        start = encode("initData", {"version": SIGNATURE + version("modeld")}, time_ns=0)
+        log.write_bytes(
+            zstandard.compress(start + b"".join(event for number in range(frames) for event in logged_events(number)))
+        )
+
+
+def logged_events(frame_id: int) -> Iterator[bytes]:
+    scene, stamp = demo_scene(frame_id * STEP_S), Stamp.ending(frame_id, (frame_id + 1) * STEP_NS)
+    # The car turns with the road, less what it turns away from the road's direction.
+    yaw_rate = SPEED_MPS * scene.curvature - (demo_scene((frame_id + 1) * STEP_S).heading - scene.heading) / STEP_S
+    frame = {"frameId": frame_id, "timestampSof": stamp.sof_ns, "timestampEof": stamp.eof_ns}
+    messages: dict[str, dict[str, Any]] = {
+        "liveCalibration": {"rpyCalib": list(MOUNTING), "calStatus": "calibrated"},
+        "carState": {"vEgo": SPEED_MPS},
+        "carControl": {"angularVelocity": [0, 0, yaw_rate]},
+        "roadCameraState": frame | {"sensor": "os04c10"},
+        "roadEncodeIdx": frame | {"segmentId": frame_id},
+        "wideRoadEncodeIdx": frame | {"segmentId": frame_id},
+        "modelV2": {"frameId": frame_id, **_truth(scene)},
+        "cameraOdometry": {"frameId": frame_id, "trans": [SPEED_MPS, 0, 0], "rot": [0, 0, yaw_rate]},
+    }
+    return (encode(service, fields, time_ns=stamp.eof_ns) for service, fields in messages.items())
+
+
+def _truth(scene: Scene) -> dict[str, Any]:
+    """The ground truth, logged where a car logs its model's outputs."""
+
+    def line(x: Any, y: Any, z: float) -> dict[str, list[float]]:
+        return dict(zip("xyz", np.array(np.broadcast_arrays(x, y, z)).tolist(), strict=True))
+
+    ahead, lead = SPEED_MPS * T_IDXS, scene.cars[0]
+    return {
+        "action": {"desiredCurvature": scene.curvature},
+        "position": line(ahead, scene.bend(ahead), 0),
+        "velocity": line(np.full(len(ahead), SPEED_MPS), 0, 0),
+        "laneLines": [line(X_IDXS, scene.line(at) + scene.bend(X_IDXS), CAMERA_HEIGHT_M) for at in (-1, 0, 1, 2)],
+        "laneLineProbs": [1] * 4,
+        "leadsV3": [{"prob": 1, "x": [lead.distance], "y": [scene.car_right(lead)]}],
+    }

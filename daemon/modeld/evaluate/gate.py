@@ -1,0 +1,68 @@
+"""`--fail-above`: limits on the differences."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from modeld.evaluate.signals import NAMES
+from modeld.evaluate.summary import STATISTICS, Fields
+from modeld.evaluate.text import counted
+from modeld.util.errors import InputError, did_you_mean
+
+
+class Limit(NamedTuple):
+    signal: str
+    statistic: str
+    limit: float
+
+
+def parse_limit(text: str) -> Limit:
+    if not (match := re.fullmatch(r"([^:=]+)(?::([^=]*))?=(.*)", text)):
+        raise InputError(f"--fail-above cannot be {text!r}; write SIGNAL=LIMIT, such as path=0.5 or path:p99=0.2")
+    signal, statistic = match[1].strip().lower().replace("-", "_"), (match[2] or "max").strip().lower()
+    if signal not in NAMES:
+        raise InputError(f"{signal!r} is not a signal; {did_you_mean(signal, NAMES)} There are {', '.join(NAMES)}")
+    if statistic not in STATISTICS:
+        raise InputError(f"{statistic!r} is not a statistic; write one of {', '.join(STATISTICS)}")
+    try:
+        limit = float(match[3])
+    except ValueError:
+        limit = math.nan
+    if not 0 <= limit < math.inf:
+        raise InputError(f"the limit for {signal} cannot be {match[3]!r}; write one number of at least 0, such as 0.5")
+    return Limit(signal, statistic, limit)
+
+
+def check_limits(limits: Sequence[Limit], summary: Fields) -> list[Fields]:
+    """A limit is never met because a value is missing."""
+    checks = []
+    for limit in limits:
+        failure = _exceeded(limit, summary) or incompleteness(summary)
+        value = summary["signals"][limit.signal][limit.statistic]
+        checks.append(limit._asdict() | {"value": value, "passed": not failure, "failure": failure})
+    return checks
+
+
+def incompleteness(summary: Fields) -> str | None:
+    """Why the figures do not cover all the input, if they do not."""
+    if not summary["complete"]:
+        return "the comparison is incomplete"
+    if summary["frames"]["left_out"]["not_finite"]:
+        return "a model's output was not finite"
+    compared = {segment["drive"] for segment in summary["segments"] if segment["compared"]}
+    drive = next((segment["drive"] for segment in summary["segments"] if segment["drive"] not in compared), None)
+    return drive and f"no frame of {drive} could be compared"
+
+
+def _exceeded(limit: Limit, summary: Fields) -> str | None:
+    signal = summary["signals"][limit.signal]
+    if signal[limit.statistic] is None:
+        return "no frame has it on both sides"
+    if signal[limit.statistic] > limit.limit:
+        return "that is above the limit"
+    if signal["missing"] and ((worst := signal["worst_case"][limit.statistic]) is None or worst > limit.limit):
+        first = next(segment["segment"] for segment in summary["segments"] if segment["missing"][limit.signal])
+        what = "misses the lead or has no value" if limit.signal == "leads" else "has no value"
+        return f"a side {what} in {counted(signal['missing'], 'frame')}, first in {first}"
+    return None

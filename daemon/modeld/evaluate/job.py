@@ -1,0 +1,216 @@
+"""Compares one segment in a worker, and saves the result. Both sides get the same decoded frames and inputs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from enum import IntEnum
+from itertools import chain
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from modeld.bus.outputs import OUTPUT_SERVICES
+from modeld.core.arrays import Doubles, Floats
+from modeld.core.calibrator import Calibrator
+from modeld.core.geometry import NEO
+from modeld.evaluate.picture import Picture, draw
+from modeld.evaluate.signals import (
+    AT_HORIZONS,
+    SIGNALS,
+    Coverage,
+    Messages,
+    compare_outputs,
+    missing_frames,
+    read_outputs,
+    unset_fields,
+)
+from modeld.recordings.notes import Notes
+from modeld.recordings.recorded import Samples, Turning
+from modeld.recordings.sources import Drive
+from modeld.recordings.ticks import DriveFrame
+from modeld.replay.lockstep import Model, Moment, Stepper
+from modeld.replay.worker import Job, Unusable
+from modeld.util.files import replacing
+
+SIDES = ("a", "b")
+"""The roles. A side without a model is what the car recorded."""
+RECORDED = "recorded"
+RESULT_FILE = "frames.npz"
+_PEAKS_IN_A_SEGMENT = 3
+_SAME_EVENT_FRAMES = 40
+_FULL_WIDTH_PX = NEO.narrow.width  # of the smallest camera that a comma device has had
+
+Detail = TypeVar("Detail")
+
+
+class Peak(NamedTuple, Generic[Detail]):
+    difference: float
+    drive: int
+    frame_id: int
+    detail: Detail
+
+
+class Peaks(Generic[Detail]):
+    """A signal's largest differences. Neighbouring frames are one event, and give one peak."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self.largest: list[Peak[Detail]] = []
+        """The largest first, and among equals the earliest."""
+
+    def add(self, peak: Peak[Detail]) -> None:
+        def is_near(other: Peak[Detail]) -> bool:
+            return other.drive == peak.drive and abs(other.frame_id - peak.frame_id) < _SAME_EVENT_FRAMES
+
+        if peak.difference > max((other.difference for other in self.largest if is_near(other)), default=0):
+            kept = [*(other for other in self.largest if not is_near(other)), peak]
+            self.largest = sorted(kept, key=lambda each: -each.difference)[: self._count]
+
+
+class LeftOut(IntEnum):
+    UNFILLED_HISTORY = 0
+    NOT_FINITE = 1
+    NO_OUTPUT = 2
+    """A side skipped the frame, or the log does not have its outputs."""
+
+
+@dataclass(frozen=True)
+class SegmentResult:
+    """Only the code that wrote one reads it: the key in its receipt covers the program."""
+
+    frame_ids: NDArray[np.int64]
+    """Of the frames that were compared."""
+    times_s: Doubles
+    readings: Floats
+    """(frames, signals, A's value, B's value and the difference)."""
+    plans: Floats
+    """(frames, sides, horizons, x, y and speed)."""
+    missing: NDArray[np.bool_]
+    """(frames, signals), as `missing_frames` gives them."""
+    missing_counts: NDArray[np.int64]
+    """For each signal. They include frames that had no output to compare."""
+    left_out: NDArray[np.int64]
+    """How many frames, for each reason."""
+    peaks: NDArray[np.int64]
+    """Rows of a signal's index and a frame's index."""
+    speeds: Doubles
+    yaw_rates: Doubles
+    """These two are the car's, as rows of time and value."""
+
+    def save(self, path: Path, pictures: Mapping[int, bytes]) -> None:
+        """`pictures` are by a frame's index."""
+        arrays: dict[str, Any] = {f"picture{row}": np.frombuffer(data, np.uint8) for row, data in pictures.items()}
+        with replacing(path) as staged, staged.open("wb") as file:
+            np.savez(file, **vars(self), **arrays)
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with np.load(path) as arrays:
+            return cls(*(arrays[each.name] for each in fields(cls)))
+
+
+def load_picture(path: Path, row: int) -> bytes:
+    with np.load(path) as arrays:
+        return bytes(arrays[f"picture{row}"].tobytes())
+
+
+class BothSides(NamedTuple):
+    tick: DriveFrame
+    sides: Sequence[Moment]
+
+
+@dataclass(frozen=True)
+class Compare(Job[BothSides]):
+    def run(
+        self, moments: Iterator[Moment], models: Mapping[str, Model], calibrator: Calibrator | None, notes: Notes
+    ) -> Iterator[BothSides]:
+        steppers = {side: Stepper(model, self.settings, notes) for side, model in models.items()}
+        for moment in moments:
+            sides = [steppers[side].step(moment) if side in steppers else moment for side in SIDES]
+            yield BothSides(moment.tick, sides)
+            if steppers:  # one calibration for both, or their paths would be in different frames
+                next(iter(steppers.values())).calibrate(calibrator, moment.vehicle)
+
+    def write(self, drive: Drive, items: Iterator[BothSides], notes: Notes) -> list[Path]:
+        first = next(items)
+        if len(self.choices) < len(SIDES):
+            self._check_recorded(first.tick, notes)
+        unset = [() if side in self.choices else unset_fields(first.tick.recorded.outputs.values()) for side in SIDES]
+        frames, readings, plans = list[tuple[int, int]](), list[Doubles](), list[list[Doubles]]()
+        coverage, compared = list[list[Coverage]](), list[int]()  # `coverage` also has the frames without an output
+        left_out = np.zeros(len(LeftOut), np.int64)
+        peaks = [Peaks[tuple[int, Picture]](_PEAKS_IN_A_SEGMENT) for _ in SIGNALS]
+
+        for tick, sides in chain([first], items):
+            messages = [self._messages(side, moment) for side, moment in zip(SIDES, sides, strict=True)]
+            if (reason := _left_out(sides, messages)) is not None:
+                left_out[reason] += 1
+                if reason is LeftOut.NO_OUTPUT:
+                    coverage.append([Coverage.ABSENT] * len(SIGNALS))
+                continue
+            (frame, image), vehicle, outputs = tick.shots[0], sides[0].vehicle, read_outputs(messages, unset)
+            values, covered = compare_outputs(*outputs)
+            picture = Picture(
+                image, self.settings.intrinsics.pinhole(frame, vehicle), vehicle.calibration or (0, 0, 0), outputs
+            )
+            for each, difference in zip(peaks, values[:, 2].tolist(), strict=True):
+                each.add(Peak(difference, 0, frame.frame_id, (len(frames), picture)))
+            frames.append((frame.frame_id, frame.eof_ns))
+            readings.append(values)
+            plans.append([output.plan[AT_HORIZONS] for output in outputs])
+            compared.append(len(coverage))
+            coverage.append(covered)
+
+        by_signal = np.array(coverage, np.int8).reshape(-1, len(SIGNALS)).T
+        missing = np.column_stack([missing_frames(each) for each in by_signal])
+        largest = [(at, *peak.detail) for at, each in enumerate(peaks) for peak in each.largest]
+        pictures = {row: picture for at, row, picture in largest if SIGNALS[at].pictured}
+        result = SegmentResult(
+            np.array([frame_id for frame_id, _ in frames], np.int64),
+            np.array([time_ns / 1e9 for _, time_ns in frames]),
+            np.array(readings, np.float32).reshape(-1, len(SIGNALS), 3),
+            np.array(plans, np.float32).reshape(-1, len(SIDES), len(AT_HORIZONS), 3),
+            missing[compared],
+            missing.sum(axis=0),
+            left_out,
+            np.array([(at, row) for at, row, _ in largest], np.int64).reshape(-1, 2),
+            *_motion(first.tick, notes),
+        )
+        path = self.out / first.tick.segment / RESULT_FILE
+        result.save(path, {row: draw(picture) for row, picture in pictures.items()})
+        return [path]
+
+    def _messages(self, side: str, moment: Moment) -> Messages:
+        if side in self.choices:
+            return dict(zip(OUTPUT_SERVICES, moment.outputs, strict=False))
+        return moment.tick.recorded.outputs.get(moment.tick.pair.main.frame_id, {})
+
+    def _check_recorded(self, tick: DriveFrame, notes: Notes) -> None:
+        if not tick.recorded.outputs:
+            raise Unusable(
+                f"{tick.segment} has no log of a model's outputs, so nothing is `{RECORDED}`; compare two models on it"
+            )
+        if self.choices and (layout := tick.pair.main.layout).width < _FULL_WIDTH_PX:
+            notes.warn(
+                f"a replay of low-resolution video ({layout.width}x{layout.height}) cannot match `{RECORDED}`, even "
+                "with the car's own model; only the full-size videos come near"
+            )
+
+
+def _left_out(sides: Sequence[Moment], messages: Sequence[Messages]) -> LeftOut | None:
+    if not all(side.finite for side in sides):
+        return LeftOut.NOT_FINITE
+    if not all(side.filled for side in sides):
+        return LeftOut.UNFILLED_HISTORY
+    return None if all(messages) else LeftOut.NO_OUTPUT
+
+
+def _motion(tick: DriveFrame, notes: Notes) -> tuple[Doubles, Doubles]:
+    def rows(samples: Samples) -> Doubles:
+        return np.array(sorted(samples), np.float64).reshape(-1, 2) / (1e9, 1)
+
+    recorded, turning = tick.recorded, tick.recorded.turning
+    if turning is Turning.ODOMETRY:
+        notes.assume("a log has no measured yaw rate, so the car's path is from its own model's odometry")
+    return rows(recorded.speeds), rows([] if turning is None else recorded.yaw_rates[turning])

@@ -1,0 +1,122 @@
+"""The summary in words, for the terminal and the report alike."""
+
+from collections.abc import Iterator, Sequence
+
+from modeld.evaluate.summary import STATISTICS, Fields
+
+_REASONS = {
+    "unfilled_history": "with unfilled history",
+    "not_finite": "with an output that was not finite",
+    "no_output": "that a side skipped or did not log",
+}
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def left_out_text(frames: Fields) -> str:
+    return ", ".join(f"{count:,} {_REASONS[reason]}" for reason, count in frames["left_out"].items() if count)
+
+
+def side_text(side: Fields) -> str:
+    if not side["model"]:
+        return "what the car logged"
+    return "; ".join(filter(None, (side["toy"], side["engine"], f"behaviour {side['behaviour']}")))
+
+
+def frames_text(summary: Fields) -> str:
+    frames, segments = summary["frames"], summary["segments"]
+    drives = counted(len({segment["drive"] for segment in segments}), "drive")
+    where = f"{counted(len(segments), 'segment')} of {drives}"
+    text = f"{frames['compared']:,} of {counted(frames['total'], 'frame')} compared, in {where}."
+    return f"{text} Left out: {left_out}." if (left_out := left_out_text(frames)) else text
+
+
+def sides_text(summary: Fields) -> str:
+    """For these two signals, the difference alone says too little."""
+    brakes, steps, sentences = summary["signals"]["hard_brake"], summary["signals"]["step_time"], []
+    if brakes["frames"]:
+        a, b = (round(brakes[mean] * brakes["frames"]) for mean in ("a_mean", "b_mean"))
+        sentences.append(f"A warned of hard braking in {counted(a, 'frame')}, and B in {b:,}.")
+    if steps["frames"]:
+        sentences.append(f"A's step took {figure(steps['a_mean'])} ms on average, and B's {figure(steps['b_mean'])}.")
+    return " ".join(sentences)
+
+
+def closer_text(summary: Fields) -> str:
+    sentences = []
+    for quantity in ("path", "speed"):
+        rows = [row for row in summary["closer"] if row["quantity"] == quantity]
+        horizons = {side: [row["horizon_s"] for row in rows if row["closer"] == side] for side in "ab"}
+        wins = [f"{side.upper()} was closer at {_listed(times)} s" for side, times in horizons.items() if times]
+        sentences += [f"In {quantity}, {', and '.join(wins) or 'neither was closer'}."] if rows else []
+    return " ".join(sentences) or "No log has the car's motion after a compared frame, so neither can be called closer."
+
+
+def gate_text(check: Fields) -> str:
+    limit = f"{check['signal']} at most {check['limit']:g}"
+    found = "" if check["value"] is None else f"its {check['statistic']} is {check['value']:g}"
+    reasons = ", and ".join(filter(None, (found, check["failure"])))
+    return f"{'Passed' if check['passed'] else 'FAILED'}: {limit}; {reasons}."
+
+
+def incomplete_text(summary: Fields) -> str:
+    failed = len(summary["failed_segments"])
+    return (
+        f"{counted(failed, 'segment')} failed, and the figures leave that out." if failed else "Nothing was compared."
+    )
+
+
+def summary_lines(summary: Fields) -> Iterator[str]:
+    yield from (f"{side.upper()}: {summary[side]['name']} ({side_text(summary[side])})" for side in "ab")
+    yield frames_text(summary)
+    if summary["frames"]["compared"]:
+        yield from (
+            "",
+            *_columns([("difference", "", *STATISTICS, "worst at"), *map(_row, summary["signals"].items())]),
+        )
+        yield from filter(None, (sides_text(summary), "The outputs are identical." * summary["identical"]))
+        yield ""
+        if summary["closer"]:
+            yield from _columns(
+                [("mean error against the car", "", "A", "B", "closer"), *map(_error, summary["closer"])]
+            )
+        yield closer_text(summary)
+    yield ""
+    yield from map(gate_text, summary["gate"])
+    if not summary["complete"]:
+        yield f"INCOMPLETE: {incomplete_text(summary)}"
+
+
+def _row(item: tuple[str, Fields]) -> Sequence[str]:
+    name, signal = item
+    where = next((f"{moment['segment']}, frame {moment['frame']}" for moment in signal["worst"]), "")
+    figures = (figure(signal[statistic]) for statistic in STATISTICS)
+    if not signal["frames"]:
+        where = "(no frame has it on both sides)"
+    elif signal["missing"]:
+        where = f"{where} (missing in {counted(signal['missing'], 'frame')})".lstrip()
+    return name, signal["unit"], *figures, where
+
+
+def _error(row: Fields) -> Sequence[str]:
+    figures = figure(row["a_error"]), figure(row["b_error"])
+    return f"{row['quantity']} at {row['horizon_s']} s", row["unit"], *figures, (row["closer"] or "-").upper()
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Each row has two columns of text, some of figures, and one more of text."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, unit, *figures, last in rows:
+        aligned = (text.rjust(width) for text, width in zip(figures, widths[2:], strict=False))
+        yield "  ".join([name.ljust(widths[0]), unit.ljust(widths[1]), *aligned, last]).rstrip()
+
+
+def _listed(items: Sequence[int]) -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,1 +1,0 @@
-"""Sharing tasks out among long-lived workers, on one machine or on a Ray cluster."""

@@ -1,0 +1,263 @@
+"""The live loop: pair frames, step the model, publish. `_on_frames` is a frame's whole path."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+
+import zmq
+
+from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
+from modeld.bus.sockets import Sockets
+from modeld.bus.visionipc import StreamBuffers
+from modeld.core.calibrator import Calibrator
+from modeld.core.geometry import Stream
+from modeld.core.pairing import FramePair
+from modeld.core.timing import Cause, LatencyTracker, Schedule
+from modeld.live.cameras import Cameras
+from modeld.live.fault_recorder import FaultRecorder
+from modeld.live.inputs import InputReader, Reloader
+from modeld.live.pool import Worker
+from modeld.live.scheduling import RunQueue, favour_loop
+from modeld.live.signals import Signals
+from modeld.live.status import STATUS_SERVICE, StatusPublisher
+from modeld.live.supervisor import Supervisor
+from modeld.live.systemd import Notifier
+from modeld.live.worker_client import WorkerClient, WorkerLauncher
+from modeld.session import Output
+from modeld.settings import Settings
+from modeld.util.errors import Absent, ModeldError
+from modeld.util.logs import repeats
+from modeld.util.memory import collect_by_hand, collect_if_due
+from modeld.util.process import Child, RestartingChild
+
+_HELPER_STOP_S = 1.0  # the relay removes its socket files
+
+log = logging.getLogger(__name__)
+
+
+def run(read_settings: Callable[[], Settings], spare: Child | None = None) -> None:
+    """Serves until SIGTERM or SIGINT. SIGHUP reads the settings again."""
+    settings, supervised = read_settings(), "NOTIFY_SOCKET" in os.environ
+    with closing(Signals()) as signals, ExitStack() as stack, suppress(InterruptedError):
+        try:
+            loop = _Loop(settings, stack, signals.stop, spare)
+            signals.on_reload(Reloader(settings, read_settings, loop.vehicle).reload)
+            favour_loop(settings)
+            loop.serve()
+        except Absent as error:
+            # The units are not restarted after exit code 2, and at boot a device or an address may only be late.
+            raise ModeldError(str(error)) if supervised else error from None
+    log.info("stopped")
+
+
+class _Loop:
+    def __init__(self, settings: Settings, stack: ExitStack, stop: int, spare: Child | None) -> None:
+        self._settings, self._stop = settings, stop
+        self._notifier = stack.enter_context(closing(Notifier()))
+        sockets = stack.enter_context(Sockets(settings.endpoints))
+        # Bound first: a second daemon should fail at once, not after compiling.
+        self._publishers = {name: sockets.publisher(name) for name in (*OUTPUT_SERVICES, TIMING_SERVICE)}
+        status = sockets.publisher(STATUS_SERVICE)
+        self._poller, self._camera_poller = sockets.poller(), sockets.poller()
+        self._cameras = Cameras(sockets)
+        self._streams = {subscriber: stream for stream, subscriber in self._cameras.sockets.items()}
+
+        self._recorder = None
+        if settings.fault_seconds:
+            self._recorder = stack.enter_context(closing(FaultRecorder(settings, self._cameras, self._poller)))
+        launcher = stack.enter_context(closing(WorkerLauncher(settings, self._cameras, self._recorder, stop, spare)))
+        self._supervisor = stack.enter_context(closing(Supervisor(settings, launcher, self._poller)))
+        self._pool = self._supervisor.pool
+        for source in (*self._streams, launcher.reports.fileno(), stop):
+            self._poller.register(source, zmq.POLLIN)
+            self._camera_poller.register(source, zmq.POLLIN)
+
+        self._inputs = stack.enter_context(closing(InputReader(sockets, self._poller, settings)))
+        self.vehicle = self._inputs.vehicle
+        self._calibrator = Calibrator() if settings.calibrate else None
+        self._timing = LatencyTracker(int(settings.latency_budget * 1e9))
+        self._run_queue = stack.enter_context(closing(RunQueue()))
+        self._helpers = self._start_helpers(stack)
+        parts = self._supervisor, self._cameras, self._inputs, self._timing, self._helpers
+        self._status = stack.enter_context(closing(StatusPublisher(*parts, status.send)))
+        self._schedule = Schedule(time.monotonic_ns())
+        self._woken = False
+        self._logged_camera: object = None
+
+    def serve(self) -> None:
+        cameras, schedule, clock = self._cameras, self._schedule, time.monotonic_ns
+        cameras.start(self._new_drive)
+        collect_by_hand()
+        cameras_only = False
+        while True:
+            now_ns, readable, heard = self._wait(cameras_only=cameras_only)
+            cameras_only = False
+            if self._stop in readable:
+                return
+            if pair := cameras.take():
+                routine = self._on_frames(pair)
+                schedule.stepped(pair.main.received_ns, now_ns)
+                if routine and not readable and schedule.put_off_housekeeping(clock()):
+                    # Each wake-up runs cold code, so beside a fast engine the car's messages are read in one go.
+                    cameras_only = bool(self._pool.latest and self._pool.latest.process.fast)
+                    continue
+            elif schedule.take_camera_check(now_ns):
+                cameras.refresh()
+                self._timing.held_up(Cause.CAMERA, clock() - now_ns)
+            elif not readable and now_ns < schedule.housekeeping_ns:
+                self._before_frame(now_ns, heard=heard)
+                continue
+            self._housekeeping(readable, sample=not pair)
+
+    def _on_frames(self, pair: FramePair) -> bool:
+        """Returns True if housekeeping can be skipped."""
+        pool, paired_ns, self._woken = self._pool, time.monotonic_ns(), False
+        before, failures = pool.latest, pool.failures
+        worker = pool.step(pair, self.vehicle, self._while_waiting)
+        if worker and (output := worker.output):
+            self._publish(worker, output, paired_ns, swapping=pool.swapping and failures == pool.failures)
+            self._after_output(output)
+        else:
+            self._timing.unpublished(pair.main, self._cameras.heard, None if worker else Cause.WORKER)
+            self._timing.held_up(Cause.WORKER, time.monotonic_ns() - paired_ns)
+        pool.step_shadows()
+        as_before = worker and worker is before and worker.output and worker.output.valid and len(pool.workers) == 1
+        return bool(as_before) and not self._recorder and not self._cameras.fault
+
+    def _publish(self, worker: Worker[WorkerClient], output: Output, paired_ns: int, *, swapping: bool) -> None:
+        clock, messages, frame = time.monotonic_ns, worker.process.messages, output.pair.main
+        submitted_ns, *stepped_ns = worker.process.marks_ns
+        decoded_ns, sent_ns = clock(), 0
+        for service, data in messages.outputs(output, decoded_ns, (decoded_ns - submitted_ns) / 1e9):
+            self._publishers[service].send(data)
+            sent_ns = sent_ns or clock()
+
+        # Time spent on a worker that failed, or that had to catch up, counts as dispatch.
+        prepared_ns = paired_ns + submitted_ns - int(worker.began_s * 1e9)
+        marks_ns = frame.received_ns, paired_ns, prepared_ns, *stepped_ns, decoded_ns, sent_ns
+        self._timing.starved_ns = self._run_queue.waited_ns()
+        slowed_by = Cause.SWAP if swapping else None
+        account = self._timing.account(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=output.overwritten)
+        tenure = self._status.published(worker, frame.frame_id, sent_ns, valid=output.valid)
+        self._publishers[TIMING_SERVICE].send(messages.timing(output, clock(), marks_ns, account, tenure))
+
+    def _after_output(self, output: Output) -> None:
+        pair, faults = output.pair, self._cameras.faults
+        if output.overwritten:
+            faults.report("overwritten", f"frame {pair.main.frame_id} was overwritten while it was read")
+        if pair.skewed:
+            faults.report(
+                "skew", f"the cameras are {abs(pair.main.sof_ns - pair.extra.sof_ns) / 1e6:.0f} ms out of step"
+            )
+        if self._calibrator:
+            if output.sound and self._calibrator.update(
+                self.vehicle, output.prediction.pose, output.prediction.pose_std
+            ):
+                log.info("estimated calibration: %.4f,%.4f,%.4f", *self._calibrator.estimate, extra=repeats("estimate"))
+        elif self.vehicle.calibration is None:
+            log.warning(
+                "outputs are marked invalid until a liveCalibration arrives; if none will, pass --calibration 0,0,0",
+                extra=repeats("calibration"),
+            )
+
+    def _wait(self, *, cameras_only: bool) -> tuple[int, list[int], bool]:
+        """Reads packets and inputs. Returns the time, the readable descriptors, and whether any input came."""
+        timeout_ms = self._schedule.wait_ms(time.monotonic_ns())
+        events = (self._camera_poller if cameras_only else self._poller).poll(timeout_ms)
+        now_ns, readable, heard = time.monotonic_ns(), [], False
+        for source, _ in self._poller.poll(0) if cameras_only else events:
+            if source in self._streams:
+                if not self._woken and (worker := self._pool.serving):
+                    self._woken = True
+                    worker.process.wake()
+                self._cameras.read(self._streams[source], now_ns)
+            elif isinstance(source, int):
+                readable.append(source)
+            else:
+                self._inputs.arrived(source)
+                heard = True
+        return now_ns, readable, heard
+
+    def _before_frame(self, now_ns: int, *, heard: bool) -> None:
+        """Does what it can of the next frame's work."""
+        if sampling := self._schedule.take_sampling(now_ns) and not self._woken:
+            self._inputs.sample()
+        if heard or sampling:
+            if (worker := self._pool.serving) and worker is self._pool.latest:
+                worker.process.update_warps(self.vehicle)
+            self._share_calibration()
+
+    def _while_waiting(self) -> None:
+        """While the network runs: reads the car's latest state, and warms code that has left the caches in 50 ms."""
+        self._inputs.sample()
+        if (worker := self._pool.latest) and worker.output and worker.process.stepping:
+            worker.session.warm_decoder()
+            if worker.process.stepping:
+                self._cameras.overwritten(worker.session.pair)
+                next(worker.process.messages.outputs(worker.output, 0, 0.0))
+
+    def _housekeeping(self, readable: Sequence[int], *, sample: bool) -> None:
+        """All that is done between frames."""
+        began_ns, purpose = time.monotonic_ns(), self._pool.busy_with
+        if sample:
+            self._inputs.sample()
+        for helper in self._helpers:
+            if helper.fileno() in readable:
+                self._supervisor.from_manager(helper.receive())  # no other helper sends anything
+            helper.check()
+        self._share_calibration()
+        now_ns = time.monotonic_ns()
+        self._inputs.audit(now_ns)
+        engaged = self._inputs.engaged(now_ns, parked=self._pool.parked)
+        self._supervisor.update(engaged=engaged, chestnut_present=self.vehicle.chestnut_present)
+        if self._status.update(now_ns):
+            self._notifier.tell(self._status.summary, starting=self._status.state == "starting")
+        if self._recorder:
+            self._recorder.flush()
+        self._log_camera()
+        collect_if_due()
+        serving = self._status.state == "serving"
+        self._schedule.did_housekeeping(began_ns, min(self._status.due_ns, self._pool.due_s * 1e9), serving=serving)
+        self._timing.held_up(purpose, time.monotonic_ns() - began_ns)
+
+    def _new_drive(self, streams: Sequence[StreamBuffers]) -> None:
+        self._pool.new_drive()
+        self._timing.new_drive(two_cameras=len(streams) == 2)
+
+    def _start_helpers(self, stack: ExitStack) -> list[RestartingChild]:
+        settings = self._settings
+
+        def start(name: str, main: str, title: str, niceness: int, greeting: Callable[[], object]) -> RestartingChild:
+            helper = RestartingChild(name, partial(Child, main, title, niceness=niceness), greeting, self._poller)
+            stack.callback(helper.close, 0 if niceness else _HELPER_STOP_S)
+            return helper
+
+        self._driver = relay = exporter = None
+        self._shared_calibration = self.vehicle.calibration
+        if settings.driver_model:
+            main, greeting = "modeld.live.driver_monitor:main", lambda: (settings, self.vehicle.calibration)
+            self._driver = start("driver monitoring", main, "modeld.driver", 10, greeting)
+        if settings.remote_camera:
+            relay = start("the remote camera's relay", "modeld.live.relay:main", "modeld.relay", 0, lambda: settings)
+        if settings.metrics_port:
+            main = "modeld.monitor.exporter:main"
+            exporter = start("the metrics' exporter", main, "modeld.metrics", 10, lambda: settings)
+        helpers = self._supervisor.manager, self._recorder and self._recorder.child, self._driver, relay, exporter
+        return [helper for helper in helpers if helper]
+
+    def _share_calibration(self) -> None:
+        """Driver monitoring gets the road model's, whether that was heard, configured or estimated."""
+        calibration = self.vehicle.calibration
+        if self._driver and calibration != self._shared_calibration and self._driver.send(calibration):
+            self._shared_calibration = calibration
+
+    def _log_camera(self) -> None:
+        if (worker := self._pool.latest) and worker.output:
+            main = worker.output.pair.main
+            if (camera := self._settings.intrinsics.pinhole(main, self.vehicle)) != self._logged_camera:
+                self._logged_camera = camera
+                flag = "--wide-focal" if main.stream is Stream.WIDE else "--focal"
+                log.info("the main camera's focal length is taken to be %.0f px (%s sets it)", camera.fx, flag)

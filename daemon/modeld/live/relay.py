@@ -1,0 +1,94 @@
+"""A camera on another machine: a process that decodes its frames, and serves them here as a camera server would."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+import zmq
+
+from modeld.bus.camera_server import CameraServer
+from modeld.bus.sockets import Sockets, receive
+from modeld.bus.video import BACKLOG, VIDEO_SERVICES, Parcel, unpack
+from modeld.bus.video_decoder import Picture, VideoDecoder
+from modeld.core.geometry import Stream
+from modeld.live.cameras import ROAD_STREAMS
+from modeld.settings import Settings
+from modeld.util.logs import logging_to, repeats
+from modeld.util.memory import reuse_freed_frames
+from modeld.util.process import BEAT_S, Parent
+from modeld_msgs import MessageError
+
+_SILENCE_S = 5
+
+log = logging.getLogger(__name__)
+
+
+class _Relay:
+    def __init__(self, remote: Sockets, server: CameraServer, streams: Sequence[Stream]) -> None:
+        self._server, self._address, self._poller = server, remote.bus.address, remote.poller()
+        self._subscribers = {
+            stream: remote.subscriber(VIDEO_SERVICES[stream], latest_only=False, backlog=BACKLOG) for stream in streams
+        }
+        self._decoders = {stream: VideoDecoder() for stream in streams}
+        for subscriber in self._subscribers.values():
+            self._poller.register(subscriber, zmq.POLLIN)
+
+    def serve(self, loop: Parent) -> None:
+        """Until the loop hangs up."""
+        self._poller.register(loop.fileno(), zmq.POLLIN)
+        log.info("listening for frames from %s", self._address)
+        heard_s = time.monotonic()
+        while loop.fileno() not in (ready := dict(self._poller.poll(int(1000 * BEAT_S)))):
+            loop.beat()
+            if ready:
+                heard_s = time.monotonic()
+            elif time.monotonic() - heard_s >= _SILENCE_S:
+                heard_s = time.monotonic()
+                remedy = "check that it sends them, and the `port_scheme` and `renamed_services` settings"
+                log.warning("no frames come from %s; %s", self._address, remedy, extra=repeats("silence"))
+            for stream in self._subscribers:
+                for parcel in self._worth_decoding(stream):
+                    try:
+                        for picture in self._decoders[stream].pictures(parcel):
+                            self._serve(stream, picture)
+                    except MessageError as error:
+                        _ignore(stream, f"{error}; waiting for a keyframe")
+
+    def _worth_decoding(self, stream: Stream) -> list[Parcel]:
+        """What waits, from the last keyframe on: a decoder that is too slow loses frames, and does not fall behind."""
+        parcels: list[Parcel] = []
+        for _ in range(2 * BACKLOG):
+            if (message := receive(self._subscribers[stream])) is None:
+                break
+            try:
+                parcel = unpack(stream, message)
+                parcels = [parcel] if parcel.keyframe else [*parcels, parcel]
+            except MessageError as error:
+                _ignore(stream, str(error))
+        return parcels
+
+    def _serve(self, stream: Stream, picture: Picture) -> None:
+        layouts, parcel = self._server.layouts, picture.parcel
+        if layouts.get(stream) != picture.layout:
+            self._server.restart(layouts | {stream: picture.layout})
+        self._server.next_image(stream).fill(picture.luma, picture.chroma)
+        self._server.announce(stream, parcel.frame_id, parcel.sof_ns, parcel.eof_ns)
+
+
+def _ignore(stream: Stream, cause: str) -> None:
+    service = VIDEO_SERVICES[stream]
+    log.warning("ignoring a %s message: %s", service, cause, extra=repeats(service))
+
+
+@logging_to(logging.StreamHandler())
+def main(loop: Parent) -> None:
+    if not isinstance(settings := loop.receive()[0], Settings) or not settings.remote_endpoints:
+        return
+    reuse_freed_frames()
+    streams = (*ROAD_STREAMS, Stream.DRIVER) if settings.driver_model else ROAD_STREAMS
+    with (
+        Sockets(settings.remote_endpoints) as remote,
+        Sockets(settings.endpoints) as local,
+        CameraServer(local, {}, later=streams) as server,
+    ):
+        _Relay(remote, server, streams).serve(loop)

@@ -1,0 +1,116 @@
+"""The messages that set the scene before a drive's first frame: from the user, from the log, or assumed.
+
+They are ordinary input messages, so `feed` and `replay` give the model exactly the same.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from modeld.bus.inputs import apply_event
+from modeld.core.geometry import Pinhole, Rpy, Stream, camera_set
+from modeld.core.inputs import VehicleState
+from modeld.core.nv12 import Size
+from modeld.recordings.notes import Notes
+from modeld.recordings.ticks import Footage, Logged, Shot
+from modeld_msgs import decode
+
+ASSUMED_FOV_DEG = 70.0
+ASSUMED_SPEED_MPS = 20.0
+_SLOW_SERVICES = ("deviceState", "liveCalibration", "carParams", "liveDelay", "driverMonitoringState", "carState")
+
+
+def with_flags(events: Iterable[Logged], footage: Footage) -> Iterator[Logged]:
+    """Each flag replaces its own value in the logged messages. Their other values stay."""
+    for event in events:
+        if event.service == "liveCalibration" and footage.calibration:
+            continue  # as in the daemon, a fixed calibration replaces the whole message
+        if event.service == "liveCalibration" and (footage.pitch_rad, footage.yaw_rad) != (None, None):
+            apply_event(vehicle := VehicleState(), event.service, event.data)
+            changed: dict[str, object] = {"rpyCalib": _angles(footage, vehicle.calibration)}
+        elif event.service == "carState" and footage.speed_mps is not None:
+            changed = {"vEgo": footage.speed_mps}
+        else:
+            yield event
+            continue
+        message = decode(event.data).as_builder()
+        getattr(message, event.service).from_dict(changed)
+        yield event._replace(data=message.to_bytes())
+
+
+def _angles(footage: Footage, rpy: Rpy | None) -> list[float]:
+    given = None, footage.pitch_rad, footage.yaw_rad
+    return [angle if flag is None else flag for angle, flag in zip(rpy or (0.0, 0.0, 0.0), given, strict=True)]
+
+
+def opening_events(
+    name: str,
+    logged: Sequence[Logged],
+    shots: Sequence[Shot],
+    source_size: Size,
+    footage: Footage,
+    notes: Notes,
+    *,
+    comma: bool,
+) -> list[Logged]:
+    """`logged` is all that the first segment holds, its most trusted first. `comma`: a comma device recorded it."""
+    time_ns = shots[0].frame.sof_ns
+    # Slow services are first logged after the first frames, which would otherwise go without.
+    first: dict[str, Logged] = {}
+    vehicle = VehicleState()
+    for event in reversed(logged):
+        if event.service in ("deviceState", "roadCameraState"):
+            apply_event(vehicle, event.service, event.data)
+        first[event.service] = event
+    slow = with_flags((first[service] for service in _SLOW_SERVICES if service in first), footage)
+    events = {event.service: event._replace(time_ns=time_ns) for event in slow}
+
+    def say(service: str, **fields: object) -> None:
+        events[service] = Logged.made(time_ns, service, fields)
+
+    say("deviceState", deviceType=vehicle.device_type)
+    say("roadCameraState", sensor=vehicle.sensor)
+    say("modeldOptics", cameras=_declared(name, vehicle, shots[0], source_size, footage, notes, comma=comma))
+
+    if "liveCalibration" not in events:
+        if (footage.calibration, footage.pitch_rad, footage.yaw_rad) == (None, None, None):
+            notes.assume(
+                f"{name}: no calibration; assuming a level camera that looks straight ahead (see --pitch, --yaw)"
+            )
+        say("liveCalibration", rpyCalib=_angles(footage, footage.calibration), calStatus="calibrated")
+    if "carState" not in events:
+        if footage.speed_mps is None:
+            notes.assume(f"{name}: no speed; assuming {ASSUMED_SPEED_MPS:g} m/s (see --speed)")
+        say("carState", vEgo=ASSUMED_SPEED_MPS if footage.speed_mps is None else footage.speed_mps)
+    if len(shots) == 1:
+        present, absent = ("narrow", "wide") if shots[0].frame.stream is Stream.NARROW else ("wide", "narrow")
+        notes.assume(f"{name}: no {absent} camera; the {present} one feeds both of the model's views")
+    return list(events.values())
+
+
+def _declared(
+    name: str, vehicle: VehicleState, main: Shot, source_size: Size, footage: Footage, notes: Notes, *, comma: bool
+) -> list[dict[str, float]]:
+    width, height = source_size
+    if (focal_px := footage.focal_for(width)) is None:
+        if comma:
+            cameras = camera_set(vehicle.device_type, vehicle.sensor, main.frame.layout.width, main.frame.layout.height)
+            reason = (
+                "as the log says"
+                if (vehicle.device_type, vehicle.sensor) != ("unknown",) * 2
+                else "assumed from the frame's shape"
+            )
+            notes.assume(f"{name}: intrinsics of the {cameras.name}, {reason}, scaled to {width}x{height}")
+            return []
+        focal_px = Footage(fov_deg=ASSUMED_FOV_DEG).focal_for(width) or 0
+        notes.assume(
+            f"{name}: no intrinsics; assuming a field of view {ASSUMED_FOV_DEG:g} degrees wide (see --fov, --focal)"
+        )
+    camera = Pinhole.centred(width, height, focal_px).scaled(main.frame.layout.width, main.frame.layout.height)
+    return [
+        {
+            "stream": int(main.frame.stream),
+            "width": camera.width,
+            "height": camera.height,
+            "focalX": camera.fx,
+            "focalY": camera.fy,
+        }
+    ]
