@@ -25,9 +25,9 @@ from modeld.core.geometry import Stream
 from modeld.core.inputs import VehicleState
 from modeld.core.nv12 import Nv12, parse_size
 from modeld.core.pairing import Frame, FramePair
-from modeld.models.chunks import Joined, chunk_paths, find_parts
+from modeld.models.declaration import decode_slices, encode_slices
+from modeld.models.model_files import ChunkedFile, chunk_paths, find_parts
 from modeld.models.reader import read_contract
-from modeld.models.slices import decode_slices, encode_slices
 from modeld.recordings.logs import read_log
 from modeld.recordings.notes import Notes
 from modeld.recordings.segment_log import read_segment_log
@@ -180,7 +180,7 @@ def test_chunks_read_as_the_whole_however_they_are_cut(tmp_path, rounds):
         pieces = [chance.randbytes(chance.choice((0, 1, 7, 50))) for _ in range(chance.randint(1, 12))]
         for part, piece in zip(chunk_paths(path, len(pieces)), pieces, strict=True):
             part.write_bytes(piece)
-        with Joined(find_parts(path)) as joined:
+        with ChunkedFile(find_parts(path)) as joined:
             assert joined.read() == (whole := b"".join(pieces))
             for span in (slice(chance.randint(-300, 300), chance.randint(-300, 300)) for _ in range(20)):
                 assert joined[span] == whole[span], f"seed {seed}"

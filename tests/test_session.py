@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from modeld.bus.outputs import Messages
-from modeld.core.alerts import Confidence, ConfidenceMeter
+from modeld.core.action import Confidence, ConfidenceMeter
 from modeld.core.behaviour import Behaviour
 from modeld.core.inputs import VehicleState
-from modeld.devtools.standin.interface import OUTPUT_SIZE, SLICES
+from modeld.devtools.standin.builder import OUTPUT_SIZE, SLICES
 from modeld.util.errors import InputError
 from modeld_msgs import decode
 from tests.core.test_lane_change import car

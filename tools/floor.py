@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from modeld.core.nv12 import Image
-from modeld.core.trial import trial_steps
+from modeld.core.synthetic import synthetic_steps
 from modeld.core.warp import Warp
 from modeld.devtools.bench import LAYOUT
 from modeld.engines.cuda.build import prepare_nvrtc
@@ -58,7 +58,7 @@ def main() -> None:
         rate = probe_bytes / probe("read_all", probe_bytes // 16 // _THREADS, address)
         return f"{size / rate * 1e3:.3f} ms for {size / 1e6:.1f} MB at {rate / 1e9:.0f} GB/s"
 
-    *images, inputs = next(trial_steps(contract.view, [(LAYOUT.width, LAYOUT.height)], 1))
+    *images, inputs = next(synthetic_steps(contract.view, [(LAYOUT.width, LAYOUT.height)], 1))
     shared = [Image(np.frombuffer(mmap.mmap(-1, pixels.size), np.uint8), layout) for pixels, layout in images]
     for copy, image in zip(shared, images, strict=True):
         copy.pixels[:] = image.pixels

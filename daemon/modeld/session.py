@@ -14,14 +14,21 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from modeld.core.action import Action, horizons_s, lateral_delay_s, next_action
-from modeld.core.alerts import Confidence, ConfidenceMeter, HardBrakeWarning
+from modeld.core.action import (
+    Action,
+    Confidence,
+    ConfidenceMeter,
+    HardBrakeWarning,
+    horizons_s,
+    lateral_delay_s,
+    next_action,
+)
 from modeld.core.arrays import Floats, all_finite
 from modeld.core.behaviour import STEP_S
 from modeld.core.decode import T_IDXS, Decoder, Prediction
 from modeld.core.driver import decode_driver, driver_camera, driver_matrix
 from modeld.core.inputs import DESIRES, StepInputs, VehicleState
-from modeld.core.lane_change import Desire, Direction, LaneChange, State
+from modeld.core.lane_change import Desire, LaneChange, LaneChangeDirection, LaneChangeState
 from modeld.core.pairing import DropMeter, FramePair
 from modeld.core.warp import CameraIntrinsics, WarpMatrices
 from modeld.models.contract import Contract
@@ -86,8 +93,8 @@ class Output(NamedTuple):
     action: Action
     hard_brake: bool
     confidence: Confidence
-    lane_change_state: State
-    lane_change_direction: Direction
+    lane_change_state: LaneChangeState
+    lane_change_direction: LaneChangeDirection
 
 
 class DriverOutput(NamedTuple):

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from modeld.core.nv12 import Nv12
-from modeld.core.trial import head_errors, trial_steps
+from modeld.core.synthetic import head_errors, synthetic_steps
 from modeld.engines.base import EngineOptions
 from modeld.engines.factory import open_engine
 from modeld.models.reader import read_contract
@@ -48,7 +48,7 @@ def test_a_build_its_receipt_and_what_cannot_spoil_it(modeld, layout, tmp_path, 
 
     # A size that it was not tried on needs no new build.
     contract = read_contract(model)
-    step = next(trial_steps(contract.view, [(1000, 700)], 1))
+    step = next(synthetic_steps(contract.view, [(1000, 700)], 1))
     ours, theirs = (
         open_engine(contract, EngineOptions(tmp_path, name, "cpu")).step(*step)[None] for name in ("tinygrad", "auto")
     )

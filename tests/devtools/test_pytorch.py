@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from modeld.core.trial import head_errors, trial_steps
+from modeld.core.synthetic import head_errors, synthetic_steps
 from modeld.devtools.bench import LAYOUT
 from modeld.engines.ort import OrtEngine
 from modeld.models.reader import read_contract
@@ -21,7 +21,7 @@ def worst_error(path, *options, device="cpu", steps=None):
     contract, memory = read_contract(path), np.zeros((2, 3, LAYOUT.device_bytes), np.uint8)
     peer, reference = Pytorch(contract, Settings(device=device), memory, *options), OrtEngine(contract)
     outputs = []
-    drive = trial_steps(contract.view, [(LAYOUT.width, LAYOUT.height)], steps or contract.history_steps + 4)
+    drive = synthetic_steps(contract.view, [(LAYOUT.width, LAYOUT.height)], steps or contract.history_steps + 4)
     for number, (narrow, wide, inputs) in enumerate(drive):
         memory[:, number % 3, : LAYOUT.used_bytes] = narrow.pixels, wide.pixels
         outputs.append([peer.staged(number % 3, inputs)().copy(), reference.step(narrow, wide, inputs).copy()])

@@ -13,7 +13,7 @@ from modeld.devtools.demo.drive import lane_error_m, lead_error, road_ticks
 from modeld.devtools.demo.scene import demo_scene, map_numbers, random_scenes
 from modeld.engines.ort import OrtEngine
 from modeld.models.contract import Family
-from modeld.models.locate import SAMPLE
+from modeld.models.model_files import SAMPLE
 from modeld.models.reader import read_contract
 from modeld.recordings.drives import ticks_of
 from modeld.recordings.notes import Notes

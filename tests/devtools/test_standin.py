@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from modeld.devtools.standin import LAYOUTS, build_standin, save_standin
 from modeld.engines.ort import OrtEngine
 from modeld.models.contract import TOY_KEY
-from modeld.models.locate import SAMPLE
+from modeld.models.model_files import SAMPLE
 from modeld.models.reader import read_contract
 from modeld.util.errors import InputError
 from tests.support.data import reference

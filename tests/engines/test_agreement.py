@@ -4,11 +4,11 @@ import numpy as np
 import onnx
 import pytest
 
-from modeld.core.trial import trial_steps
+from modeld.core.synthetic import synthetic_steps
 from modeld.engines.jit.portable import PortableEngine, capture
 from modeld.engines.jit.trace import Trace
 from modeld.engines.ort import OrtEngine
-from modeld.models.families import Port
+from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract
 from modeld.util.errors import InputError
 from tests.support.echo import echo_model
@@ -21,7 +21,7 @@ gpu, long = pytest.mark.gpu, pytest.mark.long
 def assert_agree(engine, reference, contract, limit, count=150):
     heads, given = (
         contract.heads,
-        trial_steps(contract.view, [(964, 604)], count) if contract.view.luma_only else steps(count),
+        synthetic_steps(contract.view, [(964, 604)], count) if contract.view.luma_only else steps(count),
     )
     ours, theirs = np.array([(engine.step(*step).copy(), reference.step(*step)) for step in given]).swapaxes(0, 1)
 
@@ -68,7 +68,7 @@ def test_the_real_architecture_on_the_cpu(standin, long):
 
 
 def with_graph(path, heads):
-    inputs = {"new_img": Port((2, 6, 4, 8), "uint8"), "state_q": Port((3, 4, 2), "float32")}
+    inputs = {"new_img": TensorSpec((2, 6, 4, 8), "uint8"), "state_q": TensorSpec((3, 4, 2), "float32")}
 
     def all_heads(b):
         x = b.cast("new_img", "float32")

@@ -13,7 +13,7 @@ from modeld.engines.artifacts.cache import Shelf
 from modeld.engines.artifacts.pack import Pack, PackWriter
 from modeld.engines.artifacts.receipt import recipe
 from modeld.engines.artifacts.validation import BrokenModel, Rejected, Run, check_reference, judge
-from modeld.models.chunks import Joined
+from modeld.models.model_files import ChunkedFile
 from modeld.models.reader import read_contract
 from modeld.util.errors import ModeldError
 
@@ -211,7 +211,7 @@ def test_weights_are_staged_whole_across_chunks(tmp_path, staging_bytes):
     for path, span in zip(parts := [tmp_path / "a", tmp_path / "b"], (slice(3333), slice(3333, None)), strict=True):
         path.write_bytes(packed.getvalue()[span])
     device, staging = np.zeros_like(weights), np.empty(staging_bytes, np.uint8)
-    with Joined(parts) as file:
+    with ChunkedFile(parts) as file:
         for offset, piece in (pack := Pack(file)).staged(staging):
             assert np.shares_memory(piece, staging)
             device[offset : offset + piece.size] = piece

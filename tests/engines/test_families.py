@@ -11,7 +11,7 @@ import pytest
 
 from modeld.bus.outputs import Messages
 from modeld.core.inputs import VehicleState
-from modeld.core.trial import trial_steps
+from modeld.core.synthetic import synthetic_steps
 from modeld.core.warp import CameraIntrinsics
 from modeld.devtools.standin import LAYOUTS
 from modeld.engines.base import LocalExecutor
@@ -20,9 +20,9 @@ from modeld.engines.jit.memory import upload
 from modeld.engines.jit.network import Graph
 from modeld.engines.jit.sliceable import Sliceable
 from modeld.engines.ort import OrtEngine, open_session
-from modeld.models.chunks import Joined
-from modeld.models.contract import Family, Network, Role, Source
+from modeld.models.contract import Family, Network, NetworkRole, SourceFile
 from modeld.models.graph import load_graph
+from modeld.models.model_files import ChunkedFile
 from modeld.models.reader import read_contract
 from modeld.session import RoadSession
 from modeld_msgs import decode
@@ -58,7 +58,7 @@ def test_a_driving_layout_publishes_complete_messages(engine_for, layout, name):
     assert (contract.family, contract.big) == (LAYOUTS[name].family, name.startswith("big"))
     session = RoadSession(contract, LocalExecutor(engine_for(contract, "onnxruntime")), CameraIntrinsics())
     messages, vehicle = Messages(contract, with_raw=True), VehicleState(calibration=(0, 0, 0), speed_mps=20)
-    for number, (narrow, wide, _) in enumerate(trial_steps(contract.view, [(96, 60)], 3), 1):
+    for number, (narrow, wide, _) in enumerate(synthetic_steps(contract.view, [(96, 60)], 3), 1):
         result = session.step(pair_of(number, narrow, wide), vehicle)
     events = {service: decode(bytes(data)) for service, data in messages.outputs(result, 0, 0.0)}
     seen = {service: getattr(event, service).to_dict() for service, event in events.items()}
@@ -84,7 +84,7 @@ def test_a_driving_layout_publishes_complete_messages(engine_for, layout, name):
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name.startswith("driver")])
 def test_a_driver_layout_publishes_its_fields(engine_for, layout, name):
     contract = read_contract(layout(name))
-    raw = engine_for(contract, "onnxruntime").step(*next(trial_steps(contract.view, [(1344, 760)], 1)))
+    raw = engine_for(contract, "onnxruntime").step(*next(synthetic_steps(contract.view, [(1344, 760)], 1)))
     state = driver_message(contract.heads, raw, frame_id=5)
     fixed = name in ("driver-596", "driver-84")
     assert contract.family is Family.DRIVER_MONITORING
@@ -114,9 +114,9 @@ def test_the_jit_agrees_with_onnxruntime(engine_for, layout, name, target, limit
 @pytest.mark.parametrize("device", ["CPU", pytest.param("CUDA", marks=gpu)])
 def test_commas_real_network_gives_the_same_numbers_through_our_loader(device):
     path = reference("data/real/dmonitoring-0.7.5.onnx")
-    with Joined([path]) as file:
-        source = Source(path.name, (path,), len(file), file.sha256())
-    network, declared = Network(Role.DRIVER, path, (source,), (), "", 0, {}, {}), onnx.load(path).graph
+    with ChunkedFile([path]) as file:
+        source = SourceFile(path.name, (path,), len(file), file.sha256())
+    network, declared = Network(NetworkRole.DRIVER, path, (source,), (), "", 0, {}, {}), onnx.load(path).graph
     name, pixels = declared.input[0].name, np.random.default_rng(0).uniform(-1, 1, (1, 76800)).astype(np.float32)
     (expected,) = open_session(load_graph(network)).run(None, {name: pixels})
     with default_device(device):

@@ -10,7 +10,7 @@ from onnx.helper import make_node
 
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Nv12
-from modeld.core.trial import head_errors, trial_steps
+from modeld.core.synthetic import head_errors, synthetic_steps
 from modeld.engines.artifacts.compiler import Compiler, Variant, can_fuse
 from modeld.engines.artifacts.pack import PackWriter
 from modeld.engines.base import EngineOptions
@@ -95,7 +95,7 @@ def test_the_real_architecture_keeps_its_outputs(standin, tmp_path):
         emulated_engine(contract, FusedTrace(contract, "CUDA"), Winners(tmp_path, "CUDA-sm_90")),
         OrtEngine(contract),
     )
-    given = trial_steps(contract.view, [(964, 604)], 6)
+    given = synthetic_steps(contract.view, [(964, 604)], 6)
     ours, theirs = np.array([[engine.step(*step).copy() for engine in engines] for step in given]).swapaxes(0, 1)
     assert max(head_errors(ours, theirs, contract.heads).values()) < ROUNDING
 

@@ -6,7 +6,7 @@ import pytest
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Nv12
 from modeld.models.contract import Family
-from modeld.models.families import Port
+from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract
 from tests.support.data import golden
 from tests.support.echo import echo_model, whole
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.xdist_group("history")  # its JITs share one warp kerne
 
 CASES = {case["name"]: case for case in golden("history")["cases"]}
 DESIRES = golden("history")["desire"]
-IMAGE, LAYOUT = Port((1, 12, 4, 8), "uint8"), Nv12.packed(16, 8)
+IMAGE, LAYOUT = TensorSpec((1, 12, 4, 8), "uint8"), Nv12.packed(16, 8)
 
 
 def newest_pixels(b, image, count):
@@ -25,9 +25,9 @@ def newest_pixels(b, image, count):
 
 def history_inputs(case):
     return {
-        "desire_pulse": Port((1, case["desire_rows"], 8), "float16"),
-        "features_buffer": Port((1, case["feature_rows"], 2), "float16"),
-        "prev_desired_curv": Port((1, case["desire_rows"], 1), "float16"),
+        "desire_pulse": TensorSpec((1, case["desire_rows"], 8), "float16"),
+        "features_buffer": TensorSpec((1, case["feature_rows"], 2), "float16"),
+        "prev_desired_curv": TensorSpec((1, case["desire_rows"], 1), "float16"),
     }
 
 
@@ -63,7 +63,7 @@ def split(folder, case, *policies):
 
 def stateful(folder, case):
     shapes = {"state_img_q": (2, 5, 6, 4, 8), "state_desire_q": (100, 1, 8), "state_feat_q": (96, 1, 2)}
-    states = {name: Port(shape, "uint8" if "img" in name else "float32") for name, shape in shapes.items()}
+    states = {name: TensorSpec(shape, "uint8" if "img" in name else "float32") for name, shape in shapes.items()}
 
     def heads(b):
         def push(state, axis, newest):
@@ -80,7 +80,7 @@ def stateful(folder, case):
             "features_buffer": (b.slice("state_feat_q", 0, 0, step=4), 48),
         }
 
-    inputs = {"new_img": Port((2, 6, 4, 8), "uint8"), "desire": Port((8,), "float32")} | states
+    inputs = {"new_img": TensorSpec((2, 6, 4, 8), "uint8"), "desire": TensorSpec((8,), "float32")} | states
     echo_model(folder / "model.onnx", inputs, heads, extra_outputs={f"next_{k}": v for k, v in states.items()})
 
 
@@ -157,8 +157,8 @@ def test_golden_history(engine_for, target, tmp_path, family, case, write, argum
 def test_the_small_inputs_arrive_in_their_own_types(engine_for, target, tmp_path):
     sizes = {"traffic_convention": 2, "action_t": 2, "lateral_control_params": 2, "lat_planner_state": 4}
     sizes |= {"nav_features": 64, "driving_style": 12, "prev_desired_curvs": 20, "desire": 8}
-    inputs = {name: Port((1, size), "float16") for name, size in sizes.items()}
-    inputs["input_imgs"] = Port((1, 18, 4, 8), "float16")
+    inputs = {name: TensorSpec((1, size), "float16") for name, size in sizes.items()}
+    inputs["input_imgs"] = TensorSpec((1, 18, 4, 8), "float16")
     model = echo_model(tmp_path / "m.onnx", inputs, lambda b: {name: whole(b, inputs, name) for name in inputs})
     contract = read_contract(model, behaviour="frame_skip=2")
     engine = engine_for(contract, target, built=False)

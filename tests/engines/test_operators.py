@@ -12,7 +12,7 @@ from modeld.engines.jit.memory import upload
 from modeld.engines.jit.network import Graph
 from modeld.engines.jit.sliceable import Sliceable
 from modeld.engines.ort import open_session
-from modeld.models.families import Port
+from modeld.models.families import TensorSpec
 from modeld.models.graph import Loaded
 from tests.support.data import reference
 
@@ -54,7 +54,7 @@ def medley(opset):
         picked = b.op("GatherND", "x", b.constant([[[0, 1], [0, 0]]], "int64"))
         parts += [b.gelu("x"), along("ReduceL2", "x", -1, since=18), b.op("Where", mask, picked, b.constant(-3))]
     b.op("Concat", *(b.op("Flatten", part) for part in parts), axis=1, output="y")
-    model = b.model({"x": Port(SHAPE, "float16")}, {}, {})
+    model = b.model({"x": TensorSpec(SHAPE, "float16")}, {}, {})
     model.graph.output.append(onnx.helper.make_empty_tensor_value_info("y"))
     return model
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from modeld.core.trial import head_errors, trial_steps
+from modeld.core.synthetic import head_errors, synthetic_steps
 from modeld.core.warp import Warp
 from modeld.devtools.standin.builder import Builder
 from modeld.engines import ort
@@ -12,7 +12,7 @@ from modeld.engines.cpu.draft import Draft
 from modeld.engines.cpu.image_queues import unqueue_images
 from modeld.engines.cpu.patterns import apply_patterns
 from modeld.engines.ort import OrtEngine, open_session
-from modeld.models.families import Port
+from modeld.models.families import TensorSpec
 from modeld.models.graph import Loaded, load_graph
 from modeld.models.reader import read_contract
 from tests.engines.test_families import ONE_OF_EACH
@@ -20,8 +20,12 @@ from tests.engines.test_operators import OPSETS, SHAPE, medley
 from tests.support.echo import echo_model
 from tests.support.frames import steps
 
-PICTURE, ROW, TOKENS = Port((1, 4, 6, 6), "float16"), Port((1, 8), "float16"), Port((1, 5, 8), "float16")
-BYTES = Port((1, 2, 3), "uint8")
+PICTURE, ROW, TOKENS = (
+    TensorSpec((1, 4, 6, 6), "float16"),
+    TensorSpec((1, 8), "float16"),
+    TensorSpec((1, 5, 8), "float16"),
+)
+BYTES = TensorSpec((1, 2, 3), "uint8")
 
 
 def fired_on(make, x):
@@ -125,7 +129,7 @@ def test_every_operator_of_real_files_comes_through(opset):
 
 
 def queued(path, pick, size):
-    inputs = {"new_img": Port((2, 6, 4, 8), "uint8"), "state_q": Port((3, 2, 6, 4, 8), "uint8")}
+    inputs = {"new_img": TensorSpec((2, 6, 4, 8), "uint8"), "state_q": TensorSpec((3, 2, 6, 4, 8), "uint8")}
 
     def heads(b):
         newest = b.op("Unsqueeze", "new_img", b.ints(0))
@@ -163,7 +167,7 @@ def test_an_image_queue(tmp_path, caplog, pick, size, ages):
 
 def worst_error(contract, count):
     ours, plain = OrtEngine(contract, rewritten=True), OrtEngine(contract)
-    outputs = [(ours.step(*step), plain.step(*step)) for step in trial_steps(contract.view, [(482, 302)], count)]
+    outputs = [(ours.step(*step), plain.step(*step)) for step in synthetic_steps(contract.view, [(482, 302)], count)]
     return max(head_errors(*np.array(outputs).swapaxes(0, 1), contract.heads).values())
 
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from modeld.core.trial import head_errors
+from modeld.core.synthetic import head_errors
 from modeld.engines.artifacts import compiler
 from modeld.engines.artifacts.compiler import Compiler, Variant
 from modeld.engines.artifacts.validation import BrokenModel, trial_run
@@ -18,7 +18,7 @@ from modeld.engines.jit import arguments, step
 from modeld.engines.jit.arguments import Precision
 from modeld.engines.jit.winners import Winners
 from modeld.engines.ort import OrtEngine, RangeFinder
-from modeld.models.families import Port
+from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract
 from tests.support.cuda_on_cpu import emulated_engine
 from tests.support.echo import echo_model
@@ -28,7 +28,7 @@ CAMERAS = ((64, 40),)
 
 def overflowing(path, fault):
     """Four linear layers on the image. `fault` says what leaves float16's range."""
-    inputs = {"new_img": Port((2, 6, 2, 2), "uint8"), "state_sum": Port((1, 16), "float16")}
+    inputs = {"new_img": TensorSpec((2, 6, 2, 2), "uint8"), "state_sum": TensorSpec((1, 16), "float16")}
 
     def heads(b):
         x = b.linear(b.reshape(b.cast("new_img", "float16"), 1, -1), 48, 16)

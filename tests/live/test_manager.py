@@ -11,7 +11,7 @@ import pytest
 from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
 from modeld.live.manager.protocol import LoadFailed, Notice, Offer, Outcome, Progress, Refusal, Serving, Start
-from modeld.models.locate import SAMPLE
+from modeld.models.model_files import SAMPLE
 from modeld.selection import prune, select
 from modeld.store import keys
 from modeld.store.catalogs import Catalogs, read_catalog

@@ -7,9 +7,9 @@ import pytest
 
 from modeld.core.warp import ROAD_VIEW
 from modeld.models.contract import Family, Signal
+from modeld.models.declaration import decode_slices, encode_slices
 from modeld.models.families import window
 from modeld.models.reader import read_contract
-from modeld.models.slices import decode_slices, encode_slices
 from modeld.util.errors import InputError
 from tests.support.data import by_name, golden
 

@@ -14,9 +14,9 @@ from modeld.core.behaviour import VERSIONS, Behaviour, overridden
 from modeld.devtools.standin.builder import Builder
 from modeld.models import reader
 from modeld.models.contract import Signal
-from modeld.models.families import Port
+from modeld.models.declaration import encode_slices
+from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract
-from modeld.models.slices import encode_slices
 from modeld.util.errors import InputError
 from tests.support.data import ROOT, golden
 from tests.support.recordings import write_video
@@ -173,8 +173,8 @@ def bare_model(path, inputs, size, metadata=None):
     b.op(
         "Mul", b.op("ReduceMean", next(iter(inputs)), keepdims=0), b.constant([[0] * size], "float32"), output="outputs"
     )
-    ports = {name: Port(shape, "float32") for name, shape in inputs.items()}
-    onnx.save(b.model(ports, {"outputs": Port((1, size), "float32")}, metadata or {}), path)
+    ports = {name: TensorSpec(shape, "float32") for name, shape in inputs.items()}
+    onnx.save(b.model(ports, {"outputs": TensorSpec((1, size), "float32")}, metadata or {}), path)
     return path
 
 

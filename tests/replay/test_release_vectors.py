@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from modeld.cli.app import app_for
 from modeld.devtools.standin.builder import Builder
-from modeld.models.families import Port
-from modeld.models.slices import encode_slices
+from modeld.models.declaration import encode_slices
+from modeld.models.families import TensorSpec
 from modeld.recordings.logs import read_log
 from modeld.recordings.notes import Notes
 from modeld_msgs import decode, encode, service_of
@@ -44,7 +44,7 @@ def video(tmp_path_factory):
 def write_network(path, network, raw):
     """It gives the step's row of `raw`, then its small inputs. Returns where each of those is in its output."""
     b, shapes = Builder(0), network["input_shapes"]
-    ports = {name: Port(tuple(shape), "uint8" if "img" in name else "float32") for name, shape in shapes.items()}
+    ports = {name: TensorSpec(tuple(shape), "uint8" if "img" in name else "float32") for name, shape in shapes.items()}
     if image := next((name for name in ("img", "input_imgs") if name in shapes), None):
         luma = b.cast(b.select(b.select(b.select(image, 1, 6), 1, 0), 1, 0), "float32")
         step = b.op("Sub", luma, b.constant(FIRST_LUMA, "float32"))
@@ -61,7 +61,7 @@ def write_network(path, network, raw):
     b.op("Concat", *parts, axis=1, output="outputs")
     heads = {name: range(raw.shape[1])[slice(*at)] for name, at in network["output_slices"].items()}
     table = encode_slices({name: slice(at.start, at.stop) for name, at in heads.items()})
-    onnx.save(b.model(ports, {"outputs": Port((1, size), "float32")}, {"output_slices": table}), path)
+    onnx.save(b.model(ports, {"outputs": TensorSpec((1, size), "float32")}, {"output_slices": table}), path)
     return size, echoes
 
 
@@ -177,9 +177,11 @@ def test_driver_monitoring_agrees_with_the_release(replay, tmp_path, release):
     raw, expected = (vectors["driver_monitoring"][key] for key in ("raw", "driverStateV2"))
     nothing = b.op("Mul", b.select("calib", 1, 0), b.constant(0, "float32"))
     b.op("Add", b.constant([raw], "float32"), nothing, output="outputs")
-    pixels = Port((1, 960 * 1440), "float32" if release == "0.9.7" else "uint8")
-    inputs = {"input_img": pixels, "calib": Port((1, 3), "float32")}
-    onnx.save(b.model(inputs, {"outputs": Port((1, len(raw)), "float32")}, {}), path := tmp_path / "dmonitoring.onnx")
+    pixels = TensorSpec((1, 960 * 1440), "float32" if release == "0.9.7" else "uint8")
+    inputs = {"input_img": pixels, "calib": TensorSpec((1, 3), "float32")}
+    onnx.save(
+        b.model(inputs, {"outputs": TensorSpec((1, len(raw)), "float32")}, {}), path := tmp_path / "dmonitoring.onnx"
+    )
     state = replay(vectors, "--driver-model", path, "--frames", ":3")["driverStateV2"][1]
     assert_matches(state, expected)
     assert (state["poorVisionProb"] > 0) == ("poorVisionProb" in expected)

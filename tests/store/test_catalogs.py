@@ -4,7 +4,7 @@ import os
 import pytest
 
 from modeld.core.behaviour import VERSIONS
-from modeld.models.locate import SAMPLE
+from modeld.models.model_files import SAMPLE
 from modeld.store import keys
 from modeld.store.bundle import parse_bundles
 from modeld.store.catalogs import Catalogs, read_catalog

@@ -17,7 +17,7 @@ from modeld.engines.cuda.driver import address_of
 from modeld.engines.fused.build import plan_of
 from modeld.engines.fused.kernels import SOURCES
 from modeld.engines.fused.launches import ENTRY
-from modeld.models.chunks import Joined
+from modeld.models.model_files import ChunkedFile
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="it needs g++")
 _FLAGS = ["-std=c++20", "-O1", "-march=native", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE", "-w", "-shared", "-fPIC"]
@@ -68,7 +68,7 @@ def emulated_engine(contract, trace, winners):
     with tempfile.NamedTemporaryFile() as file:
         pack = PackWriter(file)
         pack.finish(plan_of(trace, "sm_90", winners, pack, compile_all).to_bytes())
-        with Joined([Path(file.name)]) as joined, mock.patch.multiple(engine, Gpu=_Gpu, Graph=Graph):
+        with ChunkedFile([Path(file.name)]) as joined, mock.patch.multiple(engine, Gpu=_Gpu, Graph=Graph):
             return engine.CudaEngine(contract, 0, Pack(joined), zero_copy=False)
 
 

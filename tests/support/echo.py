@@ -4,10 +4,9 @@ import math
 
 import onnx
 
-from modeld.devtools.standin.builder import Builder
-from modeld.devtools.standin.interface import SLICES
-from modeld.models.families import Port
-from modeld.models.slices import encode_slices
+from modeld.devtools.standin.builder import SLICES, Builder
+from modeld.models.declaration import encode_slices
+from modeld.models.families import TensorSpec
 
 REQUIRED = {name: at for name, at in SLICES.items() if at.stop <= 1064} | {"plan": slice(1064, 2054)}
 
@@ -21,7 +20,7 @@ def echo_model(path, inputs, heads, *, required=True, extra_outputs=None):
         parts.append(b.reshape(value, 1, length))
         slices[name] = slice(size, size := size + length)
     b.op("Concat", *parts, axis=1, output="outputs")
-    outputs = {"outputs": Port((1, size), "float32")} | (extra_outputs or {})
+    outputs = {"outputs": TensorSpec((1, size), "float32")} | (extra_outputs or {})
     onnx.save(b.model(inputs, outputs, {"output_slices": encode_slices(slices)}), path)
     return path
 
@@ -32,7 +31,7 @@ def whole(b, inputs, name):
 
 def failing_after(path, steps):
     """Its output turns to NaN after so many steps."""
-    inputs = {"new_img": Port((2, 6, 128, 256), "uint8"), "state_count": Port((1,), "float32")}
+    inputs = {"new_img": TensorSpec((2, 6, 128, 256), "uint8"), "state_count": TensorSpec((1,), "float32")}
 
     def heads(b):
         b.op("Add", "state_count", b.constant([1], "float32"), output="next_state_count")
@@ -43,7 +42,7 @@ def failing_after(path, steps):
 
 def image_echo(path):
     """Its `new_img` head is both warped images."""
-    inputs = {"new_img": Port((2, 6, 128, 256), "uint8"), "state_count": Port((1,), "float32")}
+    inputs = {"new_img": TensorSpec((2, 6, 128, 256), "uint8"), "state_count": TensorSpec((1,), "float32")}
 
     def heads(b):
         b.op("Add", "state_count", b.constant([1], "float32"), output="next_state_count")
@@ -54,7 +53,7 @@ def image_echo(path):
 
 def layers(path, count):
     """Small linear layers on the image, no two of one shape, so that each is a kernel of its own."""
-    inputs = {"new_img": Port((2, 6, 2, 2), "uint8"), "desire": Port((8,), "float32")}
+    inputs = {"new_img": TensorSpec((2, 6, 2, 2), "uint8"), "desire": TensorSpec((8,), "float32")}
 
     def heads(b):
         x, width = b.reshape(b.cast("new_img", "float16"), 1, -1), 48

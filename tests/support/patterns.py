@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from modeld.models.families import Port
+from modeld.models.families import TensorSpec
 from tests.support.echo import echo_model
 
 IMAGE, TOKENS = (1, 16, 6, 12), (1, 18, 64)
@@ -163,7 +163,7 @@ CASES = {
 
 def patterns_model(path, cases):
     """With a head for each case."""
-    inputs = {"new_img": Port((2, 6, 8, 12), "uint8"), "state_count": Port((1,), "float32")}
+    inputs = {"new_img": TensorSpec((2, 6, 8, 12), "uint8"), "state_count": TensorSpec((1,), "float32")}
 
     def heads(b):
         b.op("Add", "state_count", b.constant([1], "float32"), output="next_state_count")

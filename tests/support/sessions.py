@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from modeld.bus.driver_state import driver_state
+from modeld.bus.outputs import driver_state
 from modeld.core.behaviour import Behaviour
 from modeld.core.geometry import Stream
 from modeld.core.inputs import StepInputs, VehicleState

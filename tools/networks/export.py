@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from modeld.devtools.standin.layouts import LAYOUTS, Graph
 from modeld.models.contract import PREDICTIONS, TOY_KEY
+from modeld.models.declaration import encode_slices
 from modeld.models.families import STATE_PREFIX
-from modeld.models.slices import encode_slices
 from tools.networks.big import Big
 from tools.networks.small import Small
 

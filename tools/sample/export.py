@@ -7,8 +7,7 @@ import onnx
 
 from modeld.core.decode import T_IDXS, X_IDXS
 from modeld.devtools.demo.scene import CAMERA_HEIGHT_M, SPEED_MPS
-from modeld.devtools.standin.builder import Builder
-from modeld.devtools.standin.interface import OUTPUT_SIZE, SLICES, BodyInputs, stateful_model
+from modeld.devtools.standin.builder import OUTPUT_SIZE, SLICES, BodyInputs, Builder, stateful_model
 from tools.sample import network as n
 
 DESCRIPTION = "a teaching model, trained only on rendered roads"

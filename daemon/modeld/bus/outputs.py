@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from modeld.bus.template import Given, Raw, Template
+from modeld.bus.template import Raw, Scalar, Template
 from modeld.core.arrays import MAX_FLOAT32
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder, Prediction
+from modeld.core.driver import SEATS
 from modeld.core.timing import CAUSES, STAGES, Account, Cause
 from modeld.models.contract import Contract
-from modeld.session import Output
+from modeld.session import DriverOutput, Output
+from modeld_msgs import encode
 
 TIMING_SERVICE = "modeldTiming"
 
@@ -29,7 +31,7 @@ Fields = dict[str, Any]
 
 
 def _given(*names: str) -> Fields:
-    return {name: Given(name) for name in names}
+    return {name: Scalar(name) for name in names}
 
 
 def _columns(names: str, table: Any, suffix: str = "") -> Fields:
@@ -131,7 +133,7 @@ def _saturated(value: float) -> float:
 
 
 def scalars(output: Output, now_ns: int, execution_s: float) -> dict[str, float]:
-    """The value of each `Given`."""
+    """The value of each `Scalar`."""
     main, extra = output.pair
     return {
         "logMonoTime": now_ns,
@@ -162,7 +164,7 @@ class Messages:
         self._driving = _template("drivingModelData", _driving_model_data(positions) | {"big": big})
         self._odometry = _template("cameraOdometry", _camera_odometry(positions))
         counts = _given("frameId", "droppedFrames", "timestampEof", "receivedMonoTime", "sentMonoTime")
-        gap = {"droppedBy": {name: Given(_DROPPED_BY[cause]) for name, cause in CAUSES.items()}}
+        gap = {"droppedBy": {name: Scalar(_DROPPED_BY[cause]) for name, cause in CAUSES.items()}}
         self._timing = _template(TIMING_SERVICE, counts | _given("latency", *STAGES, "cause", "tenure") | gap)
 
     def outputs(self, output: Output, now_ns: int, execution_s: float) -> Iterator[tuple[str, bytearray]]:
@@ -202,3 +204,50 @@ class Messages:
         for each, count in dropped.items():
             given[_DROPPED_BY[each]] = min(count, _MAX_UINT32)
         return self._timing.fill(output.prediction.flat, given)
+
+
+# The message that driver monitoring publishes.
+
+
+DRIVER_SERVICE = "driverStateV2"
+
+_SCENE = {"wheel_on_right": "wheelOnRightProb", "poor_vision": "poorVisionProb"}
+_SEAT = {
+    "face_prob": "faceProb",
+    "left_eye_prob": "leftEyeProb",
+    "right_eye_prob": "rightEyeProb",
+    "left_blink_prob": "leftBlinkProb",
+    "right_blink_prob": "rightBlinkProb",
+    "sunglasses_prob": "sunglassesProb",
+    "using_phone_prob": "phoneProb",
+    "sleep_prob": "sleepProb",
+    "occluded_prob": "occludedProb",
+}
+_SEAT_LISTS = {"ready_prob": "readyProb", "not_ready_prob": "notReadyProb"}
+
+
+def driver_state(output: DriverOutput, now_ns: int, execution_s: float, *, with_raw: bool) -> bytes:
+    """A field whose head the model lacks stays unset."""
+    values = {name: head.tolist() for name, head in output.heads.items() if head.size}
+
+    def seat(suffix: str) -> dict[str, Any]:
+        own = {name.removesuffix(suffix): head for name, head in values.items() if name.endswith(suffix)}
+        means, stds = own["face_descs"][:6], own["face_descs"][6:]
+        return (
+            {"faceOrientation": means[:3], "faceOrientationStd": stds[:3]}
+            | {"facePosition": means[3:5], "facePositionStd": stds[3:5]}
+            | {field: own[name][0] for name, field in _SEAT.items() if name in own}
+            | {field: own[name] for name, field in _SEAT_LISTS.items() if name in own}
+        )
+
+    left, right = (seat(f"_{name}") for name in SEATS)
+    fields = {
+        "frameId": output.pair.main.frame_id,
+        "modelExecutionTime": execution_s,
+        "gpuExecutionTime": execution_s,
+        "rawPredictions": output.raw.tobytes() if with_raw else b"",
+        "leftDriverData": left,
+        "rightDriverData": right,
+        **{field: values[name][0] for name, field in _SCENE.items() if name in values},
+    }
+    return encode(DRIVER_SERVICE, fields, time_ns=now_ns, valid=output.valid)

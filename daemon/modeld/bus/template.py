@@ -14,7 +14,7 @@ _SEGMENT_WORDS = 4096  # room for any of our messages in one segment, so that no
 _FORMATS = {"uint32": "<I", "uint64": "<Q", "float32": "<f", "enum": "<H"}
 
 
-class Given(NamedTuple):
+class Scalar(NamedTuple):
     """Marks a scalar field whose value is passed to `fill` under this name."""
 
     name: str
@@ -37,7 +37,7 @@ class Template:
     """`fields` describes an event as nested dicts and lists. Each leaf is one of four things.
 
     - A NumPy integer, or an array of them: the positions, in the vector passed to `fill`, of a float or a float list.
-    - A `Given`.
+    - A `Scalar`.
     - A `Raw`.
     - Anything else: a constant.
     """
@@ -85,11 +85,11 @@ class Template:
                 self._raw = slice(start := self._target(pointer) // 4, start + value.size)
             elif isinstance(value, np.integer):
                 self._moves.append((at.data // 4 + slot.offset, int(value)))
-            elif isinstance(value, Given) and slot.type.which() == "bool":
+            elif isinstance(value, Scalar) and slot.type.which() == "bool":
                 self._flags.append(
                     (value.name, at.data + slot.offset // 8, 1 << slot.offset % 8, slot.defaultValue.bool)
                 )
-            elif isinstance(value, Given):
+            elif isinstance(value, Scalar):
                 number = struct.Struct(_FORMATS[str(slot.type.which())])
                 self._numbers.append((value.name, number, at.data + number.size * slot.offset))
 
@@ -108,7 +108,7 @@ def _is_struct_list(value: object) -> bool:
 def _skeleton(value: Any) -> Any:
     """The same message with its lists at full length, and without the scalars that vary."""
     if isinstance(value, Mapping):
-        return {name: _skeleton(child) for name, child in value.items() if not isinstance(child, Given | np.integer)}
+        return {name: _skeleton(child) for name, child in value.items() if not isinstance(child, Scalar | np.integer)}
     if _is_struct_list(value):
         return [_skeleton(element) for element in value]
     if isinstance(value, Raw):

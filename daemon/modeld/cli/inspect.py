@@ -12,7 +12,7 @@ def inspect(
     config: options.Config = None,
 ) -> None:
     """Show a model's family, inputs, history, heads, checkpoint and hash."""
-    from modeld.models.description import describe
+    from modeld.models.contract import describe
 
     about = describe(options.contract_of(model, options.settings_from(config, behaviour=behaviour), behaviour))
     print(json.dumps(about, indent=2) if as_json else "\n".join(map(printable, _lines(about))))

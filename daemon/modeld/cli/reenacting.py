@@ -8,7 +8,7 @@ from pathlib import Path
 
 from modeld.cli.fetching import fetch_model
 from modeld.engines.factory import open_engine
-from modeld.models.locate import is_stored, model_files
+from modeld.models.model_files import is_stored, model_files
 from modeld.models.reader import read_contract
 from modeld.replay.lockstep import Model
 from modeld.replay.reenact import Verdict, reenact

@@ -10,14 +10,14 @@ _DONE_BELOW_PROB = 0.02
 _FINISHING_STEPS = 20
 
 
-class State(IntEnum):
+class LaneChangeState(IntEnum):
     OFF = 0
     PRE = 1
     STARTING = 2
     FINISHING = 3
 
 
-class Direction(IntEnum):
+class LaneChangeDirection(IntEnum):
     NONE = 0
     LEFT = 1
     RIGHT = 2
@@ -29,7 +29,7 @@ class Desire(IntEnum):
     LANE_CHANGE_RIGHT = 4
 
 
-_OFF = State.OFF, Direction.NONE
+_OFF = LaneChangeState.OFF, LaneChangeDirection.NONE
 
 
 class LaneChange:
@@ -44,9 +44,9 @@ class LaneChange:
 
     @property
     def desire(self) -> Desire:
-        if self.state < State.STARTING:
+        if self.state < LaneChangeState.STARTING:
             return Desire.NONE
-        return Desire.LANE_CHANGE_LEFT if self.direction is Direction.LEFT else Desire.LANE_CHANGE_RIGHT
+        return Desire.LANE_CHANGE_LEFT if self.direction is LaneChangeDirection.LEFT else Desire.LANE_CHANGE_RIGHT
 
     def inherit(self, other: "LaneChange") -> None:
         self.state, self.direction, self._was_signalling = other.state, other.direction, other._was_signalling
@@ -55,34 +55,34 @@ class LaneChange:
     def update(self, vehicle: VehicleState, lane_change_prob: float) -> None:
         signal = vehicle.left_blinker != vehicle.right_blinker
         self._steps_in_state += 1
-        self._steps_changing = self._steps_changing + 1 if self.state >= State.STARTING else 0
+        self._steps_changing = self._steps_changing + 1 if self.state >= LaneChangeState.STARTING else 0
         state, self.direction = self._next(vehicle, signal, done=lane_change_prob < _DONE_BELOW_PROB)
         if state is not self.state:
             self.state, self._steps_in_state = state, 0
         self._was_signalling = signal and (vehicle.lateral_active or self._finishing_state)
 
-    def _next(self, vehicle: VehicleState, signal: bool, *, done: bool) -> tuple[State, Direction]:
+    def _next(self, vehicle: VehicleState, signal: bool, *, done: bool) -> tuple[LaneChangeState, LaneChangeDirection]:
         if not vehicle.lateral_active or self._steps_changing >= self._max_steps:
             return _OFF
         left = vehicle.left_blinker
-        side = Direction.LEFT if left else Direction.RIGHT
+        side = LaneChangeDirection.LEFT if left else LaneChangeDirection.RIGHT
         wanted = signal and vehicle.speed_mps >= _MIN_SPEED_MPS
 
         match self.state:
-            case State.OFF if wanted and not self._was_signalling:
-                return State.PRE, Direction.NONE if self._late_direction else side
-            case State.PRE if not wanted:
+            case LaneChangeState.OFF if wanted and not self._was_signalling:
+                return LaneChangeState.PRE, LaneChangeDirection.NONE if self._late_direction else side
+            case LaneChangeState.PRE if not wanted:
                 return _OFF
-            case State.PRE:
+            case LaneChangeState.PRE:
                 nudge = vehicle.steering_pressed and (
                     vehicle.steering_torque > 0 if left else vehicle.steering_torque < 0
                 )
                 blocked = vehicle.left_blindspot if left else vehicle.right_blindspot
-                return State.STARTING if nudge and not blocked else State.PRE, side
-            case State.STARTING if done and self._steps_in_state >= self._min_steps:
+                return LaneChangeState.STARTING if nudge and not blocked else LaneChangeState.PRE, side
+            case LaneChangeState.STARTING if done and self._steps_in_state >= self._min_steps:
                 if self._finishing_state:
-                    return State.FINISHING, self.direction
-                return (State.PRE, side) if signal else _OFF
-            case State.FINISHING if self._steps_in_state >= _FINISHING_STEPS:
-                return (State.PRE, Direction.NONE) if signal else _OFF
+                    return LaneChangeState.FINISHING, self.direction
+                return (LaneChangeState.PRE, side) if signal else _OFF
+            case LaneChangeState.FINISHING if self._steps_in_state >= _FINISHING_STEPS:
+                return (LaneChangeState.PRE, LaneChangeDirection.NONE) if signal else _OFF
         return self.state, self.direction

@@ -138,7 +138,7 @@ _USUAL_PERIODS_NS = range(STEP_NS * 9 // 10, STEP_NS * 11 // 10)
 """Well within the tolerance, so that a run of these needs no rating."""
 
 
-class Slip(Enum):
+class StreamFault(Enum):
     DUPLICATE = auto()
     ID_REPEATS = auto()
     IDS_RESTART = auto()
@@ -148,13 +148,13 @@ class Slip(Enum):
     RATE = auto()
 
 
-class Cadence:
+class StreamChecker:
     def __init__(self) -> None:
         self.latest: Frame | None = None
         self._repeats = self._usual = 0
         self._periods_ns: deque[int] = deque(maxlen=_RATED_FRAMES)
 
-    def check(self, frame: Frame) -> tuple[Slip, str] | None:
+    def check(self, frame: Frame) -> tuple[StreamFault, str] | None:
         """What is wrong with the stream, going by this frame, and how to say so after the camera's name."""
         last, self.latest = self.latest, frame
         if last is None:
@@ -167,20 +167,26 @@ class Cadence:
             self._usual = self._usual + 1 if period_ns in _USUAL_PERIODS_NS else 0
             return None if self._usual >= _RATED_FRAMES else self._rate()
         if self._repeats and (self._repeats <= _MAX_DUPLICATES or frame.buffer == last.buffer):
-            return Slip.DUPLICATE, f"announced frame {frame.frame_id} twice; ignoring the repeat"
+            return StreamFault.DUPLICATE, f"announced frame {frame.frame_id} twice; ignoring the repeat"
         if step == 0:
-            return Slip.ID_REPEATS, f"repeats the frame id {frame.frame_id}; taking each for a new frame"
+            return StreamFault.ID_REPEATS, f"repeats the frame id {frame.frame_id}; taking each for a new frame"
         if step < 0:
-            return Slip.IDS_RESTART, f"went back from frame {last.frame_id} to {frame.frame_id}; starting a new drive"
+            return (
+                StreamFault.IDS_RESTART,
+                f"went back from frame {last.frame_id} to {frame.frame_id}; starting a new drive",
+            )
         if period_ns == 0:
-            return Slip.TIME_STANDS, "has a clock that stands still; going by the frames' order"
+            return StreamFault.TIME_STANDS, "has a clock that stands still; going by the frames' order"
         if period_ns < 0:
-            return Slip.TIME_GOES_BACK, f"has a clock that went back by {-period_ns / 1e9:.3g} s; going on from there"
+            return (
+                StreamFault.TIME_GOES_BACK,
+                f"has a clock that went back by {-period_ns / 1e9:.3g} s; going on from there",
+            )
         if step > _LONG_GAP:
-            return Slip.IDS_JUMP, f"jumped from frame {last.frame_id} to {frame.frame_id}; going on from there"
+            return StreamFault.IDS_JUMP, f"jumped from frame {last.frame_id} to {frame.frame_id}; going on from there"
         return None
 
-    def _rate(self) -> tuple[Slip, str] | None:
+    def _rate(self) -> tuple[StreamFault, str] | None:
         if len(self._periods_ns) < _RATED_FRAMES:
             return None
         periods_ns = self._periods_ns
@@ -188,4 +194,7 @@ class Cadence:
         if abs(ratio - 1) <= _RATE_TOLERANCE:
             return None
         rate_hz = 1e9 / fmean(list(periods_ns)[-_LATEST_FRAMES:])  # the others may be from before it changed
-        return Slip.RATE, f"runs at {rate_hz:.0f} Hz, so the model misjudges every speed; set it to {1 / STEP_S:.0f} Hz"
+        return (
+            StreamFault.RATE,
+            f"runs at {rate_hz:.0f} Hz, so the model misjudges every speed; set it to {1 / STEP_S:.0f} Hz",
+        )

@@ -75,7 +75,7 @@ class Warp:
         self._offsets: Indices = np.empty(view.shape[1:], np.intp)
         self._outside: Indices = np.empty(0, np.intp)
 
-    def aim(self, matrix: Floats, layout: Nv12) -> None:
+    def prepare(self, matrix: Floats, layout: Nv12) -> None:
         """Call it before the frame comes, to spare the frame the work."""
         matrix = matrix.copy()  # another process may be writing it
         if (key := (matrix.tobytes(), layout)) != self._key:
@@ -83,7 +83,7 @@ class Warp:
             self._locate(matrix, layout)
 
     def __call__(self, image: Image, matrix: Floats) -> Bytes:
-        self.aim(matrix, image.layout)
+        self.prepare(matrix, image.layout)
         planes = image.pixels.take(self._offsets, mode="wrap")  # the quickest mode; no offset is out of range
         if self._view.border is not None:
             planes.put(self._outside, self._view.border)

@@ -4,7 +4,7 @@ import time
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import replace
 
-from modeld.core.trial import trial_steps
+from modeld.core.synthetic import synthetic_steps
 from modeld.core.warp import View
 from modeld.engines import head_start
 from modeld.engines.apart import WarpedApart, open_warp
@@ -76,7 +76,7 @@ def _open(contract: Contract, target: Target, options: EngineOptions, building: 
 def warm_up(engine: Engine, view: View) -> float:
     """Pays the costs of the first steps, and leaves the history empty. Returns the seconds that a step takes."""
     durations = []
-    for step in trial_steps(view, [_WARM_UP_SIZE], _WARM_UP_STEPS):
+    for step in synthetic_steps(view, [_WARM_UP_SIZE], _WARM_UP_STEPS):
         engine.skip(*step)
         start = time.perf_counter()
         engine.step(*step)

@@ -20,7 +20,7 @@ from modeld.core.warp import Warp
 from modeld.engines.cpu.draft import Draft, has_subgraphs
 from modeld.engines.cpu.image_queues import unqueue_images
 from modeld.engines.cpu.patterns import apply_patterns
-from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, Role, Signal
+from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, NetworkRole, Signal
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import Loaded, load_graph, widen, widened
 from modeld.util.errors import InputError, first_line
@@ -104,7 +104,7 @@ class OrtEngine:
     def prepare_launch(self) -> None:
         """If the next step's matrices have been written where the last one's were, the warps follow them now."""
         for warp, layout, matrix in self._aims:
-            warp.aim(matrix, layout)
+            warp.prepare(matrix, layout)
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         now = self._signals(narrow, wide, inputs)
@@ -187,7 +187,7 @@ class RangeFinder(OrtEngine):
     """A reference that also finds the values that are too large for float16, or nearly so."""
 
     @property
-    def large_values(self) -> frozenset[tuple[Role, str]]:
+    def large_values(self) -> frozenset[tuple[NetworkRole, str]]:
         return frozenset((network.role, name) for network, session in self._sessions for name in session.large)
 
     def _open(self, network: Network) -> Any:

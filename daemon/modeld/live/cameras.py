@@ -13,7 +13,7 @@ from modeld.bus.handshake import Offer, ask_for_buffers
 from modeld.bus.sockets import Socket, Sockets, receive, waiting
 from modeld.bus.visionipc import Packet, StreamBuffers, parse_packet, socket_path
 from modeld.core.geometry import Stream
-from modeld.core.pairing import Cadence, Frame, FramePair, Pairer, Slip
+from modeld.core.pairing import Frame, FramePair, Pairer, StreamChecker, StreamFault
 from modeld.core.timing import passed_over
 from modeld.util.errors import InputError, first_line
 from modeld.util.logs import Faults, repeats
@@ -117,9 +117,9 @@ class Cameras:
             slip, text = found
             if stream is self._main:  # those of the wide one matter only if it then makes no partner
                 self._report(stream, slip.name, text)
-            if slip is Slip.DUPLICATE:
+            if slip is StreamFault.DUPLICATE:
                 return
-            if slip is Slip.IDS_RESTART and stream is self._main:
+            if slip is StreamFault.IDS_RESTART and stream is self._main:
                 self._restart_drive(now_ns)
         if stream is self._main:
             self.heard.append(frame)
@@ -144,7 +144,7 @@ class Cameras:
     def _forget_frames(self) -> None:
         self._main = min(self._link.streams, default=Stream.NARROW)
         self._pairer = Pairer(two_cameras=len(self._link.streams) == 2)
-        self._cadences: dict[Stream, Cadence] = defaultdict(Cadence)
+        self._cadences: dict[Stream, StreamChecker] = defaultdict(StreamChecker)
         self._taken = None
         self._unpaired_ns: deque[int] = deque(maxlen=_OFTEN)
         self._began_ns = time.monotonic_ns()

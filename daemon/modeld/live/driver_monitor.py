@@ -8,8 +8,7 @@ from contextlib import ExitStack, closing
 
 import zmq
 
-from modeld.bus.driver_state import DRIVER_SERVICE, driver_state
-from modeld.bus.outputs import TIMING_SERVICE
+from modeld.bus.outputs import DRIVER_SERVICE, TIMING_SERVICE, driver_state
 from modeld.bus.sockets import Sockets, receive
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.arrays import Bytes

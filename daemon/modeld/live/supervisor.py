@@ -40,7 +40,7 @@ from modeld.live.scheduling import favour_worker
 from modeld.live.worker_client import PASSING_ERRORS, WorkerClient, WorkerLauncher
 from modeld.live.worker_protocol import Load
 from modeld.models.contract import BIG_PREFIX
-from modeld.models.locate import is_stored, model_files
+from modeld.models.model_files import is_stored, model_files
 from modeld.settings import Settings
 from modeld.store.entry import Local
 from modeld.store.names import local_path

@@ -34,7 +34,7 @@ class Family(StrEnum):
     DRIVER_MONITORING = "driver monitoring"
 
 
-class Role(StrEnum):
+class NetworkRole(StrEnum):
     """In the order that networks run."""
 
     WHOLE = "driving"
@@ -136,7 +136,7 @@ class Input:
         return values
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     """An ONNX file, or a file of its weights."""
 
     name: str
@@ -149,9 +149,9 @@ class Source(NamedTuple):
 class Network:
     """One ONNX graph."""
 
-    role: Role
+    role: NetworkRole
     path: Path
-    sources: tuple[Source, ...]
+    sources: tuple[SourceFile, ...]
     inputs: tuple[Input, ...]
     output_name: str
     output_size: int
@@ -202,7 +202,7 @@ class Contract:
         return self.networks[0].path.name.startswith(BIG_PREFIX)
 
     @property
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[SourceFile]:
         return [source for network in self.networks for source in network.sources]
 
     @property
@@ -254,3 +254,53 @@ class Contract:
             return []
         kept = [*IMAGE_SIGNALS, *([Signal.DESIRE] if self.behaviour.after_drop == "skip-keeping-desire" else [])]
         return [signal for signal in self.history_depths if signal in kept]
+
+
+# A contract as plain values, for people and their scripts.
+
+
+def describe(contract: Contract) -> dict[str, Any]:
+    return {
+        "name": contract.name,
+        "family": str(contract.family),
+        "big": contract.big,
+        "toy": contract.toy,
+        "sha256": contract.sha256,
+        "behaviour": str(contract.behaviour),
+        "behaviour_settings": contract.behaviour.settings,
+        "other_behaviours": list(contract.other_versions),
+        "catalog_ids": list(contract.catalog_ids),
+        "assumption": contract.assumption(),
+        "frame_skip": contract.frame_skip,
+        "history_steps": contract.history_steps,
+        "image": list(contract.view.shape),
+        "networks": [
+            {
+                "role": str(network.role),
+                "path": str(network.path),
+                "checkpoint": network.checkpoint,
+                "files": [
+                    {"name": source.name, "chunks": len(source.parts), "size": source.size, "sha256": source.sha256}
+                    for source in network.sources
+                ],
+                "inputs": [
+                    {"name": spec.name, "shape": list(spec.shape), "dtype": spec.dtype, "content": _content(spec)}
+                    for spec in network.inputs
+                ],
+                "outputs": network.output_size,
+                "heads": {name: [at.start, at.stop] for name, at in network.heads.items()},
+            }
+            for network in contract.networks
+        ],
+    }
+
+
+def _content(spec: Input) -> str:
+    if spec.signal is Signal.CONSTANT:
+        return f"ones at {', '.join(map(str, spec.ones))}" if spec.ones else "zeros"
+    if spec.signal is Signal.STATE:
+        return f"state: a queue of {spec.depth} steps" if spec.queue else "state"
+    steps = [f"t-{age}" if age else "t" for age in spec.window.ages]
+    when = ", ".join([*steps[:2], "...", steps[-1]] if len(steps) > 3 else steps)
+    pooled = f", each the maximum of {spec.window.span} steps" if spec.window.span > 1 else ""
+    return f"{spec.signal} at {when}{pooled}" if spec.depth else str(spec.signal)

@@ -1,31 +1,32 @@
 """Reads what one ONNX file says of itself, and refuses one that is not what it seems."""
 
+import base64
+import io
 import math
-from collections.abc import Iterable
+import pickle
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import onnx
 
+from modeld.core.decode import Heads
 from modeld.models import families
 from modeld.models.contract import PREDICTIONS, TOY_KEY
-from modeld.models.families import STATE_PREFIX, Declared, Port, Ports
-from modeld.models.graph import constants_of, find_queue, live_operators, plain
-from modeld.models.locate import COMPILED
-from modeld.models.opened import Files, opening
-from modeld.models.skeleton import read_skeleton
-from modeld.models.slices import decode_slices
+from modeld.models.families import STATE_PREFIX, Declaration, TensorSpec, TensorSpecs
+from modeld.models.graph import constants_of, find_queue, live_operators, plain, read_without_weights
+from modeld.models.model_files import COMPILED, OpenFiles, opening
 from modeld.util.errors import InputError, first_line
 
 _IMPOSTORS = {b"<": "it is a web page, not the model; download the raw file", b"\x80": COMPILED}
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 
 
-def read_declaration(path: Path, files: Files) -> Declared:
+def read_declaration(path: Path, files: OpenFiles) -> Declaration:
     try:
         for start, diagnosis in _IMPOSTORS.items():
             if opening(files.open(path.name)).startswith(start):
                 raise InputError(diagnosis)
-        return _declared(path, plain(read_skeleton(path.name, files.open)), files)
+        return _declared(path, plain(read_without_weights(path.name, files.open)), files)
     except OSError as error:
         reason = f"cannot read the model {error.filename or path}: {error.strerror}"
         raise InputError(f"{reason}; name a readable ONNX file, or its folder") from error
@@ -35,7 +36,7 @@ def read_declaration(path: Path, files: Files) -> Declared:
         raise InputError(f"cannot use the model {path}: it is damaged ({first_line(error)}); fetch it again") from error
 
 
-def _declared(path: Path, model: onnx.ModelProto, files: Files) -> Declared:
+def _declared(path: Path, model: onnx.ModelProto, files: OpenFiles) -> Declaration:
     graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
     for node in graph.node:
         if node.domain not in _DOMAINS or not (node.domain or onnx.defs.has(node.op_type)):
@@ -60,19 +61,61 @@ def _declared(path: Path, model: onnx.ModelProto, files: Files) -> Declared:
     tabled = "output_slices" in metadata and not families.has_fixed_heads(role, size)
     heads = decode_slices(metadata["output_slices"], size) if tabled else families.untabled_heads(role, size)
     about = live_operators(graph, inputs), metadata.get("model_checkpoint"), metadata.get(TOY_KEY)
-    return Declared(path, files.sources(), role, inputs, states, output, size, heads, *about)
+    return Declaration(path, files.sources(), role, inputs, states, output, size, heads, *about)
 
 
-def _ports(values: Iterable[onnx.ValueInfoProto], like: Ports) -> Ports:
+def _ports(values: Iterable[onnx.ValueInfoProto], like: TensorSpecs) -> TensorSpecs:
     """Some exporters leave an output's shape open, although its input settles it: `like` has those."""
 
-    def port(value: onnx.ValueInfoProto) -> Port:
+    def port(value: onnx.ValueInfoProto) -> TensorSpec:
         tensor = value.type.tensor_type
         if value.name in like and any(dim.dim_value < 1 for dim in tensor.shape.dim):
             return like[value.name]
         if not tensor.elem_type or any(dim.dim_value < 1 for dim in tensor.shape.dim[1:]):
             raise InputError(f"{value.name} has no fixed shape and type; export it with static shapes")
         shape = tuple(max(dim.dim_value, 1) for dim in tensor.shape.dim)  # an open batch size is 1
-        return Port(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
+        return TensorSpec(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
 
     return {value.name: port(value) for value in values}
+
+
+# The `output_slices` metadata: a pickle inside the model file, so it is never loaded unrestricted.
+
+
+MAX_TEXT_BYTES = 64 << 10
+
+
+class _SliceUnpickler(pickle._Unpickler):  # the C unpickler allocates whatever size the data claims
+    def find_class(self, module: str, name: str) -> type[slice]:
+        if module in ("builtins", "__builtin__") and name == "slice":
+            return slice
+        raise InputError(
+            f"its output_slices would run {module}.{name}; do not trust the file, and fetch it from its maker"
+        )
+
+
+def encode_slices(slices: Mapping[str, slice]) -> str:
+    return base64.encodebytes(pickle.dumps(dict(slices), protocol=4)).decode()
+
+
+def decode_slices(text: str, output_size: int) -> Heads:
+    """The heads, with their bounds resolved and without the filler."""
+    if len(text) > MAX_TEXT_BYTES:
+        raise InputError(f"its output_slices is over the limit of {MAX_TEXT_BYTES >> 10} KiB; export it again")
+    try:
+        table = _SliceUnpickler(io.BytesIO(base64.b64decode(text))).load()
+    except InputError:
+        raise
+    except Exception as error:  # unpickling damaged data can raise nearly anything
+        raise InputError(f"its output_slices is damaged ({first_line(error)}); fetch the file again") from error
+    if not isinstance(table, dict):
+        raise InputError("its output_slices is not a table of heads; export it again")
+    return {name: _resolve(name, bounds, output_size) for name, bounds in table.items() if name != "pad"}
+
+
+def _resolve(name: object, bounds: object, size: int) -> range:
+    if not isinstance(name, str) or not isinstance(bounds, slice) or bounds.step not in (None, 1):
+        raise InputError("its output_slices holds something other than names and plain slices; export it again")
+    if not all(end is None or (isinstance(end, int) and abs(end) <= size) for end in (bounds.start, bounds.stop)):
+        raise InputError(f"its {name} head does not lie within the {size} outputs; export it again")
+    return range(size)[bounds]

@@ -18,10 +18,10 @@ from modeld.models.contract import (
     Family,
     Input,
     Network,
+    NetworkRole,
     Queue,
-    Role,
     Signal,
-    Source,
+    SourceFile,
     Window,
 )
 from modeld.util.errors import InputError
@@ -59,15 +59,15 @@ def _in_order(sizes: Mapping[str, int]) -> Heads:
     return {name: range(stop - sizes[name], stop) for name, stop in zip(sizes, accumulate(sizes.values()), strict=True)}
 
 
-_UNTABLED: dict[tuple[Role, int], Heads] = {
-    (Role.WHOLE, 6108): _in_order(_SIZES_OF_2022),  # 0.9.0 to 0.9.2
-    (Role.WHOLE, 6120): _in_order(_SIZES_OF_2023),
-    **{(Role.DRIVER, size): heads for size, heads in driver.FIXED_HEADS.items()},
+_UNTABLED: dict[tuple[NetworkRole, int], Heads] = {
+    (NetworkRole.WHOLE, 6108): _in_order(_SIZES_OF_2022),  # 0.9.0 to 0.9.2
+    (NetworkRole.WHOLE, 6120): _in_order(_SIZES_OF_2023),
+    **{(NetworkRole.DRIVER, size): heads for size, heads in driver.FIXED_HEADS.items()},
 }
 """The heads of files from before `output_slices`, by their role and number of outputs."""
 
 
-class Port(NamedTuple):
+class TensorSpec(NamedTuple):
     """An input or output of a graph."""
 
     shape: tuple[int, ...]
@@ -77,17 +77,17 @@ class Port(NamedTuple):
         return f"{'x'.join(map(str, self.shape))} {self.dtype}"
 
 
-Ports = Mapping[str, Port]
+TensorSpecs = Mapping[str, TensorSpec]
 
 
 @dataclass(frozen=True)
-class Declared:
+class Declaration:
     """What one ONNX file says of itself."""
 
     path: Path
-    sources: tuple[Source, ...]
-    role: Role
-    inputs: Ports
+    sources: tuple[SourceFile, ...]
+    role: NetworkRole
+    inputs: TensorSpecs
     states: Mapping[str, Queue | None]
     output_name: str
     output_size: int
@@ -97,30 +97,32 @@ class Declared:
     toy: str | None
 
 
-def role_of(name: str, inputs: Ports, outputs: Ports) -> Role:
+def role_of(name: str, inputs: TensorSpecs, outputs: TensorSpecs) -> NetworkRole:
     """The graph tells all but which of two policies it is."""
     signals = {_SIGNALS.get(key) for key in inputs}
     if _RECURRENT_STATE in inputs and STATE_PREFIX + _RECURRENT_STATE not in outputs:
         raise InputError(_TOO_OLD)
     if Signal.DRIVER_IMAGE in signals:
-        return Role.DRIVER
+        return NetworkRole.DRIVER
     if signals & IMAGE_SIGNALS.keys():
         remembers = Signal.FEATURES in signals or any(STATE_PREFIX + key in outputs for key in inputs)
-        return Role.WHOLE if remembers or Signal.DESIRE in signals else Role.VISION
+        return NetworkRole.WHOLE if remembers or Signal.DESIRE in signals else NetworkRole.VISION
     if Signal.FEATURES in signals:
-        return Role.OFF_POLICY if "offpolicy" in "".join(filter(str.isalpha, name.lower())) else Role.POLICY
+        return (
+            NetworkRole.OFF_POLICY if "offpolicy" in "".join(filter(str.isalpha, name.lower())) else NetworkRole.POLICY
+        )
     raise InputError(
         f"its inputs ({', '.join(inputs)}) are not a known model's; use an openpilot model of 0.9 or later"
     )
 
 
-def has_fixed_heads(role: Role, output_size: int) -> bool:
+def has_fixed_heads(role: NetworkRole, output_size: int) -> bool:
     """Whether its release ignored any table that the file has."""
-    return role is Role.DRIVER and output_size in driver.FIXED_HEADS
+    return role is NetworkRole.DRIVER and output_size in driver.FIXED_HEADS
 
 
-def untabled_heads(role: Role, output_size: int) -> Heads:
-    if role is Role.DRIVER and output_size < driver.OLDEST_SIZE:
+def untabled_heads(role: NetworkRole, output_size: int) -> Heads:
+    if role is NetworkRole.DRIVER and output_size < driver.OLDEST_SIZE:
         raise InputError(_TOO_OLD)
     if (role, output_size) not in _UNTABLED:
         raise InputError(
@@ -129,18 +131,18 @@ def untabled_heads(role: Role, output_size: int) -> Heads:
     return _UNTABLED[role, output_size]
 
 
-def family_of(graphs: Sequence[Declared]) -> Family:
+def family_of(graphs: Sequence[Declaration]) -> Family:
     first = graphs[0]
-    if first.role is Role.DRIVER:
+    if first.role is NetworkRole.DRIVER:
         return Family.DRIVER_MONITORING
-    if first.role is Role.VISION:
+    if first.role is NetworkRole.VISION:
         return Family.SPLIT if len(graphs) == 2 else Family.SPLIT_OFF_POLICY
     if first.states:
         return Family.STATEFUL
     return Family.SUPERCOMBO if "input_imgs" in first.inputs else Family.MERGED
 
 
-def frame_skip(graphs: Sequence[Declared]) -> int:
+def frame_skip(graphs: Sequence[Declaration]) -> int:
     """No file records it: networks with about a hundred rows of history saw every frame, the others every fourth."""
     shapes = [graph.inputs["features_buffer"].shape for graph in graphs if "features_buffer" in graph.inputs]
     return 1 if any(len(shape) > 1 and shape[1] >= 99 for shape in shapes) else 4
@@ -156,7 +158,7 @@ def window(signal: Signal, rows: int, skip: int, *, split: bool = False) -> Wind
     return Window.every(skip, rows, span=skip if signal is Signal.DESIRE and rows > 1 else 1)
 
 
-def contract_of(graphs: Sequence[Declared], behaviour: Behaviour) -> Contract:
+def contract_of(graphs: Sequence[Declaration], behaviour: Behaviour) -> Contract:
     """`graphs` are in the order that they run."""
     family, view = family_of(graphs), _view(graphs[0], behaviour)
     skip = behaviour.frame_skip or frame_skip(graphs)
@@ -172,7 +174,7 @@ def contract_of(graphs: Sequence[Declared], behaviour: Behaviour) -> Contract:
     def skip_of(name: str) -> int:
         return 1 if _SIGNALS.get(name) is Signal.CURVATURE and behaviour.curvature_rows == "consecutive" else skip
 
-    def network(graph: Declared) -> Network:
+    def network(graph: Declaration) -> Network:
         inputs = tuple(_bind(graph, name, row_sizes, skip_of(name)) for name in graph.inputs)
         given = {signal: at for signal, (giver, at) in feedback.items() if giver is graph and at}
         output = graph.output_name, graph.output_size, graph.heads
@@ -189,8 +191,8 @@ def contract_of(graphs: Sequence[Declared], behaviour: Behaviour) -> Contract:
     return replace(contract, frame_skip=None, behaviour=replace(behaviour, after_drop="run"))
 
 
-def _view(graph: Declared, behaviour: Behaviour) -> View:
-    if graph.role is Role.DRIVER:
+def _view(graph: Declaration, behaviour: Behaviour) -> View:
+    if graph.role is NetworkRole.DRIVER:
         return driver.driver_view(fill=behaviour.driver_border == "fill")
     shapes = [port.shape for name, port in graph.inputs.items() if _SIGNALS.get(name) in IMAGE_SIGNALS]
     if any(len(shape) < 3 or shape[-3] % PLANES or shape[-2:] != shapes[0][-2:] for shape in shapes):
@@ -198,7 +200,7 @@ def _view(graph: Declared, behaviour: Behaviour) -> View:
     return View(shapes[0][-2], shapes[0][-1])
 
 
-def _bind(graph: Declared, name: str, row_sizes: Mapping[Signal, int], skip: int) -> Input:
+def _bind(graph: Declaration, name: str, row_sizes: Mapping[Signal, int], skip: int) -> Input:
     port, signal = graph.inputs[name], _SIGNALS.get(name)
     if (size := math.prod(port.shape)) > _MAX_INPUT_VALUES:
         raise InputError(f"its input {name} is over the limit of {_MAX_INPUT_VALUES} values; export it smaller")
@@ -214,5 +216,5 @@ def _bind(graph: Declared, name: str, row_sizes: Mapping[Signal, int], skip: int
     if rest or rows > _MAX_ROWS:
         raise InputError(f"its input {name} is {port}, not up to {_MAX_ROWS} rows of {row_size}; check the export")
     scaled = signal is Signal.DRIVER_IMAGE and graph.output_size == driver.OLDEST_SIZE and port.dtype != "uint8"
-    rule = window(signal, rows, skip, split=graph.role is not Role.WHOLE)
+    rule = window(signal, rows, skip, split=graph.role is not NetworkRole.WHOLE)
     return Input(name, *port, signal, rule, scale=1 / 255 if scaled else 1.0)

@@ -1,24 +1,28 @@
 """Reads a model's contract from its ONNX files and their sidecar."""
 
+import hashlib
+import json
+import os
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from modeld.core.behaviour import overridden, parse_overrides
 from modeld.models import families
-from modeld.models.contract import Contract, Family, Role
-from modeld.models.families import Declared
-from modeld.models.locate import model_files
-from modeld.models.notes import Note
-from modeld.models.opened import Files
-from modeld.models.releases import old_names_for, origin_of
+from modeld.models.contract import Contract, Family, NetworkRole, Queue
+from modeld.models.families import Declaration, TensorSpec
+from modeld.models.model_files import FileIdentity, OpenFiles, model_files
+from modeld.models.releases import match_release, old_names_for
 from modeld.util.errors import InputError
-from modeld.util.files import read_toml
+from modeld.util.files import read_toml, replacing, source_digest
 
 SIDECAR = "behaviour.toml"
 SIDECAR_FORMAT = 1
 
-_POLICIES = (Role.OFF_POLICY, Role.POLICY)
+_POLICIES = (NetworkRole.OFF_POLICY, NetworkRole.POLICY)
 
 
 def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None, home: Path | None = None) -> Contract:
@@ -28,10 +32,10 @@ def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None,
     """
     notes = {path: Note(home, path) if home else None for path in model_files(paths, driver=bool(driver))}
     graphs = _one_model([_declared(path, note) for path, note in notes.items()])
-    origin, (sidecar, stored), given = origin_of(graphs), _sidecar(graphs), parse_overrides(behaviour)
-    old_names = old_names_for(graphs, origin)
+    release, (sidecar, stored), given = match_release(graphs), _sidecar(graphs), parse_overrides(behaviour)
+    old_names = old_names_for(graphs, release)
     try:
-        chosen = overridden(origin.fits[0], stored, old_names)
+        chosen = overridden(release.fits[0], stored, old_names)
     except InputError as error:
         raise InputError(f"in {sidecar}, {error}") from error
     chosen = overridden(chosen, given, old_names)
@@ -50,42 +54,42 @@ def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None,
         note.save()
     # No rule of driver monitoring differs between releases that share a file.
     settled = "version" in stored or "version" in given or contract.family is Family.DRIVER_MONITORING
-    others = () if settled else tuple(fit.version for fit in origin.fits[1:])
-    return replace(contract, catalog_ids=origin.ids, other_versions=others)
+    others = () if settled else tuple(fit.version for fit in release.fits[1:])
+    return replace(contract, catalog_ids=release.ids, other_versions=others)
 
 
-def _declared(path: Path, note: Note | None) -> Declared:
+def _declared(path: Path, note: "Note | None") -> Declaration:
     if note and (declared := note.recall()):
         return declared
     from modeld.models.declaration import read_declaration  # onnx is slow to import
 
-    with Files(path) as files:
+    with OpenFiles(path) as files:
         declared = read_declaration(path, files)
         if note:
             note.take(declared, files.identities)
     return declared
 
 
-def _one_model(graphs: Sequence[Declared]) -> list[Declared]:
+def _one_model(graphs: Sequence[Declaration]) -> list[Declaration]:
     """In the order that they run."""
-    by_role: dict[Role, Declared] = {}
+    by_role: dict[NetworkRole, Declaration] = {}
     for graph in graphs:
         if (rival := by_role.setdefault(graph.role, graph)) is not graph:
             raise InputError(f"{rival.path} and {graph.path} are both {graph.role} networks; name the files to use")
-    first, *others = (by_role[role] for role in Role if role in by_role)
+    first, *others = (by_role[role] for role in NetworkRole if role in by_role)
     if first.role in _POLICIES:
         raise InputError(f"{first.path} is a policy without its vision network; put driving_vision.onnx beside it")
-    if strangers := [graph for graph in others if first.role is not Role.VISION or graph.role not in _POLICIES]:
+    if strangers := [graph for graph in others if first.role is not NetworkRole.VISION or graph.role not in _POLICIES]:
         raise InputError(f"{first.path} and {strangers[0].path} belong to different models; name the files to use")
-    if first.role is Role.VISION and Role.POLICY not in by_role:
+    if first.role is NetworkRole.VISION and NetworkRole.POLICY not in by_role:
         raise InputError(f"{first.path} is a vision network without its policy; put driving_policy.onnx beside it")
     return [first, *others]
 
 
-def _sidecar(graphs: Sequence[Declared]) -> tuple[Path | None, Mapping[str, object]]:
+def _sidecar(graphs: Sequence[Declaration]) -> tuple[Path | None, Mapping[str, object]]:
     """Its path and its overrides. A file's own sidecar overrides its folder's, which is for the driving model there."""
     paths = [graph.path.with_suffix(f".{SIDECAR}") for graph in graphs]
-    paths += [graphs[0].path.with_name(SIDECAR)] if graphs[0].role is not Role.DRIVER else []
+    paths += [graphs[0].path.with_name(SIDECAR)] if graphs[0].role is not NetworkRole.DRIVER else []
     _refuse_misnamed([path for path in paths if not path.is_file()])
     if not (path := next((path for path in paths if path.is_file()), None)):
         return None, {}
@@ -102,3 +106,82 @@ def _refuse_misnamed(sidecars: Sequence[Path]) -> None:
             name = path.name.lower().removesuffix(".txt").replace("behavior", "behaviour").replace(".onnx.", ".")
             if name == sidecar.name.lower():
                 raise InputError(f"cannot read {path} as a sidecar; make it a plain file named {sidecar.name}")
+
+
+# What a model's files declared when they were last read, so that a start need not import onnx, nor hash them.
+#
+# A note is sealed with a hash of itself, of the files' identities and of the code that read them. Whatever breaks the
+# seal only means that the files are read again.
+
+
+FORMAT = 1
+
+_PACKAGE = Path(__file__).parents[1]
+_MAX_BYTES = 1 << 20
+_SECOND_NS = 1_000_000_000
+_FINE_TICK_NS, _COARSE_TICK_NS = _SECOND_NS // 10, 3 * _SECOND_NS  # with room to spare: Linux's is 10 ms, FAT's 2 s
+
+
+def settled(identity: FileIdentity, now_ns: int) -> bool:
+    """Whether any write from now on will show. One within the same tick of the file system's clock would not."""
+    times_ns = identity.modified_ns, identity.changed_ns
+    tick_ns = _FINE_TICK_NS if all(time_ns % _SECOND_NS for time_ns in times_ns) else _COARSE_TICK_NS
+    return max(times_ns) + tick_ns < now_ns
+
+
+class Note:
+    """Make it before the files are opened."""
+
+    def __init__(self, home: Path, path: Path) -> None:
+        self._path, self._begun_ns, self._unsaved = path, time.time_ns(), ""
+        self._file = (
+            home / "cache" / "declared" / f"{hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:16]}.json"
+        )
+
+    def recall(self) -> Declaration | None:
+        with suppress(OSError, InputError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            with self._file.open("rb") as file:
+                note = json.loads(file.read(_MAX_BYTES))
+            with OpenFiles(self._path) as files:
+                declared = _decoded(note["declared"], self._path, files)
+                if note["format"] == FORMAT and note["seal"] == _seal(note["declared"], files.identities):
+                    return declared
+        return None
+
+    def take(self, declared: Declaration, identities: Sequence[FileIdentity]) -> None:
+        """`identities` are from before the files were read, so a write during the reading breaks the seal."""
+        if all(settled(identity, self._begun_ns) for identity in identities):
+            fields = _encoded(declared)
+            self._unsaved = json.dumps({"format": FORMAT, "seal": _seal(fields, identities), "declared": fields})
+
+    def save(self) -> None:
+        if self._unsaved:
+            with suppress(OSError), replacing(self._file) as staged:  # all goes on without one
+                staged.write_text(self._unsaved)
+
+
+def _seal(fields: dict[str, Any], identities: Sequence[FileIdentity]) -> str:
+    reader = source_digest(_PACKAGE / "core", _PACKAGE / "models")
+    return hashlib.sha256(json.dumps([fields, identities, reader]).encode()).hexdigest()
+
+
+def _encoded(declared: Declaration) -> dict[str, Any]:
+    return vars(declared) | {
+        "path": str(declared.path.absolute()),
+        "sources": {source.name: source.sha256 for source in declared.sources},
+        "heads": {name: (at.start, at.stop) for name, at in declared.heads.items()},
+        "operators": sorted(declared.operators),
+    }
+
+
+def _decoded(fields: dict[str, Any], path: Path, files: OpenFiles) -> Declaration:
+    typed: dict[str, Any] = {
+        "path": path,
+        "sources": tuple(files.source(name, sha256) for name, sha256 in fields["sources"].items()),
+        "role": NetworkRole(fields["role"]),
+        "inputs": {name: TensorSpec(tuple(shape), dtype) for name, (shape, dtype) in fields["inputs"].items()},
+        "states": {name: queue and Queue(*queue) for name, queue in fields["states"].items()},
+        "heads": {name: range(*bounds) for name, bounds in fields["heads"].items()},
+        "operators": frozenset(fields["operators"]),
+    }
+    return Declaration(**fields | typed)

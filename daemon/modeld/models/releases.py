@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from modeld.core.behaviour import LATEST, OLD_NAMES, VERSIONS, Behaviour, overridden
 from modeld.models.contract import Family
-from modeld.models.families import Declared, family_of, frame_skip
+from modeld.models.families import Declaration, family_of, frame_skip
 
 CATALOG = Path(__file__).parents[1] / "store" / "catalog.toml"
 """The one table of the official files' hashes."""
@@ -18,7 +18,7 @@ _DRIVER_VERSIONS = {84: "0.9.7", 596: "0.10.0", 595: "0.10.1", 551: "0.10.1"}  #
 _FEATURE_ROWS_OF_JUNE_2026 = 24
 
 
-class Origin(NamedTuple):
+class ReleaseMatch(NamedTuple):
     ids: tuple[str, ...]
     """The catalog's models that have exactly these files."""
     fits: tuple[Behaviour, ...]
@@ -30,21 +30,21 @@ def _entries() -> list[dict[str, Any]]:
     return list(tomllib.loads(CATALOG.read_text())["models"])
 
 
-def origin_of(graphs: Sequence[Declared]) -> Origin:
+def match_release(graphs: Sequence[Declaration]) -> ReleaseMatch:
     hashes = {source.sha256 for graph in graphs for source in graph.sources}
     entries = [entry for entry in _entries() if {file.get("sha256") for file in entry["files"]} == hashes]
     fits = _by_layout(graphs)
     if known := {overridden(fits[0], entry.get("behaviour", {})) for entry in entries}:
         fits = sorted(known, key=lambda fit: list(VERSIONS).index(fit.version), reverse=True)
-    return Origin(tuple(entry["id"] for entry in entries), tuple(fits))
+    return ReleaseMatch(tuple(entry["id"] for entry in entries), tuple(fits))
 
 
-def _by_layout(graphs: Sequence[Declared]) -> list[Behaviour]:
+def _by_layout(graphs: Sequence[Declaration]) -> list[Behaviour]:
     # No release shipped a planplus head. Whoever trained one adds it to the plan.
     return [replace(VERSIONS[name], planplus=_has(graphs, "planplus")) for name in _versions_with_layout(graphs)]
 
 
-def _versions_with_layout(graphs: Sequence[Declared]) -> list[str]:
+def _versions_with_layout(graphs: Sequence[Declaration]) -> list[str]:
     """Newest first."""
     family, last = family_of(graphs), graphs[-1]
     if family is Family.DRIVER_MONITORING:
@@ -69,17 +69,17 @@ def _versions_with_layout(graphs: Sequence[Declared]) -> list[str]:
     return ["0.11.1", "0.11.0", "0.10.1"] if "desire_pulse" in last.inputs else ["0.10.0"]
 
 
-def old_names_for(graphs: Sequence[Declared], origin: Origin) -> Mapping[str, Behaviour]:
+def old_names_for(graphs: Sequence[Declaration], release: ReleaseMatch) -> Mapping[str, Behaviour]:
     """What each old version name means for these files, since some names covered several releases."""
     meanings = dict(OLD_NAMES)
     if "desire_pulse" in graphs[-1].inputs:
         meanings["2025-07"] = VERSIONS["0.10.1"]
-    if family_of(graphs) is Family.MERGED and origin.fits[0].version == "0.11.1":
+    if family_of(graphs) is Family.MERGED and release.fits[0].version == "0.11.1":
         meanings["2026-06"] = VERSIONS["0.11.1"]
     elif _has(graphs, "desired_curvature"):  # under this name, the head steers whenever there is one
         meanings["2026-06"] = replace(VERSIONS[LATEST], curvature="head", curvature_feedback=True)
     return {name: replace(meaning, planplus=_has(graphs, "planplus")) for name, meaning in meanings.items()}
 
 
-def _has(graphs: Sequence[Declared], head: str) -> bool:
+def _has(graphs: Sequence[Declaration], head: str) -> bool:
     return any(head in graph.heads for graph in graphs)

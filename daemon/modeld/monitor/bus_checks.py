@@ -9,9 +9,8 @@ from pathlib import Path
 
 import zmq
 
-from modeld.bus.driver_state import DRIVER_SERVICE
 from modeld.bus.inputs import apply_event
-from modeld.bus.outputs import OUTPUT_SERVICES, TIMING_SERVICE
+from modeld.bus.outputs import DRIVER_SERVICE, OUTPUT_SERVICES, TIMING_SERVICE
 from modeld.bus.queues import Queues
 from modeld.bus.sockets import Sockets, receive
 from modeld.bus.video import VIDEO_SERVICES

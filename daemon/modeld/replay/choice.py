@@ -12,7 +12,7 @@ from modeld.engines.cuda import driver
 from modeld.engines.devices import Target, check_device, choose_target, hardware_name
 from modeld.engines.factory import open_engine, target_for
 from modeld.models.contract import Contract
-from modeld.models.locate import SAMPLE
+from modeld.models.model_files import SAMPLE
 from modeld.models.reader import read_contract
 from modeld.replay.lockstep import Model
 from modeld.replay.pool import limited_cores

@@ -4,9 +4,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from modeld.bus.driver_state import driver_state
 from modeld.bus.inputs import apply_event
-from modeld.bus.outputs import Messages
+from modeld.bus.outputs import Messages, driver_state
 from modeld.core.calibrator import Calibrator
 from modeld.core.inputs import VehicleState
 from modeld.core.pairing import FramePair

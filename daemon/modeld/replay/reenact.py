@@ -9,7 +9,7 @@ import numpy as np
 
 from modeld.bus.outputs import Messages
 from modeld.core.geometry import Stream
-from modeld.core.trial import head_errors
+from modeld.core.synthetic import head_errors
 from modeld.core.warp import CameraIntrinsics, as_frame
 from modeld.engines.base import LocalExecutor
 from modeld.recordings.stamps import Stamp

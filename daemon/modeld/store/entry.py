@@ -10,7 +10,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, ConfigDict, Field, PlainValidator, model_validator
 
 from modeld.models.contract import BIG_PREFIX
-from modeld.models.locate import SAMPLE
+from modeld.models.model_files import SAMPLE
 from modeld.store.bundle import Bundle
 from modeld.store.documents import Document, parse_json, read_limited, validated
 from modeld.store.names import NAME

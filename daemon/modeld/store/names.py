@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from modeld.models.locate import SAMPLE
+from modeld.models.model_files import SAMPLE
 from modeld.util.files import user_path
 
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"

@@ -21,8 +21,8 @@ from modeld.core.behaviour import STEP_NS, STEP_S
 from modeld.core.decode import Heads
 from modeld.core.geometry import Stream
 from modeld.core.inputs import StepInputs
+from modeld.core.synthetic import Step, head_errors
 from modeld.core.timing import STAGES
-from modeld.core.trial import Step, head_errors
 from modeld.devtools.bench import LAYOUT, STREAMS, step_process
 from modeld.util.errors import ModeldError
 from modeld_msgs import Bus, decode, encode

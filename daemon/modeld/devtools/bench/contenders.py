@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modeld.core.behaviour import Behaviour
-from modeld.core.trial import Step, trial_steps
+from modeld.core.synthetic import Step, synthetic_steps
 from modeld.devtools.bench import LAYOUT
 from modeld.devtools.bench.clients import LoopClient, StepClient
 from modeld.devtools.private_daemon import private_daemon
@@ -129,7 +129,7 @@ class Launcher:
 
     @cached_property
     def _drive(self) -> list[Step]:
-        return list(trial_steps(self._contract.view, [(LAYOUT.width, LAYOUT.height)], self._trial_steps))
+        return list(synthetic_steps(self._contract.view, [(LAYOUT.width, LAYOUT.height)], self._trial_steps))
 
     def _start(
         self, contender: Contender, stack: ExitStack, command: Sequence[str], descriptors: Sequence[int] = ()

@@ -19,7 +19,7 @@ from setproctitle import setproctitle
 
 from modeld.bus.outputs import LAYOUTS, TIMING_SERVICE, Messages, scalars
 from modeld.bus.sockets import Sockets
-from modeld.bus.template import Given
+from modeld.bus.template import Scalar
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.arrays import Floats
 from modeld.core.decode import T_IDXS, Decoder, Heads, Prediction
@@ -94,7 +94,7 @@ def _plain(value: Any, given: Mapping[str, float]) -> Any:
         return value.tolist()
     if isinstance(value, dict):
         return {name: _plain(child, given) for name, child in value.items()}
-    if isinstance(value, Given):
+    if isinstance(value, Scalar):
         return int(number) if isinstance(number := given[value.name], int) and not isinstance(number, bool) else number
     return (
         [_plain(child, given) for child in value]

@@ -8,11 +8,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from modeld.devtools.standin.big import big_body
-from modeld.devtools.standin.interface import graph_model
+from modeld.devtools.standin.builder import graph_model
 from modeld.devtools.standin.layouts import LAYOUTS, Graph, Layout
-from modeld.devtools.standin.small import small_body
-from modeld.devtools.standin.tiny import tiny_body
+from modeld.devtools.standin.networks import big_body, small_body, tiny_body
 from modeld.models.contract import TOY_KEY
 from modeld.util.errors import InputError
 from modeld.util.files import replacing

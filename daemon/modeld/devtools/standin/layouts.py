@@ -1,11 +1,73 @@
-"""Every known layout of openpilot's model files: their names, inputs, outputs and opsets."""
+"""The groups of heads that real files are made of, and the three ways that their slices are stored."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import NamedTuple
 
-from modeld.devtools.standin import heads as h
-from modeld.devtools.standin.heads import Outputs, Sizes, ego, exact, open_ended, padded
 from modeld.models.contract import Family
-from modeld.models.families import Port, Ports
+from modeld.models.families import TensorSpec, TensorSpecs
+
+Sizes = Mapping[str, int]
+"""Heads in their order, with their lengths."""
+
+LINES = {"lane_lines": 528, "lane_lines_prob": 8, "road_edges": 264}
+LEADS = {"lead": 144, "lead_prob": 3}
+LEAD_HYPOTHESES = {"lead": 102, "lead_prob": 3}
+PLAN = {"plan": 990}
+PLAN_HYPOTHESES = {"plan": 4955}
+DESIRE_STATE = {"desire_state": 8}
+SIM_POSE = {"sim_pose": 12}
+CURVATURE = {"desired_curvature": 2}
+ACTION = {"action": 4}
+HIDDEN = {"hidden_state": 512}
+
+
+def ego(meta: int = 55, *, sim_pose: bool = False) -> dict[str, int]:
+    """The heads about the car itself."""
+    first = {"meta": meta, "desire_pred": 32, "pose": 12, "wide_from_device_euler": 6}
+    return first | (SIM_POSE if sim_pose else {}) | {"road_transform": 12}
+
+
+def driver(*, sleep: bool) -> dict[str, int]:
+    signs = ["face", "left_eye", "right_eye", "left_blink", "right_blink", "sunglasses", "using_phone"]
+    seat = {"face_descs": 12} | {f"{sign}_prob": 1 for sign in signs + ["sleep"] * sleep}
+    seats = {f"{name}_{side}": size for side in ("lhd", "rhd") for name, size in seat.items()}
+    return seats | {"wheel_on_right": 1, "features": 512}
+
+
+class Outputs(NamedTuple):
+    size: int
+    slices: Mapping[str, slice]
+    """As the file stores them. Empty if it stores none."""
+
+    def head(self, name: str) -> range:
+        return range(self.size)[self.slices[name]]
+
+
+def exact(sizes: Sizes) -> Outputs:
+    """Every bound counts from the start."""
+    stops = accumulate(sizes.values())
+    slices = {name: slice(stop - size, stop) for (name, size), stop in zip(sizes.items(), stops, strict=True)}
+    return Outputs(sum(sizes.values()), slices)
+
+
+def padded(sizes: Sizes) -> Outputs:
+    """Filled to a multiple of four. `pad` counts from the end, so it is `0:None` where nothing is filled."""
+    size, slices = exact(sizes)
+    pad = -size % 4
+    return Outputs(size + pad, {**slices, "pad": slice(-pad, None)})
+
+
+def open_ended(sizes: Sizes) -> Outputs:
+    """As `padded`, but the last head's stop counts from the end too, and an empty `pad` is left out."""
+    (size, slices), last = padded(sizes), list(sizes)[-1]
+    stop = slices["pad"].start or None
+    slices = {**slices, last: slice(slices[last].start, stop)}
+    return Outputs(size, {name: at for name, at in slices.items() if stop or name != "pad"})
+
+
+# Every known layout of openpilot's model files: their names, inputs, outputs and opsets.
 
 
 @dataclass(frozen=True)
@@ -14,7 +76,7 @@ class Graph:
 
     file: str
     opset: int
-    inputs: Ports
+    inputs: TensorSpecs
     outputs: Outputs
     output_dtype: str = "float16"
 
@@ -32,20 +94,22 @@ class Layout:
     """What sets it apart, and what about it is assumed."""
 
 
-def _ports(dtype: str, **shapes: tuple[int, ...]) -> dict[str, Port]:
-    return {name: Port(shape, dtype) for name, shape in shapes.items()}
+def _ports(dtype: str, **shapes: tuple[int, ...]) -> dict[str, TensorSpec]:
+    return {name: TensorSpec(shape, dtype) for name, shape in shapes.items()}
 
 
-def _halves(**shapes: tuple[int, ...]) -> dict[str, Port]:
+def _halves(**shapes: tuple[int, ...]) -> dict[str, TensorSpec]:
     return _ports("float16", **shapes)
 
 
-def _history(rows: int, features: tuple[int, ...], extras: Ports, desire: str = "desire") -> dict[str, Port]:
+def _history(
+    rows: int, features: tuple[int, ...], extras: TensorSpecs, desire: str = "desire"
+) -> dict[str, TensorSpec]:
     first = _halves(**{desire: (1, rows, 8)}, traffic_convention=(1, 2))
     return {**first, **extras, **_halves(features_buffer=(1, *features))}
 
 
-def _lateral(rows: int) -> dict[str, Port]:
+def _lateral(rows: int) -> dict[str, TensorSpec]:
     return _halves(lateral_control_params=(1, 2), prev_desired_curv=(1, rows, 1))
 
 
@@ -55,17 +119,17 @@ _BYTE_IMAGES = _ports("uint8", input_imgs=_FRAMES, big_input_imgs=_FRAMES)
 _IMAGES = _ports("uint8", img=_FRAMES, big_img=_FRAMES)
 _NAV = _halves(nav_features=(1, 256), nav_instructions=(1, 150))
 _ACTION_T = _halves(action_t=(1, 2))
-_ROAD_HYPOTHESES = h.PLAN_HYPOTHESES | h.LINES | h.LEAD_HYPOTHESES
+_ROAD_HYPOTHESES = PLAN_HYPOTHESES | LINES | LEAD_HYPOTHESES
 
 
 def _supercombos() -> dict[str, Layout]:
     def layout(
         note: str,
-        extras: Ports,
+        extras: TensorSpecs,
         heads: Sizes,
         *,
         opset: int = 14,
-        images: Ports = _FLOAT_IMAGES,
+        images: TensorSpecs = _FLOAT_IMAGES,
         rows: int = 100,
         features: int = 512,
     ) -> Layout:
@@ -74,9 +138,9 @@ def _supercombos() -> dict[str, Layout]:
         return Layout(Family.SUPERCOMBO, (Graph("supercombo.onnx", opset, inputs, outputs),), note)
 
     def steering(meta: int, *, sim_pose: bool = False) -> Sizes:
-        return h.DESIRE_STATE | ego(meta, sim_pose=sim_pose) | h.CURVATURE
+        return DESIRE_STATE | ego(meta, sim_pose=sim_pose) | CURVATURE
 
-    of_2023, of_2024 = h.DESIRE_STATE | ego(48, sim_pose=True), steering(48, sim_pose=True)
+    of_2023, of_2024 = DESIRE_STATE | ego(48, sim_pose=True), steering(48, sim_pose=True)
     planner, solution = _halves(lat_planner_state=(1, 4)), {"lat_planner_solution": 264}
     curvs, fast, slow = _halves(lateral_control_params=(1, 2), prev_desired_curvs=(1, 20)), _lateral(100), _lateral(25)
     first = layout("128 features", _halves(nav_features=(1, 64)), of_2023, opset=10, features=128)
@@ -96,11 +160,11 @@ def _supercombos() -> dict[str, Layout]:
         "2024-09": layout("55 meta values, no sim_pose", fast, steering(55)),
         "2024-09-uint8": layout("uint8 images", fast, steering(55), images=_BYTE_IMAGES),
         "2024-10": layout("5 Hz history", slow, steering(55), images=_BYTE_IMAGES, rows=25),
-        "2024-12": layout("5 Hz history, no curvature", {}, h.DESIRE_STATE | ego(), images=_BYTE_IMAGES, rows=25),
+        "2024-12": layout("5 Hz history, no curvature", {}, DESIRE_STATE | ego(), images=_BYTE_IMAGES, rows=25),
         "2025": layout("55 meta values and sim_pose", fast, steering(55, sim_pose=True), images=_BYTE_IMAGES),
         "meta-53": layout("53 meta values, no sim_pose", fast, steering(53)),
         "meta-48": layout("5 Hz history, 48 meta values", slow, steering(48), rows=25),
-        "no-desire-state": layout("as meta-48, without desire_state", slow, ego(48) | h.CURVATURE, rows=25),
+        "no-desire-state": layout("as meta-48, without desire_state", slow, ego(48) | CURVATURE, rows=25),
         "radar": layout("radar_tracks", fast | _halves(radar_tracks=(1, 192)), of_2024),
         "style": layout("driving_style; the rest assumed", _halves(driving_style=(1, 12)) | _NAV, of_2023, opset=10),
     }
@@ -108,23 +172,23 @@ def _supercombos() -> dict[str, Layout]:
 
 
 def _splits() -> dict[str, Layout]:
-    Part = tuple[Ports, Outputs]
+    Part = tuple[TensorSpecs, Outputs]
 
     def layout(note: str, opset: int, vision: Part, **policies: Part) -> Layout:
         parts = {"vision": vision, **policies}
         graphs = tuple(Graph(f"driving_{role}.onnx", opset, *part) for role, part in parts.items())
         return Layout(Family.SPLIT_OFF_POLICY if "off_policy" in policies else Family.SPLIT, graphs, note)
 
-    def fed(extras: Ports, desire: str = "desire", rows: int = 25) -> Ports:
+    def fed(extras: TensorSpecs, desire: str = "desire", rows: int = 25) -> TensorSpecs:
         return _history(rows, (rows, 512), extras, desire)
 
-    narrow, wide = ego() | h.HIDDEN, ego() | h.LINES | h.LEAD_HYPOTHESES | h.HIDDEN
+    narrow, wide = ego() | HIDDEN, ego() | LINES | LEAD_HYPOTHESES | HIDDEN
     first_vision, last_vision = (_BYTE_IMAGES, open_ended(narrow)), (_IMAGES, padded(_VISION))
-    road = padded(_ROAD_HYPOTHESES | h.DESIRE_STATE | h.SIM_POSE | h.CURVATURE)
-    lateral, plan = fed(_lateral(25)), h.PLAN | h.DESIRE_STATE
-    steering = lateral, padded(h.PLAN_HYPOTHESES | h.DESIRE_STATE | h.CURVATURE)
+    road = padded(_ROAD_HYPOTHESES | DESIRE_STATE | SIM_POSE | CURVATURE)
+    lateral, plan = fed(_lateral(25)), PLAN | DESIRE_STATE
+    steering = lateral, padded(PLAN_HYPOTHESES | DESIRE_STATE | CURVATURE)
     pulsed, timed = fed({}, "desire_pulse"), fed(_ACTION_T, "desire_pulse")
-    off_heads = padded(h.PLAN | h.LINES | h.LEADS | h.DESIRE_STATE)
+    off_heads = padded(PLAN | LINES | LEADS | DESIRE_STATE)
     return {
         "split-2025-02": layout("20 Hz history", 14, first_vision, policy=(fed(_lateral(100), rows=100), road)),
         "split-2025-03": layout("5 Hz history", 14, first_vision, policy=(lateral, road)),
@@ -143,7 +207,7 @@ def _splits() -> dict[str, Layout]:
             17,
             last_vision,
             off_policy=(timed, off_heads),
-            on_policy=(timed, padded(plan | h.ACTION)),
+            on_policy=(timed, padded(plan | ACTION)),
         ),
         "off-policy-plan": layout(
             "driving_policy.onnx as the second policy, no action; slices assumed",
@@ -155,21 +219,21 @@ def _splits() -> dict[str, Layout]:
     }
 
 
-_VISION = ego() | h.LINES | h.LEADS | h.HIDDEN
-_STANDARD = _VISION | h.PLAN | h.DESIRE_STATE
-_BIG = h.LINES | ego() | h.PLAN | h.LEADS | h.DESIRE_STATE | h.ACTION
+_VISION = ego() | LINES | LEADS | HIDDEN
+_STANDARD = _VISION | PLAN | DESIRE_STATE
+_BIG = LINES | ego() | PLAN | LEADS | DESIRE_STATE | ACTION
 _BIG_HIDDEN = {"hidden_state": 32 * 512}
 
 
 def _merged() -> dict[str, Layout]:
-    def layout(note: str, prefix: str, inputs: Ports, heads: Sizes) -> Layout:
+    def layout(note: str, prefix: str, inputs: TensorSpecs, heads: Sizes) -> Layout:
         graph = Graph(f"{prefix}driving_supercombo.onnx", 20, {**_IMAGES, **inputs}, padded(heads))
         return Layout(Family.MERGED, (graph,), note)
 
     usual, wide = (_history(n + 1, (n, *row), _ACTION_T, "desire_pulse") for n, *row in ((24, 512), (32, 32, 512)))
     return {
         "merged": layout("the standard network", "", {"features_buffer": usual["features_buffer"]} | usual, _STANDARD),
-        "big-2026-06": layout("action, 512 features", "big_", usual, _BIG | h.HIDDEN),
+        "big-2026-06": layout("action, 512 features", "big_", usual, _BIG | HIDDEN),
         "big-merged": layout("action, 32 x 512 features", "big_", wide, _BIG | _BIG_HIDDEN),
     }
 
@@ -201,7 +265,7 @@ def _stateful() -> dict[str, Layout]:
 
 def _drivers() -> dict[str, Layout]:
     def layout(note: str, outputs: Outputs, opset: int, pixels: str = "uint8") -> Layout:
-        inputs = {"input_img": Port((1, 960 * 1440), pixels), "calib": Port((1, 3), "float32")}
+        inputs = {"input_img": TensorSpec((1, 960 * 1440), pixels), "calib": TensorSpec((1, 3), "float32")}
         graph = Graph("dmonitoring_model.onnx", opset, inputs, outputs, "float32")
         return Layout(Family.DRIVER_MONITORING, (graph,), note)
 
@@ -209,8 +273,8 @@ def _drivers() -> dict[str, Layout]:
         "driver-84": layout("fixed offsets, pixels divided by 255", Outputs(84, {}), 14, "float32"),
         "driver-596": layout("fixed offsets", Outputs(596, {}), 14),
         "driver-595": layout("fixed offsets, no poor vision", Outputs(595, {}), 14),
-        "driver-551": layout("no sleep_prob", exact(h.driver(sleep=False)), 17),
-        "driver": layout("553 outputs", exact(h.driver(sleep=True)), 17),
+        "driver-551": layout("no sleep_prob", exact(driver(sleep=False)), 17),
+        "driver": layout("553 outputs", exact(driver(sleep=True)), 17),
     }
 
 

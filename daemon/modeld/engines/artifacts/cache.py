@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modeld.engines.artifacts.receipt import Receipt, mismatches
-from modeld.models.chunks import CHUNK_BYTES, MANIFEST, Joined, chunk_paths
+from modeld.models.model_files import CHUNK_BYTES, MANIFEST, ChunkedFile, chunk_paths
 from modeld.util.errors import InputError, ModeldError, first_line
 from modeld.util.files import replacing
 from modeld.util.memory import core_count
@@ -44,7 +44,7 @@ class Checked(NamedTuple):
 
     path: Path
     receipt: Receipt
-    file: Joined
+    file: ChunkedFile
 
 
 class _Unfit(Exception):
@@ -93,7 +93,7 @@ class Shelf:
             if found := mismatches(receipt, recipe) or demands(receipt):
                 raise _Unfit("; ".join(found[:_MISMATCHES_SHOWN]))
             with ExitStack() as stack:
-                file = stack.enter_context(Joined(_parts(self._folder, receipt)))
+                file = stack.enter_context(ChunkedFile(_parts(self._folder, receipt)))
                 stored = {key: receipt["artifact"][key] for key in ("size", "pieces_sha256")}
                 if found := mismatches(stored, {"size": len(file)}) or mismatches(stored, _hashed_in_pieces(file)):
                     raise _Unfit(f"the artifact's {found[0]}")
@@ -111,12 +111,12 @@ class Shelf:
         try:
             with tempfile.TemporaryFile(dir=self._folder.parent) as staged:
                 receipt = build(staged.fileno(), _read_receipt(self._folder))
-                with Joined([Path(f"/proc/self/fd/{staged.fileno()}")]) as file:
+                with ChunkedFile([Path(f"/proc/self/fd/{staged.fileno()}")]) as file:
                     self._publish(file, receipt)
         finally:
             self._sweep()
 
-    def _publish(self, file: Joined, receipt: Receipt) -> None:
+    def _publish(self, file: ChunkedFile, receipt: Receipt) -> None:
         sha256 = file.sha256()
         chunks = -(-len(file) // CHUNK_BYTES) if receipt["chunked"] else 0
         artifact = {"file": f"{sha256[:16]}.bin", "chunks": chunks, "size": len(file), "sha256": sha256}
@@ -163,7 +163,7 @@ class Shelf:
             os.close(descriptor)
 
 
-def _hashed_in_pieces(file: Joined) -> dict[str, str]:
+def _hashed_in_pieces(file: ChunkedFile) -> dict[str, str]:
     """One core takes up to two seconds over a big artifact. Pieces can be shared among all."""
     with ThreadPoolExecutor(min(core_count(), _MAX_HASHERS)) as pool:
         hashes = pool.map(lambda offset: file.sha256(offset, _HASHED_BYTES), range(0, len(file), _HASHED_BYTES))

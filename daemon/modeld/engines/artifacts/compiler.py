@@ -35,8 +35,8 @@ from modeld.engines.fresh import in_fresh_process
 from modeld.engines.jit.arguments import Precision, is_float32
 from modeld.engines.jit.toolchain import prepare_tinygrad
 from modeld.engines.jit.winners import Winners, report_tuning
-from modeld.models.chunks import Joined
 from modeld.models.contract import Contract
+from modeld.models.model_files import ChunkedFile
 from modeld.util.errors import ModeldError
 
 _FIRST_FOR_HANDWRITTEN = 80  # Ampere has the tensor core instruction that they use
@@ -119,7 +119,7 @@ class Compiler:
             report_tuning(kernels["tuned"], kernels["searchable"], contract, device, target, general=general)
         return checked
 
-    def load(self, file: Joined, variant: Variant, *, overlap: bool = True) -> Engine:
+    def load(self, file: ChunkedFile, variant: Variant, *, overlap: bool = True) -> Engine:
         engine: Engine
         if (ordinal := self._target.cuda_ordinal) is not None:
             from modeld.engines.cuda.engine import CudaEngine
@@ -248,7 +248,7 @@ class Compiler:
             return trial_run(engine, self._contract, self._options.cameras)
 
     def _load_staged(self, descriptor: int, variant: Variant, *, overlap: bool) -> Engine:
-        with Joined([Path(f"/proc/self/fd/{descriptor}")]) as file:
+        with ChunkedFile([Path(f"/proc/self/fd/{descriptor}")]) as file:
             return self.load(file, variant, overlap=overlap)
 
 

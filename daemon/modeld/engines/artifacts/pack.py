@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from numpy.typing import NDArray
 
 from modeld.core.arrays import Bytes
-from modeld.models.chunks import Joined
+from modeld.models.model_files import ChunkedFile
 
 ALIGNMENT = 256
 STAGING_BYTES = 32 << 20
@@ -37,7 +37,7 @@ class PackWriter:
 
 
 class Pack:
-    def __init__(self, file: Joined) -> None:
+    def __init__(self, file: ChunkedFile) -> None:
         self._file = file
         self.weights_bytes: int = _TRAILER.unpack(file[-_TRAILER.size :])[0]
         self.program = file[self.weights_bytes : -_TRAILER.size]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from modeld.core.arrays import Floats
 from modeld.core.nv12 import Image, Size
-from modeld.core.trial import head_errors, trial_steps
+from modeld.core.synthetic import head_errors, synthetic_steps
 from modeld.engines.base import Engine
 from modeld.models.contract import Contract
 from modeld.util.errors import ModeldError
@@ -60,12 +60,12 @@ def default_limit(*, float32: bool) -> float:
 
 def trial_run(engine: Engine, contract: Contract, cameras: Sequence[Size]) -> Run:
     outputs, count = [], contract.history_steps + max(_STEPS_WITH_FULL_HISTORY, len(cameras))
-    for number, step in enumerate(trial_steps(contract.view, cameras, count)):
+    for number, step in enumerate(synthetic_steps(contract.view, cameras, count)):
         if number == _SKIPPED_STEP:
             engine.skip(*step)
         outputs.append(engine.step(*step).copy())
     engine.reset()
-    first, second = steps = list(islice(trial_steps(contract.view, cameras, count), 2))
+    first, second = steps = list(islice(synthetic_steps(contract.view, cameras, count), 2))
     other_first, scenes = engine.step(*second[:2], first[2]).copy(), {}
     for scene in _SCENES:
         engine.reset()

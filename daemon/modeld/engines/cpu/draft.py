@@ -9,8 +9,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from modeld.models.graph import Loaded, constants_of, widen, widened
-from modeld.models.skeleton import INLINE_BYTES
+from modeld.models.graph import INLINE_BYTES, Loaded, constants_of, widen, widened
 
 Ports = Sequence[onnx.ValueInfoProto]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
-from modeld.models.contract import IMAGE_SIGNALS, Contract, Input, Network, Role, Signal
+from modeld.models.contract import IMAGE_SIGNALS, Contract, Input, Network, NetworkRole, Signal
 
 CAMERA_FIELDS = 5
 """The integers of each camera: the frame's first byte, width, height, stride and chroma offset."""
@@ -32,7 +32,7 @@ class Precision(NamedTuple):
     """Where float32 replaces the model's float16. On the CPU it always does."""
 
     everywhere: bool = False
-    values: frozenset[tuple[Role, str]] = frozenset()
+    values: frozenset[tuple[NetworkRole, str]] = frozenset()
     """Or only in these values, each with its network, and in the nodes that make or read them."""
 
 

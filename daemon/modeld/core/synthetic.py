@@ -19,7 +19,7 @@ _PICTURES = 7  # a prime, so that no history window keeps landing on the same on
 _HEIGHT_M, _LANE_M, _DASH_M = 1.22, 3.7, 12.0
 
 
-def trial_steps(view: View, sizes: Sequence[Size], count: int) -> Iterator[Step]:
+def synthetic_steps(view: View, sizes: Sequence[Size], count: int) -> Iterator[Step]:
     """The cameras take each size in turn. Every input changes along the way."""
     picture = functools.lru_cache(2 * _PICTURES)(_road)
     for step in range(count):

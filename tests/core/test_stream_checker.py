@@ -2,12 +2,12 @@ import pytest
 
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
-from modeld.core.pairing import Cadence, Frame, Slip
+from modeld.core.pairing import Frame, StreamChecker, StreamFault
 
 
 def slips(stamps):
     """Of frames given as ids and milliseconds."""
-    cadence, layout = Cadence(), Nv12.packed(2, 2)
+    cadence, layout = StreamChecker(), Nv12.packed(2, 2)
     frames = (Frame(Stream.NARROW, layout, number, ms * 10**6, 0, at) for at, (number, ms) in enumerate(stamps))
     return [found[0] for found in map(cadence.check, frames) if found]
 
@@ -27,14 +27,14 @@ def test_what_is_no_fault(stamps):
 
 
 def test_a_camera_that_stamps_nothing_is_not_ignored_for_long():
-    assert slips([(0, 0)] * 5) == [Slip.DUPLICATE] * 2 + [Slip.ID_REPEATS] * 2
+    assert slips([(0, 0)] * 5) == [StreamFault.DUPLICATE] * 2 + [StreamFault.ID_REPEATS] * 2
 
 
 def test_a_rate_that_changes_after_a_steady_run():
     steady = [(n, 50 * n) for n in range(100)]
-    assert set(slips(steady + [(100 + n, 5000 + 33 * n) for n in range(12)])) == {Slip.RATE}
+    assert set(slips(steady + [(100 + n, 5000 + 33 * n) for n in range(12)])) == {StreamFault.RATE}
 
 
 @pytest.mark.parametrize("period_ms", [33, 40, 67, 1000])
 def test_another_rate(period_ms):
-    assert slips([(n, period_ms * n) for n in range(21)]) == [Slip.RATE]
+    assert slips([(n, period_ms * n) for n in range(21)]) == [StreamFault.RATE]

@@ -8,8 +8,8 @@ import sys
 import onnx
 import pytest
 
-from modeld.models import notes
-from modeld.models.chunks import Identity, Joined
+from modeld.models import reader as notes
+from modeld.models.model_files import ChunkedFile, FileIdentity
 from modeld.models.reader import read_contract
 from modeld.util.errors import InputError
 
@@ -19,8 +19,8 @@ SECOND = 1_000_000_000
 @pytest.fixture
 def hashed(monkeypatch):
     """The files that have been hashed. It also lets new files count as settled."""
-    files, sha256 = [], Joined.sha256
-    monkeypatch.setattr(Joined, "sha256", lambda file: files.append(file) or sha256(file))
+    files, sha256 = [], ChunkedFile.sha256
+    monkeypatch.setattr(ChunkedFile, "sha256", lambda file: files.append(file) or sha256(file))
     monkeypatch.setattr(notes, "settled", lambda *_: True)
     return files
 
@@ -116,4 +116,4 @@ def test_a_file_that_was_just_written_gets_no_note(model, tmp_path, monkeypatch)
     ids=["old", "just changed", "from the future", "whole seconds", "whole seconds, and old"],
 )
 def test_what_has_settled(modified_ns, changed_ns, expected):
-    assert notes.settled(Identity(1, 2, 3, modified_ns, changed_ns), 10 * SECOND) == expected
+    assert notes.settled(FileIdentity(1, 2, 3, modified_ns, changed_ns), 10 * SECOND) == expected
