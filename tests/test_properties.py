@@ -13,11 +13,9 @@ import numpy as np
 import pytest
 import zstandard
 
-from modeld.bus.inputs import apply_car_params, apply_event
-from modeld.bus.tuning import TUNING_KEYS, apply_tuning
-from modeld.bus.video import Parcel, pack, unpack
-from modeld.bus.video_decoder import VideoDecoder
-from modeld.bus.video_sender import VideoSender
+from modeld.bus.inputs import INPUT_PARAMS, apply_car_params, apply_event, apply_params
+from modeld.bus.video import EncodedFrame, pack, unpack
+from modeld.bus.video_codec import VideoDecoder, VideoSender
 from modeld.bus.visionipc import PACKET, RECORD, parse_buffers, parse_packet
 from modeld.cli.options import parse_frames
 from modeld.core.behaviour import Behaviour, overridden, parse_overrides
@@ -33,12 +31,12 @@ from modeld.recordings.notes import Notes
 from modeld.recordings.segment_log import read_segment_log
 from modeld.recordings.sources import find_drives
 from modeld.replay import dump
+from modeld.selection import parse_selection
 from modeld.settings import load_settings
 from modeld.store import keys, web
-from modeld.store.bundle import parse_bundles
 from modeld.store.catalogs import read_catalog
-from modeld.store.entry import MAX_FILE_BYTES, Entry
-from modeld.store.lfs import parse_pointer
+from modeld.store.download import parse_pointer
+from modeld.store.entry import MAX_FILE_BYTES, Entry, parse_bundles
 from modeld.store.sources import Sources
 from modeld.util.errors import InputError
 from modeld_msgs import MessageError, encode, schema
@@ -119,10 +117,10 @@ def test_no_input_that_is_accepted_overflows_float16(service, standin, rounds):
 
 def test_raw_frames(rounds):
     def parse(message):
-        for picture in VideoDecoder().pictures(unpack(Stream.NARROW, message)):
+        for picture in VideoDecoder().decode(unpack(Stream.NARROW, message)):
             assert picture.luma.shape == (picture.layout.height, picture.layout.width)
 
-    survives(parse, pack(Stream.NARROW, Parcel("nv12", 0, 1, 2, 3, 4, 2, bytes(12))), MessageError, rounds)
+    survives(parse, pack(Stream.NARROW, EncodedFrame("nv12", 0, 1, 2, 3, 4, 2, bytes(12))), MessageError, rounds)
 
 
 @pytest.mark.parametrize("encoding", ["hevc", "h264"])
@@ -139,9 +137,9 @@ def test_the_next_keyframe_mends_any_damage_to_video(bus, encoding, rounds):
 
     def parse(message):
         try:
-            decoder.pictures(unpack(Stream.NARROW, message))
+            decoder.decode(unpack(Stream.NARROW, message))
         finally:
-            (picture,) = decoder.pictures(unpack(Stream.NARROW, sound))
+            (picture,) = decoder.decode(unpack(Stream.NARROW, sound))
             assert np.abs(picture.luma.astype(int) - layout.planes(image.pixels)[0]).mean() < 8
 
     survives(parse, sound, MessageError, rounds // 4)
@@ -229,7 +227,7 @@ def test_lfs_pointers(rounds):
         assert 0 < blob.size <= MAX_FILE_BYTES
 
     sound = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize 12345\n" % (b"ab" * 32)
-    survives(parse, sound, web.Wrong, rounds)
+    survives(parse, sound, web.WrongContent, rounds)
 
 
 def announce(bundle):
@@ -252,7 +250,7 @@ def test_the_active_bundle(form, rounds):
 
     def parse(value):
         data = json.dumps(value).encode() if isinstance(value, dict) else value
-        announce(keys.bundle_of(keys.parse_selection(data, catalog).model, catalog))
+        announce(keys.bundle_of(parse_selection(data, catalog).model, catalog))
 
     early = schema("manager").ModelManagerSP.ModelBundle.new_message(**bundle.wire_fields)
     sound, harm = {
@@ -271,13 +269,13 @@ def test_our_catalog(tmp_path, rounds):
     survives(parse, Sources.catalog.read_bytes(), InputError, rounds // 4)
 
 
-@pytest.mark.parametrize("key", [keys.DOWNLOAD_INDEX, keys.DOWNLOAD_REF, *TUNING_KEYS])
+@pytest.mark.parametrize("key", [keys.DOWNLOAD_INDEX, keys.DOWNLOAD_REF, *INPUT_PARAMS])
 def test_params(key, rounds):
     def parse(data):
-        if key not in TUNING_KEYS:
+        if key not in INPUT_PARAMS:
             assert str(keys.parse_download(key, data)).encode() in data or key == keys.DOWNLOAD_INDEX
             return
-        apply_tuning(vehicle := VehicleState(), {key: data})
+        apply_params(vehicle := VehicleState(), {key: data})
         assert abs(vehicle.camera_offset_m) + vehicle.saved_lateral_delay_s + (vehicle.added_lateral_delay_s or 0) <= 10
 
     survives(parse, b"1", InputError, rounds)

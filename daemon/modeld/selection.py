@@ -1,28 +1,164 @@
-"""Choosing a model, trying it out, and pruning those that no choice needs. All of it works without a daemon."""
+"""Which models were chosen and which served well. It is kept in our home, because openpilot clears the params."""
 
+import logging
 import secrets
 import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 from modeld.bus.params import Params
+from modeld.core.behaviour import Behaviour, overridden
 from modeld.engines.base import EngineOptions
 from modeld.models.contract import Contract
 from modeld.settings import Settings
 from modeld.store import keys
-from modeld.store.catalogs import Catalog
-from modeld.store.choice import Choice, read_choice, update_choice
-from modeld.store.entry import Local, Model
+from modeld.store.catalogs import Catalog, upgraded
+from modeld.store.entry import Entry, LocalModel, Model
+from modeld.store.operation import Operation, Unavailable
 from modeld.store.store import Pruned, Store
-from modeld.store.task import Task, Unavailable, explain
-from modeld.util.errors import Absent, DeviceError, InputError, ModeldError
+from modeld.util.documents import Document, parse_json, read_limited, validated
+from modeld.util.errors import DeviceError, InputError, ModeldError, NotPresent, explain
+from modeld.util.files import lock, write_durably
 from modeld.util.process import ChildCrashed, ChildDied, call
+
+_REMEMBERED = 4
+
+log = logging.getLogger(__name__)
+
+
+class Selection(Document):
+    request: str
+    model: Model
+    chosen: bool = True
+    """False for a model that only one run was started with. `rollback` can return to it, but no restart does."""
+    served: bool = False
+
+
+class Choice(Document):
+    format: Literal[1] = 1
+    history: tuple[Selection, ...] = ()
+    """The newest is last."""
+    rejected: tuple[str, ...] = ()
+    """Requests that failed, one of which may still be in the params."""
+
+    def find(self, request: str) -> Selection | None:
+        return next((selection for selection in self.history if selection.request == request), None)
+
+    def asked(self, selection: Selection) -> "Choice":
+        if (known := self.find(selection.request)) and known.served:  # a fork repeats a request, byte for byte
+            selection = known
+        history = [*(old for old in self.history if not _repeats(old, selection)), selection]
+        return Choice(history=_trimmed(history), rejected=tuple(r for r in self.rejected if r != selection.request))
+
+    def served(self, request: str) -> "Choice":
+        """Earlier choices that never served were superseded."""
+        if not (selection := self.find(request)):
+            return self
+        at = self.history.index(selection)
+        earlier = [old for old in self.history[:at] if old.served or not selection.chosen]
+        history = [*earlier, selection.model_copy(update={"served": True}), *self.history[at + 1 :]]
+        return Choice(history=_trimmed(history), rejected=self.rejected)
+
+    def failed(self, request: str, *, reverted: bool = False, serving: str | None = None) -> "Choice":
+        """A proved model is not forgotten because it once would not start: its GPU may be back next time.
+
+        Earlier choices that were never proved are dropped too, as it superseded them, unless one is `serving`.
+        """
+        others = any(old.served and old.chosen and old.request != request for old in self.history)
+        if (selection := self.find(request)) and selection.served and not (reverted and others):
+            return self
+        at = self.history.index(selection) if selection and selection.chosen else 0
+        earlier = (old for old in self.history[:at] if old.served or old.request == serving)
+        history = (*earlier, *(old for old in self.history[at:] if old.request != request))
+        return Choice(history=history, rejected=(*self.rejected, request)[-_REMEMBERED:])
+
+    def candidates(self, selected: Selection | None) -> list[Selection]:
+        """What to start with, best first, given what the params select."""
+        chosen = [selection for selection in self.history if selection.chosen]
+        if selected and selected.request not in self.rejected:
+            known = self.find(selected.request)
+            chosen.append(selected.model_copy(update={"served": bool(known and known.served)}))
+        proved = _newest_first(selection for selection in chosen if selection.served)
+        return [*(selection for selection in chosen[-1:] if not selection.served), *proved]
+
+    @property
+    def previous(self) -> Selection | None:
+        """Where `rollback` goes."""
+        return next(iter(_newest_first(self.history)[1:]), None)
+
+    @property
+    def needed(self) -> list[Selection]:
+        """For a restart or for `rollback`, whether or not what is pending comes to serve."""
+        served = _newest_first(selection for selection in self.history if selection.served)
+        return [*_newest_first(self.history)[:2], *served[:2], *self.candidates(None)[:2]]
+
+
+def _repeats(old: Selection, new: Selection) -> bool:
+    return old.request == new.request or (not old.chosen and not new.chosen and old.model.key == new.model.key)
+
+
+def _newest_first(selections: Iterable[Selection]) -> list[Selection]:
+    """One for each model."""
+    newest: dict[str, Selection] = {}
+    for selection in reversed(list(selections)):
+        newest.setdefault(selection.model.key, selection)
+    return list(newest.values())
+
+
+def _trimmed(history: list[Selection]) -> tuple[Selection, ...]:
+    """Each kind has its own allowance, so that no run of requests pushes out the last model that served."""
+    kinds, models, kept = Counter[object](), Counter[object](), []
+    for selection in reversed(history):
+        kind = selection.chosen, selection.served
+        models[kind, selection.model.key] += 1
+        kinds[kind] += models[kind, selection.model.key] == 1
+        if kinds[kind] <= _REMEMBERED and models[kind, selection.model.key] <= 2:  # the newer may yet be reverted
+            kept.append(selection)
+    return tuple(reversed(kept))
+
+
+def read_choice(home: Path) -> Choice:
+    try:
+        choice = validated(Choice, parse_json(read_limited(home / "choice.json")))
+        history = (old.model_copy(update={"model": upgraded(old.model)}) for old in choice.history)
+        return choice.model_copy(update={"history": tuple(history)})
+    except (FileNotFoundError, NotADirectoryError):
+        return Choice()
+    except (OSError, InputError) as error:
+        log.warning("ignoring %s: %s; `modeld models use` writes it anew", home / "choice.json", explain(error))
+        return Choice()
+
+
+def update_choice(home: Path, change: Callable[[Choice], Choice], then: Callable[[], None] = lambda: None) -> None:
+    """`then` is called under the lock, after the write. If either fails, the file is put back as it was."""
+    with lock(home / "store" / "locks" / "choice"):
+        before = read_choice(home)
+        try:
+            if (after := change(before)) != before:
+                write_durably(home / "choice.json", after.encode())
+            then()
+        except OSError:
+            if read_choice(home) != before:
+                write_durably(home / "choice.json", before.encode())
+            raise
+
+
+# Choosing a model, trying it out, and pruning those that no choice needs. All of it works without a daemon.
+
 
 _NICENESS = 19
 _LONGEST_COMPILE_S = 3600
-_PASSING_FAULTS = Absent, DeviceError, OSError, ChildDied, ChildCrashed
+_PASSING_FAULTS = NotPresent, DeviceError, OSError, ChildDied, ChildCrashed
 """They may be the machine's, and prove nothing about a model."""
+
+
+def parse_selection(active_bundle: bytes | None, catalog: Catalog) -> Selection:
+    return Selection(request=keys.request_of(active_bundle), model=keys.parse_active_bundle(active_bundle, catalog))
 
 
 def activate(params: Params, bundle: bytes) -> None:
@@ -41,7 +177,7 @@ def select(settings: Settings, catalog: Catalog, model: Model) -> str:
         raise InputError("the fork's own manager owns the choice (`fork_manager` is set); choose the model there")
     keys.check_drives(model)
     params, bundle = Params(settings.params_root), keys.encode_selection(model, catalog, secrets.token_hex(8))
-    selection = keys.parse_selection(bundle, catalog)
+    selection = parse_selection(bundle, catalog)
     try:
         # A daemon acts on the params at once, so they are written last.
         update_choice(settings.home, lambda choice: choice.asked(selection), then=partial(activate, params, bundle))
@@ -56,7 +192,7 @@ def current_choice(settings: Settings, catalog: Catalog) -> Choice:
     choice = read_choice(settings.home)
     with suppress(InputError, OSError):
         if bundle := Params(settings.params_root).get(keys.ACTIVE_BUNDLE):
-            selection = keys.parse_selection(bundle, catalog)
+            selection = parse_selection(bundle, catalog)
             if not choice.find(selection.request) and selection.request not in choice.rejected:
                 return choice.asked(selection)
     return choice
@@ -72,12 +208,12 @@ def prune(settings: Settings, catalog: Catalog) -> Pruned:
     return Store(settings.home, settings.sources).prune((model.key for model in needed), configured)
 
 
-def try_out(model: Model, settings: Settings, task: Task, *, compile_it: bool) -> Contract:
+def check_model(model: Model, settings: Settings, task: Operation, *, compile_it: bool) -> Contract:
     """Reads a local or stored model's contract, and may compile it, in a process of the lowest priority.
 
     Raises `Unavailable` for a fault that may pass. Any other error shows that the model is unfit.
     """
-    path = model.path if isinstance(model, Local) else Store(settings.home, settings.sources).folder(model)
+    path = model.path if isinstance(model, LocalModel) else Store(settings.home, settings.sources).folder(model)
     deadline_s = time.monotonic() + _LONGEST_COMPILE_S
 
     def check() -> None:
@@ -87,21 +223,21 @@ def try_out(model: Model, settings: Settings, task: Task, *, compile_it: bool) -
 
     if compile_it:
         task.advance("compiling", f"for engine {settings.engine} on device {settings.device}")
-        job, work = "compile", partial(_try_out, path, settings.behaviour, settings.engine_options)
+        job, work = "compile", partial(_check_in_child, path, settings.behaviour, settings.engine_options)
     else:
         task.advance("verifying", "its contract")
-        job, work = "reader", partial(_try_out, path, "", None)
+        job, work = "reader", partial(_check_in_child, path, "", None)
     try:
         return call(job, work, niceness=_NICENESS, check=check)
     except _PASSING_FAULTS as error:
         raise Unavailable(explain(error)) from error
     except InputError as error:
-        if isinstance(model, Local):
+        if isinstance(model, LocalModel):
             raise
         raise InputError(f"{error} (its SHA-256 is right, so it is not downloaded again)") from error
 
 
-def _try_out(path: Path, behaviour: str, options: EngineOptions | None) -> Contract:
+def _check_in_child(path: Path, behaviour: str, options: EngineOptions | None) -> Contract:
     """Runs in the child. Parsing a big file would hold the manager's GIL for seconds."""
     from modeld.models.reader import read_contract
 
@@ -116,3 +252,86 @@ def _try_out(path: Path, behaviour: str, options: EngineOptions | None) -> Contr
                 raise Unavailable(str(error)) from error
             raise
     return contract
+
+
+# Every model that can be named, with what is known of it here.
+
+
+@dataclass(frozen=True)
+class ListedModel:
+    id: str
+    path: str | None
+    states: list[str]
+    """Of chosen, previous, default and stored."""
+    title: str = ""
+    purpose: str = "driving"
+    index: int | None = None
+    ref: str | None = None
+    version: str | None = None
+    size_bytes: int | None = None
+    pin: Literal["catalog", "from LFS pointer", "at first fetch"] | None = None
+    """Where its hashes are from."""
+    sha256: dict[str, str | None] | None = None
+    behaviour: dict[str, Any] | None = None
+    """Every rule that it runs under. None if that depends on files which are not here."""
+
+
+def listing(
+    catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Choice, home: Path, *, rules: bool = True
+) -> list[ListedModel]:
+    """`rules` can take time, since it reads the files of models that have no version."""
+    marked = {"chosen": next(iter(choice.candidates(None)), None), "previous": choice.previous}
+    marks = {state: selection.model for state, selection in marked.items() if selection}
+    marks["default"] = catalog.default_entry
+    stored = store.keys()
+
+    def row(model: Model) -> ListedModel:
+        states = [state for state, other in marks.items() if other.key == model.key]
+        if not isinstance(model, Entry):
+            return ListedModel(
+                model.name,
+                str(model.path),
+                states,
+                title=str(model.path),
+                behaviour=_rules(model, model.path, home) if rules else None,
+            )
+        record = store.record(model.key)
+        files = record.files if record else model.files
+        folder = store.folder(model) if store.folder(model).name in stored else None
+        return ListedModel(
+            model.id,
+            str(folder) if folder else None,
+            [*states, "stored"] if folder else states,
+            model.title,
+            model.purpose,
+            catalog.index(model),
+            model.ref,
+            str(model.behaviour.get("version", "")) or None,
+            sum(file.size or 0 for file in files) or None,
+            "catalog"
+            if model.pinned and not (record and record.former_ref)
+            else "from LFS pointer"
+            if record
+            else "at first fetch",
+            {file.name: file.sha256 for file in files},
+            _rules(model, folder, home) if rules else None,
+        )
+
+    models: dict[str, Model] = {}
+    for model in (*catalog.models, *bundles, *store.entries(), *marks.values()):
+        models.setdefault(store.folder(model).name if isinstance(model, Entry) else model.key, model)
+    return [row(model) for model in models.values()]
+
+
+def _rules(model: Model, path: Path | None, home: Path) -> dict[str, Any] | None:
+    """A version settles every rule. Without one, the files decide."""
+    from modeld.models.reader import read_contract
+
+    try:
+        if isinstance(model, Entry) and "version" in model.behaviour:
+            never_skips = {} if model.purpose == "driving" else {"after_drop": "run"}
+            return overridden(Behaviour(), {**model.behaviour, **never_skips}).settings
+        return read_contract(path, home=home).behaviour.settings if path else None
+    except InputError as error:
+        log.warning("cannot tell the rules of %s: %s", model.name, error)
+        return None

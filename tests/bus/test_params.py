@@ -6,9 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from modeld.bus import params_watcher
-from modeld.bus.params import MAX_VALUE_BYTES, Params
-from modeld.bus.params_watcher import ParamsWatcher
+from modeld.bus.params import MAX_VALUE_BYTES, Params, ParamsWatcher
 from modeld.util.errors import InputError
 from modeld.util.files import lock
 
@@ -87,7 +85,7 @@ def test_every_kind_of_change_is_noticed_once(params, monkeypatch, inotify):
         return {key: value.error or value.data for key, value in changes.items()}
 
     if not inotify:
-        monkeypatch.setattr(params_watcher, "INotify", exhausted)
+        monkeypatch.setattr("modeld.bus.params.INotify", exhausted)
     with closing(ParamsWatcher(params, ["Key"])) as watcher:
         assert watcher.changes()["Key"].unset
         assert after(lambda: params.put("Key", b"0")) == {"Key": b"0"}  # the folder is made only now

@@ -7,11 +7,11 @@ from modeld.bus.params import Params
 from modeld.cli.app import app_for
 from modeld.devtools.standin import build_standin
 from modeld.models.reader import read_contract
+from modeld.selection import update_choice
 from modeld.store import keys
 from modeld.store.catalogs import Catalogs, read_catalog
-from modeld.store.choice import update_choice
+from modeld.store.operation import Operation
 from modeld.store.store import Store
-from modeld.store.task import Task
 from modeld.util.errors import InputError, ModeldError
 from tests.support.fake_loop import eventually, tiny_model
 from tests.support.hub import Hub, flip_bit, sha256
@@ -80,9 +80,9 @@ def test_prune_keeps_what_the_configuration_names(hub, run, tmp_path, setting, f
     hub.add_model("spare", {FILE: b"spare"})
     ref, sources = hub.add_bundle("B", {FILE: b"bundle"}), hub.settings().sources
     store, catalogs = Store(hub.home, sources), Catalogs(hub.home, sources)
-    spare, bundle = (catalogs.entry(name, Task()) for name in ("spare", ref))
+    spare, bundle = (catalogs.entry(name, Operation()) for name in ("spare", ref))
     for entry in (spare, bundle):
-        store.install(entry, Task())
+        store.install(entry, Operation())
     (tmp_path / "link.onnx").symlink_to(file := store.folder(spare) / FILE)
     names = {"id": "spare", "bundle": "sp-B", "ref": ref, "folder": file.parent, "file": file}
     (tmp_path / "my.toml").write_text(f'{setting} = "{names.get(form, tmp_path / "link.onnx")}"')
@@ -90,7 +90,7 @@ def test_prune_keeps_what_the_configuration_names(hub, run, tmp_path, setting, f
 
     kept, other = (bundle, spare) if form in ("bundle", "ref") else (spare, bundle)
     assert run("models", "prune", "--json", "--config", tmp_path / "my.toml")["models"] == [other.id]
-    assert store.faults(kept, Task()) == []
+    assert store.faults(kept, Operation()) == []
 
 
 def test_prune_keeps_the_last_proved_model_however_many_were_chosen_since(hub, run):
@@ -98,7 +98,7 @@ def test_prune_keeps_the_last_proved_model_however_many_were_chosen_since(hub, r
         hub.add_model(f"m{number}", {FILE: bytes([number])})
     store, catalog = Store(hub.home, hub.settings().sources), read_catalog(hub.catalog)
     for number in range(8):
-        store.install(catalog.get(f"m{number}"), Task())
+        store.install(catalog.get(f"m{number}"), Operation())
         request = run("models", "use", f"m{number}", "--json")["request"]
         if number == 0:
             update_choice(hub.home, lambda choice, proved=request: choice.served(proved))

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from modeld.bus.inputs import apply_event
-from modeld.bus.tuning import apply_tuning
+from modeld.bus.inputs import apply_event, apply_params
 from modeld.core.action import lateral_delay_s
 from modeld.core.behaviour import VERSIONS, Behaviour, overridden, parse_overrides
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder
@@ -182,7 +181,7 @@ def test_only_a_camera_offset_that_changes_is_eased_in():
     ],
 )
 def test_the_lateral_delay(params, known, delay):
-    apply_tuning(vehicle := VehicleState(**known), params)
+    apply_params(vehicle := VehicleState(**known), params)
     assert lateral_delay_s(vehicle, Behaviour()) == pytest.approx(delay)
 
 
@@ -190,10 +189,10 @@ def test_the_lateral_delay(params, known, delay):
 @pytest.mark.parametrize("rubbish", [b"nan", b"1e9", b"\xff\x00"])
 def test_rubbish_in_a_tuning_param_changes_nothing(key, rubbish):
     sound = {"CameraOffset": b"0.1", "LagdToggle": b"0", "LagdToggleDelay": b"0.3", "LagdValueCache": b"0.4"}
-    apply_tuning(vehicle := VehicleState(), sound)
+    apply_params(vehicle := VehicleState(), sound)
     before = replace(vehicle)
     with pytest.raises(InputError, match=key):
-        apply_tuning(vehicle, sound | {key: rubbish})
+        apply_params(vehicle, sound | {key: rubbish})
     assert vehicle == before != VehicleState()
 
 

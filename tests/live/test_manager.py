@@ -12,12 +12,11 @@ from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
 from modeld.live.manager.protocol import LoadFailed, Notice, Offer, Outcome, Progress, Refusal, Serving, Start
 from modeld.models.model_files import SAMPLE
-from modeld.selection import prune, select
+from modeld.selection import prune, read_choice, select, update_choice
 from modeld.store import keys
 from modeld.store.catalogs import Catalogs, read_catalog
-from modeld.store.choice import read_choice, update_choice
+from modeld.store.operation import Operation
 from modeld.store.store import Store
-from modeld.store.task import Task
 from modeld.util.files import lock
 from tests.support.fake_loop import FakeLoop, eventually, tiny_model
 from tests.support.hub import flip_bit, sha256
@@ -46,7 +45,7 @@ def started(hub, serving=None, **settings):
 
 def use(hub, name):
     catalogs = Catalogs(hub.home, hub.settings().sources)
-    return select(hub.settings(), catalogs.official, catalogs.find(str(name), Task()))
+    return select(hub.settings(), catalogs.official, catalogs.find(str(name), Operation()))
 
 
 def served_before(hub, name):
@@ -335,7 +334,7 @@ def test_a_passing_fault_is_retried_and_never_condemns_a_model(hub, tmp_path, mo
 def test_the_files_of_every_model_with_a_worker_are_kept(hub):
     hub.add_model("third", {FILE: tiny_model(2)})
     store, entry = Store(hub.home, hub.settings().sources), read_catalog(hub.catalog).get("third")
-    store.install(entry, Task())
+    store.install(entry, Operation())
     with started(hub, LOCAL) as loop:
         for in_use, pruned in (([Offer("old", "third", store.folder(entry))], []), ([], ["third"])):
             loop.send(Serving(big=False, in_use=(LOCAL, *in_use)))

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 from modeld.bus.video import unpack
-from modeld.bus.video_decoder import VideoDecoder
-from modeld.bus.video_sender import VideoSender
+from modeld.bus.video_codec import VideoDecoder, VideoSender
 from modeld.core.behaviour import STEP_NS
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Image, Nv12
@@ -103,9 +102,9 @@ def test_video_resumes_at_a_keyframe_after_a_late_start_or_a_loss(encoding):
     for number, message in enumerate(messages):
         if number == 26:
             with pytest.raises(MessageError, match="lost"):
-                decoder.pictures(unpack(Stream.WIDE, message))
+                decoder.decode(unpack(Stream.WIDE, message))
         elif number not in (0, 25):
-            for picture in decoder.pictures(unpack(Stream.WIDE, message)):
+            for picture in decoder.decode(unpack(Stream.WIDE, message)):
                 (image := Image(np.empty(LAYOUT.used_bytes, np.uint8), picture.layout)).fill(*picture[2:])
-                shown.append((picture.parcel.frame_id - 100, number_in(image)))
+                shown.append((picture.source.frame_id - 100, number_in(image)))
     assert shown == [(n, n) for n in (*range(20, 25), *range(40, 45))]

@@ -14,8 +14,8 @@ from modeld.core.inputs import VehicleState
 from modeld.core.nv12 import Nv12
 from modeld.devtools.standin import save_standin
 from modeld.models.reader import read_contract
+from modeld.selection import read_choice
 from modeld.store import keys
-from modeld.store.choice import read_choice
 from tests.support.drive import descriptors, resident_mb
 from tests.support.echo import failing_after
 from tests.support.fake_loop import eventually, tiny_model

@@ -12,8 +12,8 @@ from modeld.monitor import bus_checks, machine_checks
 from modeld.monitor.machine_checks import Caution
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
+from modeld.store.operation import Operation
 from modeld.store.store import Store
-from modeld.store.task import Task
 from modeld.util.errors import ModeldError
 from modeld_msgs import FramePublisher
 from tests.support.hub import Hub, flip_bit
@@ -75,8 +75,11 @@ def test_a_model_that_is_absent_stored_and_then_damaged(tmp_path):
             machine_checks.model(hub.settings(model="mien"))
         with pytest.raises(Caution, match="modeld models pull mine"):
             machine_checks.model(settings)
-        entry, store = Catalogs(hub.home, settings.sources).entry("mine", Task()), Store(hub.home, settings.sources)
-        store.install(entry, Task(patience=1))
+        entry, store = (
+            Catalogs(hub.home, settings.sources).entry("mine", Operation()),
+            Store(hub.home, settings.sources),
+        )
+        store.install(entry, Operation(max_failures=1))
     assert machine_checks.model(settings) == "mine, which is stored"
     assert machine_checks.store(settings).endswith("with mine in it")
     flip_bit(store.folder(entry) / "driving_supercombo.onnx")

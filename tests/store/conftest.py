@@ -1,6 +1,6 @@
 import pytest
 
-from modeld.store import task
+from modeld.store import operation
 from modeld.store.catalogs import Catalogs
 from modeld.store.store import Store
 from tests.support.hub import Hub
@@ -8,7 +8,7 @@ from tests.support.hub import Hub
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    monkeypatch.setattr(task, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(operation, "FIRST_PAUSE_S", 0.001)
     with Hub(tmp_path) as hub:
         yield hub
 
@@ -20,14 +20,14 @@ def store(hub):
 
 @pytest.fixture
 def find(hub):
-    return lambda name: Catalogs(hub.home, hub.settings().sources).entry(name, task.Task(patience=2))
+    return lambda name: Catalogs(hub.home, hub.settings().sources).entry(name, operation.Operation(max_failures=2))
 
 
 @pytest.fixture
 def pull(hub, find):
-    def pull(name, *, patience=3, report=lambda _: None, **settings):
+    def pull(name, *, max_failures=3, report=lambda _: None, **settings):
         store, entry = Store(hub.home, hub.settings(**settings).sources), find(name)
-        store.install(entry, task.Task(report, patience))
+        store.install(entry, operation.Operation(report, max_failures))
         return store.folder(entry)
 
     return pull

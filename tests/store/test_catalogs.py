@@ -5,12 +5,11 @@ import pytest
 
 from modeld.core.behaviour import VERSIONS
 from modeld.models.model_files import SAMPLE
+from modeld.selection import parse_selection
 from modeld.store import keys
-from modeld.store.bundle import parse_bundles
 from modeld.store.catalogs import Catalogs, read_catalog
-from modeld.store.entry import Entry, Local
-from modeld.store.names import local_path
-from modeld.store.sources import Sources
+from modeld.store.entry import Entry, LocalModel, parse_bundles
+from modeld.store.sources import Sources, local_path
 from modeld.util.errors import InputError, ModeldError
 from modeld_msgs import schema
 from tests.support.data import reference
@@ -136,17 +135,17 @@ def test_a_path_that_exists_wins_over_an_id(tmp_path, monkeypatch):
 
 def test_a_selection_comes_back_from_the_params_as_it_went_in(hub, find, tmp_path):
     bundle = find(hub.add_bundle("B", {}, is_big=True, generation="12"))
-    for model in (bundle, BUILT_IN.get("0.9.7"), Local(path=tmp_path / os.fsdecode(b"caf\xe9 \n.onnx"))):
+    for model in (bundle, BUILT_IN.get("0.9.7"), LocalModel(path=tmp_path / os.fsdecode(b"caf\xe9 \n.onnx"))):
         first, second = (keys.encode_selection(model, BUILT_IN, nonce) for nonce in "12")
-        assert keys.parse_selection(first, BUILT_IN).model == model
-        assert keys.parse_selection(first, BUILT_IN).request == keys.request_of(first) != keys.request_of(second)
+        assert parse_selection(first, BUILT_IN).model == model
+        assert parse_selection(first, BUILT_IN).request == keys.request_of(first) != keys.request_of(second)
 
 
 def test_a_forks_selection_in_json_or_as_early_builds_stored_it():
     fields = {"ref": REF, "internalName": "KV", "generation": 12, "overrides": [{"key": "lat", "value": ".1"}]}
     early = schema("manager").ModelManagerSP.ModelBundle.new_message(**fields).to_bytes()
     for data in (json.dumps(fields).encode(), early):
-        model = keys.parse_selection(data, BUILT_IN).model
+        model = parse_selection(data, BUILT_IN).model
         assert (model.id, model.ref, model.behaviour["lateral_smoothing"]) == ("sp-kv", REF, 0.1)
 
 
@@ -170,4 +169,4 @@ def test_a_forks_selection_in_json_or_as_early_builds_stored_it():
 )
 def test_rubbish_for_a_selection_is_named(data, message):
     with pytest.raises(InputError, match=message):
-        keys.parse_selection(data, BUILT_IN)
+        parse_selection(data, BUILT_IN)

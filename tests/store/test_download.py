@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from modeld.store import task, web
+from modeld.store import operation, web
 from modeld.util.errors import InputError, ModeldError
 from tests.support.hub import Hub, sha256
 
@@ -67,7 +67,7 @@ def test_redirects_in_a_circle_end(hub, pull):
     hub.take_down(404)
     hub.always |= {"first": "redirect", "moved": "redirect"}
     with pytest.raises(ModeldError, match="redirects without end"):
-        pull("one", patience=1)
+        pull("one", max_failures=1)
 
 
 def test_the_batch_api_serves_what_no_mirror_has(hub, pull):
@@ -86,10 +86,10 @@ def test_what_one_source_sent_is_kept_for_the_next(hub, pull, second, sized):
     assert spans(hub) == [None, "bytes=200000-"]
 
 
-def test_rounds_that_get_further_cost_no_patience(hub, pull):
+def test_rounds_that_get_further_cost_no_max_failures(hub, pull):
     hub.take_down()
     hub.always["first"], hub.faults["first"] = None, ["cut"] * 5
-    assert (pull("one", patience=2) / FILE).read_bytes() == DATA
+    assert (pull("one", max_failures=2) / FILE).read_bytes() == DATA
 
 
 @pytest.mark.parametrize("kept", [bytes(1000), bytes(500_000), DATA], ids=["damaged", "too long", "whole"])
@@ -107,10 +107,10 @@ def test_it_backs_off_until_the_network_returns(hub, pull, monkeypatch):
             hub.always = {}
 
     pauses, steps = [], []
-    monkeypatch.setattr(task, "FIRST_PAUSE_S", 0.5)
-    monkeypatch.setattr(task.Task, "pause", pause)
+    monkeypatch.setattr(operation, "FIRST_PAUSE_S", 0.5)
+    monkeypatch.setattr(operation.Operation, "pause", pause)
     hub.take_down()
-    assert (pull("one", patience=None, report=steps.append) / FILE).read_bytes() == DATA
+    assert (pull("one", max_failures=None, report=steps.append) / FILE).read_bytes() == DATA
     assert sum(pauses) == 0.5 + 1 + 2 + 4 + 8 + 16 + 30 + 30
     countdowns = [[s.retry_in_s for s in steps if s.failures == count and s.retry_in_s] for count in range(1, 9)]
     assert countdowns == [list(range(seconds, 0, -1)) for seconds in (1, 1, 2, 4, 8, 16, 30, 30)]
@@ -119,7 +119,7 @@ def test_it_backs_off_until_the_network_returns(hub, pull, monkeypatch):
 def test_the_wrong_file_everywhere_is_fetched_once_from_each_and_never_stored(hub, pull, store):
     hub.objects[sha256(DATA)] = DATA[::-1]
     with pytest.raises(ModeldError, match=r"cannot fetch one: .* wrong SHA-256"):
-        pull("one", patience=None)
+        pull("one", max_failures=None)
     assert len(spans(hub)) == 3
     assert not hub.blob(DATA).exists()
     assert store.keys() == []
@@ -163,11 +163,11 @@ def test_a_password_in_an_address_is_not_repeated(hub, pull):
 def test_a_refusal_moves_on_to_the_next_source_and_is_final(hub, pull, status):
     hub.take_down(status)
     with pytest.raises(ModeldError, match=f"answered {status}"):
-        pull("one", patience=None)
+        pull("one", max_failures=None)
     assert [place for place, _, _ in hub.requests] == ["first", "second", "batch"]
     hub.always |= {"batch": None, "signed": status}
     with pytest.raises(ModeldError, match="answered"):
-        pull("one", patience=None)
+        pull("one", max_failures=None)
     with pytest.raises(ModeldError, match=f"catalog .* answered {status}"):
         pull("sp-any")
     assert len(hub.asked("signed")) == len(hub.asked("catalog")) == 1
@@ -179,7 +179,7 @@ def test_a_denied_pointer_is_not_taken_for_a_missing_file(hub, pull):
     ref = hub.add_bundle("B", {"driving_vision.onnx": b"vision", "driving_policy.onnx": b"policy", FILE: DATA})
     hub.faults["raw"] = [403]
     with pytest.raises(ModeldError, match=r"driving_vision\.onnx answered 403"):
-        pull(ref, patience=None)
+        pull(ref, max_failures=None)
 
 
 @pytest.fixture
@@ -203,7 +203,7 @@ def ask(request, hub, pull):
     hub.add_model("unpinned", {FILE: DATA}, pinned=False)
     hub.add_bundle("B", {FILE: DATA})
     name = {"catalog": "sp-b", "pointer": "unpinned"}.get(request.param, "one")
-    return lambda: pull(name, patience=1, **({"mirrors": ()} if request.param == "batch" else {}))
+    return lambda: pull(name, max_failures=1, **({"mirrors": ()} if request.param == "batch" else {}))
 
 
 @pytest.mark.parametrize(
@@ -234,13 +234,13 @@ def test_a_proxy_that_is_down_is_named(ask, setenv):
 def test_a_proxy_that_wants_a_password_is_not_asked_again(hub, pull, setenv):
     setenv("HTTPS_PROXY", hub.url)
     with pytest.raises(ModeldError, match=r"through the proxy: 407 .* check HTTPS_PROXY"):
-        pull("one", patience=None, mirrors=hub.url.replace("http", "https") + "/first/{sha256}", lfs_servers=())
+        pull("one", max_failures=None, mirrors=hub.url.replace("http", "https") + "/first/{sha256}", lfs_servers=())
 
 
 class TestWithTls:
     @pytest.fixture
     def hub(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(task, "FIRST_PAUSE_S", 0.001)
+        monkeypatch.setattr(operation, "FIRST_PAUSE_S", 0.001)
         command = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=hub"
         subprocess.run([*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=tmp_path, check=True)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from modeld.core.behaviour import VERSIONS, overridden
+from modeld.store.operation import Operation
 from modeld.store.store import Store
-from modeld.store.task import Task
 from modeld.util.errors import ModeldError
 from tests.support.hub import FOLDER, flip_bit, sha256
 
@@ -118,7 +118,7 @@ def test_without_a_good_pointer_nothing_is_fetched(hub, pull, pointer, error):
     ref = hub.add_bundle("B", {})
     hub.documents[f"/raw/{ref}/{FOLDER}/supercombo.onnx"] = pointer
     with pytest.raises(ModeldError, match=error):
-        pull(ref, patience=None)
+        pull(ref, max_failures=None)
     assert not hub.asked("first", "second", "batch")
 
 
@@ -156,9 +156,9 @@ def test_no_name_in_a_catalog_leaves_the_store(hub, pull, tmp_path):
 def test_damage_is_named_and_only_what_is_damaged_is_fetched(hub, pull, find, store, damage, fault, fetches, set_aside):
     damage(hub.blob(POLICY), pull("split"))
     hub.requests.clear()
-    assert store.faults(find("split"), Task()) == [fault]
+    assert store.faults(find("split"), Operation()) == [fault]
     assert contents(pull("split")) == SPLIT
-    assert store.faults(find("split"), Task()) == []
+    assert store.faults(find("split"), Operation()) == []
     assert len(hub.requests) == fetches
     assert (hub.home / "store" / "damaged" / sha256(POLICY)).exists() == set_aside
 
@@ -201,15 +201,15 @@ def test_failing_each_write_fsync_and_rename_leaves_a_good_store(hub, pull, find
             patch.setattr(Path, "write_bytes", failing("write_bytes", Path.write_bytes))
             patch.setattr(shutil, "copyfileobj", failing("write", shutil.copyfileobj))
             try:
-                Store(home, sources).install(new, Task(patience=1))
+                Store(home, sources).install(new, Operation(max_failures=1))
                 break
             except ModeldError as error:
                 assert "Input/output error" in str(error)
 
         for store in (Store(home, sources), Store(crashed, sources)):
             assert old in store.entries()
-            assert [store.faults(entry, Task()) for entry in store.entries()] == [[]] * len(store.keys())
-            store.install(new, Task(patience=1))
-            assert store.faults(new, Task()) == []
+            assert [store.faults(entry, Operation()) for entry in store.entries()] == [[]] * len(store.keys())
+            store.install(new, Operation(max_failures=1))
+            assert store.faults(new, Operation()) == []
     assert not crashed.exists()
     assert failed == {"write", "write_bytes", "fsync", "replace", "symlink_to"}

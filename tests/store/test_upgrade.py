@@ -7,14 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from modeld.selection import listing, read_choice
 from modeld.store import store as store_module
 from modeld.store.catalogs import Catalogs, read_catalog
-from modeld.store.choice import read_choice
-from modeld.store.fetch import fetched
-from modeld.store.listing import listing
-from modeld.store.sources import Sources
+from modeld.store.operation import Operation
+from modeld.store.sources import Sources, fetched
 from modeld.store.store import Store
-from modeld.store.task import Task
 
 OLD_HOME = Path(__file__).parents[1] / "stored" / "home-before-pins"
 SPLIT = {"driving_vision.onnx": b"vision", "driving_policy.onnx": b"policy"}
@@ -37,7 +35,7 @@ def sources(hub):
 @pytest.fixture
 def pull(hub, sources):
     def pull(name, *, update=False):
-        with fetched(name, hub.home, sources, Task(patience=1), update=update) as folder:
+        with fetched(name, hub.home, sources, Operation(max_failures=1), update=update) as folder:
             return folder
 
     return pull
@@ -67,15 +65,15 @@ def test_files_that_are_the_catalogs_own_need_no_pull(hub, monkeypatch, caplog):
     built_in = read_catalog(hub.catalog).model_copy(update={"former_keys": keys})
     monkeypatch.setattr("modeld.store.catalogs._built_in", lambda: built_in)
     store = Store(hub.home, hub.settings().sources)
-    assert store.faults(built_in.default_entry, Task()) == []
-    assert store.install(built_in.default_entry, Task()).former_ref is None
+    assert store.faults(built_in.default_entry, Operation()) == []
+    assert store.install(built_in.default_entry, Operation()).former_ref is None
     assert (hub.requests, caplog.text) == ([], "")
 
 
 def test_the_choice_follows_and_each_model_is_listed_once(hub, sources):
     store, catalog, choice = Store(hub.home, sources), read_catalog(sources.catalog), read_choice(hub.home)
     assert choice.candidates(None)[0].model == catalog.get("0.10.1")
-    assert [store.faults(entry, Task()) for entry in store.entries()] == [[]] * 4
+    assert [store.faults(entry, Operation()) for entry in store.entries()] == [[]] * 4
     rows = [row for row in listing(catalog, [], store, choice, hub.home) if row.path or row.id in STORED]
     assert sorted((row.id, row.states, row.pin) for row in rows) == [
         ("0.10.1", ["chosen", "stored"], "from LFS pointer"),
@@ -88,7 +86,7 @@ def test_the_choice_follows_and_each_model_is_listed_once(hub, sources):
 def test_pull_replaces_a_merged_file_with_the_split_ones_unless_it_is_in_use(hub, sources, pull, caplog):
     hub.always = {}
     hub.add_bundle("Both", SPLIT | MERGED, generation="12")
-    with fetched("sp-both", hub.home, sources, Task(patience=1)):
+    with fetched("sp-both", hub.home, sources, Operation(max_failures=1)):
         assert "`modeld models pull sp-both`" in caplog.text
         assert contents(pull("sp-both", update=True)) == MERGED
     assert contents(pull("sp-both", update=True)) == SPLIT
@@ -127,4 +125,4 @@ def test_a_users_copy_of_the_old_catalog_keeps_its_models(hub, sources):
         files = [{ name = "driving_vision.onnx" }, { name = "driving_policy.onnx" }]
     """)
     own = hub.settings().sources
-    assert Store(hub.home, own).faults(Catalogs(hub.home, own).entry("0.10.1", Task()), Task()) == []
+    assert Store(hub.home, own).faults(Catalogs(hub.home, own).entry("0.10.1", Operation()), Operation()) == []

@@ -14,7 +14,7 @@ from modeld.live.failover import FINAL_PHASES
 from modeld.selection import select
 from modeld.settings import load_settings
 from modeld.store.catalogs import Catalogs
-from modeld.store.task import Task
+from modeld.store.operation import Operation
 from modeld_msgs import decode
 from tests.support.frames import scene_image
 from tests.support.stage import BOTH, Camera, Car, Consumer
@@ -77,7 +77,7 @@ class Drive(contextlib.ExitStack):
 
     def use(self, model):
         catalogs = Catalogs(self.settings.home, self.settings.sources)
-        return select(self.settings, catalogs.official, catalogs.find(str(model), Task()))
+        return select(self.settings, catalogs.official, catalogs.find(str(model), Operation()))
 
     def swap_to(self, model):
         request = self.use(model)

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from modeld.util import process
-from modeld.util.errors import Absent, InputError, ModeldError
+from modeld.util.errors import InputError, ModeldError, NotPresent
 from modeld.util.process import Child, ChildCrashed, ChildDied, RestartingChild, call
 from tests.support.processes import TIMEOUT_S, children, title
 from tests.support.workers import sleep_busily, spin, throw
@@ -91,7 +91,7 @@ def test_a_child_is_restarted_unless_its_input_was_wrong(error, restarts, monkey
 @pytest.mark.parametrize(
     ("function", "kind", "text"),
     [
-        (partial(throw, Absent("two\nlines")), Absent, "^two\nlines$"),
+        (partial(throw, NotPresent("two\nlines")), NotPresent, "^two\nlines$"),
         (partial(os.stat, "/no/such"), FileNotFoundError, "/no/such"),
         (partial(int, "x"), ChildCrashed, "the test failed with ValueError"),
         (partial(signal.raise_signal, signal.SIGKILL), ChildDied, "the test was killed by SIGKILL"),

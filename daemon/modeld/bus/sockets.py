@@ -13,11 +13,11 @@ from typing import Self
 
 import zmq
 
-from modeld.bus.queues import Queue, Queues
-from modeld.util.errors import Absent, InputError, ModeldError
+from modeld.bus.msgq import MsgqContext, MsgqSocket
+from modeld.util.errors import InputError, ModeldError, NotPresent
 from modeld_msgs import Bus
 
-Socket = zmq.Socket[bytes] | Queue
+Socket = zmq.Socket[bytes] | MsgqSocket
 Poller = zmq.Poller
 
 MAX_SOCKET_PATH_BYTES = 107
@@ -59,12 +59,14 @@ def receive(subscriber: Socket) -> bytes | None:
         return None
 
 
-def waiting(subscriber: Socket) -> bool:
+def has_message(subscriber: Socket) -> bool:
     """Whether a message is. Where none is likely, asking costs a third of what a failed `receive` does."""
-    return subscriber.ready() if isinstance(subscriber, Queue) else bool(zmq.zmq_poll([(subscriber, zmq.POLLIN)], 0))
+    return (
+        subscriber.ready() if isinstance(subscriber, MsgqSocket) else bool(zmq.zmq_poll([(subscriber, zmq.POLLIN)], 0))
+    )
 
 
-def unfinished(subscriber: Socket) -> bool:
+def has_more_parts(subscriber: Socket) -> bool:
     """Whether what was just received is only a message's first part.
 
     If so, a subscriber that keeps only the latest must be discarded: ZeroMQ aborts if the next part is not there yet.
@@ -105,10 +107,10 @@ def _drop_excess_clients(monitor: zmq.Socket[bytes], service: str) -> None:
 class Sockets:
     """Makes a process's sockets, and closes them together."""
 
-    def __init__(self, bus: Bus, *, visiting: bool = False) -> None:
+    def __init__(self, bus: Bus, *, listen_only: bool = False) -> None:
         """A visitor only listens, and leaves no file that the bus's own user might be unable to open."""
         self.bus = bus
-        self._queues = Queues(visiting=visiting) if bus.transport == "msgq" else None
+        self._queues = MsgqContext(listen_only=listen_only) if bus.transport == "msgq" else None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._sockets: list[zmq.Socket[bytes]] = []
         self.files: set[Path] = set()
@@ -134,7 +136,7 @@ class Sockets:
             if error.errno == errno.EADDRINUSE:
                 remedy = "stop the process that has it, or give the service another port in the `ports` setting"
                 raise ModeldError(f"cannot publish {service}: {endpoint} is in use; {remedy}") from error
-            raise (Absent if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV) else InputError)(
+            raise (NotPresent if error.errno in (errno.EADDRNOTAVAIL, errno.ENODEV) else InputError)(
                 f"cannot publish {service} at {endpoint}: {zmq.strerror(error.errno or 0)}; check --bus"
             ) from error
         return publisher

@@ -23,7 +23,7 @@ _TYPES: dict[Encoding, tuple[str, ...]] = {
 }
 
 
-class Parcel(NamedTuple):
+class EncodedFrame(NamedTuple):
     """One frame in transit."""
 
     encoding: Encoding
@@ -40,7 +40,7 @@ class Parcel(NamedTuple):
     keyframe: bool = True
 
 
-def pack(stream: Stream, parcel: Parcel) -> bytes:
+def pack(stream: Stream, parcel: EncodedFrame) -> bytes:
     index = {
         "type": _TYPES[parcel.encoding][0],
         "encodeId": parcel.serial,
@@ -54,7 +54,7 @@ def pack(stream: Stream, parcel: Parcel) -> bytes:
     return encode(VIDEO_SERVICES[stream], {"idx": index, **fields})
 
 
-def unpack(stream: Stream, message: bytes) -> Parcel:
+def unpack(stream: Stream, message: bytes) -> EncodedFrame:
     """Raises `MessageError` if it is unsound."""
     if len(message) > MAX_MESSAGE_BYTES:
         raise MessageError(f"its {len(message)} bytes are over the limit of {MAX_FRAME_BYTES >> 20} MiB")
@@ -72,7 +72,7 @@ def unpack(stream: Stream, message: bytes) -> Parcel:
         raise MessageError("it is empty")
     stamp = index.frameId, index.timestampSof or index.timestampEof, index.timestampEof
     keyframe = encoding == "nv12" or bool(index.flags & _KEYFRAME)
-    return Parcel(encoding, index.encodeId, *stamp, *size, data, header, keyframe)
+    return EncodedFrame(encoding, index.encodeId, *stamp, *size, data, header, keyframe)
 
 
 def _encoding(number: int) -> Encoding:

@@ -5,17 +5,20 @@ import os
 import select
 import socket
 import struct
-from collections.abc import Collection, Sequence
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from modeld.core.arrays import Bytes
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
+from modeld.core.pairing import Frame
 from modeld.util.errors import InputError
 from modeld_msgs import Bus
 
@@ -147,3 +150,52 @@ def _ask(path: Path, request: int) -> tuple[bytes, list[int]]:
 def _has_spoken(server: socket.socket, timeout_s: float) -> bool:
     (poller := select.poll()).register(server, select.POLLIN)
     return bool(poller.poll(1e3 * timeout_s))
+
+
+# Asks a camera server for its buffers, on a thread: the server may take any time, and the loop has none.
+
+
+class MappedBuffers(NamedTuple):
+    buffers: StreamBuffers
+    pixels: list[Bytes]
+    labels: list[memoryview]
+    """Each buffer's frame id, as a sequence of one."""
+
+    @classmethod
+    def of(cls, buffers: StreamBuffers) -> Self:
+        pixels = buffers.map()
+        return cls(buffers, pixels, [each[buffers.length :].data.cast("Q") for each in pixels])
+
+    def may_be_overwritten(self, frame: Frame) -> bool:
+        """comma's server names a frame only once it is written, so a buffer whose turn has come is suspect too."""
+        labels, buffer, frame_id = self.labels, frame.buffer, frame.frame_id
+        return labels[buffer][0] != frame_id or labels[buffer - 1][0] == frame_id + len(labels) - 1 > frame_id
+
+
+MappedStreams = dict[Stream, MappedBuffers]
+
+
+def ask_for_buffers(
+    path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]
+) -> Future[MappedStreams | None]:
+    """`known` has the server's id for each stream in use. The answer is None if they are still all there is."""
+    answer: Future[MappedStreams | None] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(_fetch(path, wanted, known))
+        except Exception as error:  # it is raised again for whoever reads the answer
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    return answer
+
+
+def _fetch(path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]) -> MappedStreams | None:
+    with ExitStack() as stack:
+        streams = fetch_streams(path, wanted, stack)
+        if {buffers.stream: buffers.server_id for buffers in streams} == known:
+            return None
+        offer = {buffers.stream: MappedBuffers.of(buffers) for buffers in streams}
+        stack.pop_all()
+        return offer

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from modeld.cli.terminal import progress_bar
 from modeld.settings import Settings
-from modeld.store.fetch import fetched
-from modeld.store.names import local_path
-from modeld.store.task import Step, Task
+from modeld.store.operation import Operation, OperationStatus
+from modeld.store.sources import fetched, local_path
 
 _PATIENCE = 5
 """Rounds of all sources without progress, about eight seconds if each fails at once. The daemon never gives up."""
@@ -20,11 +19,11 @@ _in_use = ExitStack()
 
 
 @contextmanager
-def watched_task() -> Iterator[Task]:
+def watched_task() -> Iterator[Operation]:
     """Shows a bar in kB on a terminal, and logs each download and each new reason to wait."""
     said: set[str] = set()
 
-    def report(step: Step) -> None:
+    def report(step: OperationStatus) -> None:
         total = step.total and step.total // 1000
         bar.update(row, description=f"{step.phase} {step.subject}", completed=step.done // 1000, total=total)
         if step.failures and step.error not in said:
@@ -36,7 +35,7 @@ def watched_task() -> Iterator[Task]:
 
     with progress_bar() as bar:
         row = bar.add_task("", total=None)
-        yield Task(report, _PATIENCE)
+        yield Operation(report, _PATIENCE)
 
 
 def fetch_model(name: str, settings: Settings, *, update: bool = False) -> Path:

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 def follow(settings: Settings, request: str) -> Swap:
     """Returns when the request has ended, or is on probation while no frames come."""
-    with Sockets(settings.endpoints, visiting=True) as sockets, progress_bar() as bar:
+    with Sockets(settings.endpoints, listen_only=True) as sockets, progress_bar() as bar:
         subscriber, poller, row = sockets.subscriber(STATUS_SERVICE), sockets.poller(), bar.add_task("", total=100)
         poller.register(subscriber, zmq.POLLIN)
         seen_s = driven_s = time.monotonic()

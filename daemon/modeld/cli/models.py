@@ -29,9 +29,8 @@ def list_(
     config: Config = None,
 ) -> None:
     """List the catalogs' models, and those that are stored or chosen."""
-    from modeld.selection import current_choice
+    from modeld.selection import current_choice, listing
     from modeld.store.catalogs import Catalogs
-    from modeld.store.listing import listing
     from modeld.store.store import Store
 
     settings = settings_from(config)
@@ -74,7 +73,7 @@ def pull(
     config: Config = None,
 ) -> None:
     """Fetch and verify models, and print their folders. An interrupted download resumes."""
-    from modeld.store.names import local_path
+    from modeld.store.sources import local_path
 
     settings = settings_from(config)
     for name in filter(local_path, ids):
@@ -125,9 +124,9 @@ def _switch(settings: Settings, catalog: "Catalog", model: "Model", *, wait: boo
     from modeld.cli.following import follow
     from modeld.models.reader import read_contract
     from modeld.selection import select
-    from modeld.store.entry import Local
+    from modeld.store.entry import LocalModel
 
-    if isinstance(model, Local):
+    if isinstance(model, LocalModel):
         read_contract(model.path, driver=False)  # a mistake is better refused here than left as the choice
     request = select(settings, catalog, model)
     if not wait:
@@ -190,7 +189,7 @@ def _verify_store(settings: Settings, *, rebuild: bool) -> list[_Finding]:
 
 
 def _verify_entry(entry: "Entry", settings: Settings, store: "Store", *, rebuild: bool) -> _Finding:
-    from modeld.selection import try_out
+    from modeld.selection import check_model
 
     with watched_task() as task, store.hold(entry):
         faults = store.faults(entry, task)
@@ -198,7 +197,7 @@ def _verify_entry(entry: "Entry", settings: Settings, store: "Store", *, rebuild
             if faults or not store.record(entry.key):
                 store.install(entry, task)
             if rebuild or entry.purpose == "driving":
-                try_out(entry, settings, task, compile_it=rebuild)
+                check_model(entry, settings, task, compile_it=rebuild)
         except ModeldError as error:
             return _Finding(entry.id, "failed", "; ".join([*faults, str(error)]))
     return _Finding(entry.id, "repaired" if faults else "sound", "; ".join(faults))

@@ -21,7 +21,7 @@ def status(
 
     if not 0 < timeout <= 86400:
         raise InputError(f"--timeout cannot be {timeout:g}; give it seconds, from above 0 to 86400")
-    with Sockets(options.settings_from(config, bus=bus, transport=transport).endpoints, visiting=True) as sockets:
+    with Sockets(options.settings_from(config, bus=bus, transport=transport).endpoints, listen_only=True) as sockets:
         watch = Watch(sockets, timings=False)
         if (found := watch.await_status(timeout)) is None:
             if as_json:

@@ -22,7 +22,7 @@ def top(bus: options.BusAddress = None, transport: options.Transport = None, con
     if not console.is_terminal or console.is_dumb_terminal:
         raise InputError("top needs a terminal; in a script, use `modeld status --json`")
     with (
-        Sockets(settings.endpoints, visiting=True) as sockets,
+        Sockets(settings.endpoints, listen_only=True) as sockets,
         Live(Text("listening..."), console=console, screen=True, auto_refresh=False) as live,
         suppress(KeyboardInterrupt),
     ):

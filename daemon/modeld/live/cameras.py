@@ -9,9 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.bus.handshake import Offer, ask_for_buffers
-from modeld.bus.sockets import Socket, Sockets, receive, waiting
-from modeld.bus.visionipc import Packet, StreamBuffers, parse_packet, socket_path
+from modeld.bus.sockets import Socket, Sockets, has_message, receive
+from modeld.bus.visionipc import MappedStreams, Packet, StreamBuffers, ask_for_buffers, parse_packet, socket_path
 from modeld.core.geometry import Stream
 from modeld.core.pairing import Frame, FramePair, Pairer, StreamChecker, StreamFault
 from modeld.core.timing import passed_over
@@ -87,7 +86,7 @@ class Cameras:
                 self._accept(stream, packet, now_ns)
             else:
                 self._link.hold(Arrival(stream, packet, now_ns))
-            if not waiting(subscriber):
+            if not has_message(subscriber):
                 return
         self._report(stream, "flood", f"floods us with over {_PACKETS_AT_ONCE} packets at once; taking the newest")
 
@@ -105,7 +104,7 @@ class Cameras:
     def overwritten(self, pair: FramePair) -> bool:
         """Whether the camera has reused either buffer, or may have begun to."""
         streams, (main, extra) = self._link.streams, pair
-        return streams[main.stream].may_have_lost(main) or streams[extra.stream].may_have_lost(extra)
+        return streams[main.stream].may_be_overwritten(main) or streams[extra.stream].may_be_overwritten(extra)
 
     def _accept(self, stream: Stream, packet: Packet, now_ns: int) -> None:
         buffers, pixels, _ = self._link.streams[stream]
@@ -199,9 +198,9 @@ class CameraLink:
     ) -> None:
         """`changed` is told when `streams` has, and only then is `accept` given the packets that were held for them."""
         self.path, self._wanted, self._faults, self._changed, self._accept = path, wanted, faults, changed, accept
-        self.streams: Offer = {}
+        self.streams: MappedStreams = {}
         self.fault = ""
-        self._answer: Future[Offer | None] | None = None
+        self._answer: Future[MappedStreams | None] | None = None
         self._stalled = False
         self._held: deque[Arrival] = deque(maxlen=_HELD_PACKETS)
         self._asked_about: set[int] = set()
@@ -242,7 +241,7 @@ class CameraLink:
             self._adopt(offer)
         self._release()
 
-    def _adopt(self, offer: Offer) -> None:
+    def _adopt(self, offer: MappedStreams) -> None:
         replaced, self.streams = [mapped.buffers for mapped in self.streams.values()], offer
         if 0 < len(offer) <= len(replaced):  # one that has gained a stream, as the relay does, is still starting
             self._faults.report("restart", "the camera server has restarted; starting a new drive")

@@ -23,8 +23,8 @@ from modeld.models.contract import Contract
 from modeld.models.reader import read_contract
 from modeld.session import DriverSession
 from modeld.settings import Settings
-from modeld.store.fetch import fetched
-from modeld.store.task import Task
+from modeld.store.operation import Operation
+from modeld.store.sources import fetched
 from modeld.util.logs import logging_to, repeats
 from modeld.util.memory import collect_by_hand, collect_if_due
 from modeld.util.process import Parent
@@ -109,7 +109,7 @@ def main(loop: Parent) -> None:
     settings, vehicle = greeting[0], VehicleState(calibration=greeting[1])
     with ExitStack() as stack:
         with loop.busy():
-            files = fetched(settings.driver_model or "", settings.home, settings.sources, Task(patience=1))
+            files = fetched(settings.driver_model or "", settings.home, settings.sources, Operation(max_failures=1))
             path, sockets = stack.enter_context(files), stack.enter_context(Sockets(settings.endpoints))
             contract = read_contract(path, driver=True)
             engine = stack.enter_context(closing(open_engine(contract, settings.engine_options)))

@@ -15,9 +15,8 @@ from functools import partial
 
 import numpy as np
 
-from modeld.bus.handshake import Mapped
 from modeld.bus.sockets import Poller
-from modeld.bus.visionipc import StreamBuffers
+from modeld.bus.visionipc import MappedBuffers, StreamBuffers
 from modeld.core.arrays import Floats
 from modeld.core.behaviour import STEP_S
 from modeld.core.inputs import StepInputs, VehicleState
@@ -29,8 +28,7 @@ from modeld.live.worker_protocol import Map, Ready
 from modeld.session import RoadSession
 from modeld.settings import Settings
 from modeld.store.fault_file import SUFFIX, Moment, Recording, Subject, write_recording
-from modeld.store.task import explain
-from modeld.util.errors import printable
+from modeld.util.errors import explain, printable
 from modeld.util.logs import logging_to, repeats
 from modeld.util.process import Child, Parent, RestartingChild
 
@@ -139,7 +137,7 @@ class _Ring:
 class _Recorder:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._folder = settings, settings.home / "faults"
-        self._streams: dict[int, Mapped] = {}
+        self._streams: dict[int, MappedBuffers] = {}
         self._rings: dict[int, _Ring] = {}
         self._saved_s: dict[tuple[str, str], float] = {}
         self._writer = ThreadPoolExecutor(1)
@@ -150,7 +148,7 @@ class _Recorder:
                 self._streams.clear()
             case Map(buffers):
                 with closing(replace(buffers, descriptors=descriptors)) as ours:
-                    self._streams[ours.stream] = Mapped.of(ours)
+                    self._streams[ours.stream] = MappedBuffers.of(ours)
             case _Step():
                 self._keep(message)
             case _Ended(worker, fault):
@@ -187,7 +185,7 @@ class _Recorder:
         mapped = self._streams.get(frame.stream)
         if not mapped or frame.layout != mapped.buffers.layout or frame.buffer >= len(mapped.pixels):
             return False
-        return not mapped.may_have_lost(frame)
+        return not mapped.may_be_overwritten(frame)
 
     def _save(self, ring: _Ring, fault: str) -> None:
         now_s, kind = time.monotonic(), (ring.model.sha256, fault)

@@ -14,10 +14,9 @@ from typing import NamedTuple
 
 import zmq
 
-from modeld.bus.inputs import INPUT_SERVICES, apply_car_params, apply_event
+from modeld.bus.inputs import INPUT_PARAMS, INPUT_SERVICES, apply_car_params, apply_event, apply_params
 from modeld.bus.params import Params
-from modeld.bus.sockets import Socket, Sockets, receive, unfinished
-from modeld.bus.tuning import TUNING_KEYS, apply_tuning
+from modeld.bus.sockets import Socket, Sockets, has_more_parts, receive
 from modeld.core.inputs import VehicleState
 from modeld.settings import Settings
 from modeld.util.errors import InputError, ModeldError, first_line
@@ -51,7 +50,7 @@ class InputReader:
 
         self._params, self._closed = Params(settings.params_root), threading.Event()
         self._car_params: bytes | None = None
-        keys = (key for key in TUNING_KEYS if key != "CameraOffset" or settings.camera_offset is None)
+        keys = (key for key in INPUT_PARAMS if key != "CameraOffset" or settings.camera_offset is None)
         self._tuning: dict[str, bytes | None] = dict.fromkeys(keys)
         self._read_tuning()
         if not self._read_car_params():
@@ -119,7 +118,7 @@ class InputReader:
         if (data := receive(subscriber := self._subscribers[service])) is None:
             return
         try:
-            if unfinished(subscriber):
+            if has_more_parts(subscriber):
                 self._resubscribe(service)
                 raise MessageError("it has several parts; send one, with no topic")
             apply_event(self.vehicle, service, data)
@@ -143,7 +142,7 @@ class InputReader:
         try:
             previous, self._tuning = self._tuning, {key: self._params.get(key) for key in self._tuning}
             if changed := [key for key, value in self._tuning.items() if value != previous[key]]:
-                apply_tuning(self.vehicle, self._tuning)
+                apply_params(self.vehicle, self._tuning)
                 log.info("applied the params %s", ", ".join(changed), extra=repeats(",".join(changed)))
         except (OSError, InputError) as error:
             log.warning("ignoring a param in %s: %s", self._params.folder, first_line(error), extra=repeats("tuning"))

@@ -28,7 +28,7 @@ from modeld.live.systemd import Notifier
 from modeld.live.worker_client import WorkerClient, WorkerLauncher
 from modeld.session import Output
 from modeld.settings import Settings
-from modeld.util.errors import Absent, ModeldError
+from modeld.util.errors import ModeldError, NotPresent
 from modeld.util.logs import repeats
 from modeld.util.memory import collect_by_hand, collect_if_due
 from modeld.util.process import Child, RestartingChild
@@ -47,7 +47,7 @@ def run(read_settings: Callable[[], Settings], spare: Child | None = None) -> No
             signals.on_reload(Reloader(settings, read_settings, loop.vehicle).reload)
             favour_loop(settings)
             loop.serve()
-        except Absent as error:
+        except NotPresent as error:
             # The units are not restarted after exit code 2, and at boot a device or an address may only be late.
             raise ModeldError(str(error)) if supervised else error from None
     log.info("stopped")

@@ -8,8 +8,8 @@ import zmq
 
 from modeld.bus.camera_server import CameraServer
 from modeld.bus.sockets import Sockets, receive
-from modeld.bus.video import BACKLOG, VIDEO_SERVICES, Parcel, unpack
-from modeld.bus.video_decoder import Picture, VideoDecoder
+from modeld.bus.video import BACKLOG, VIDEO_SERVICES, EncodedFrame, unpack
+from modeld.bus.video_codec import DecodedFrame, VideoDecoder
 from modeld.core.geometry import Stream
 from modeld.live.cameras import ROAD_STREAMS
 from modeld.settings import Settings
@@ -49,14 +49,14 @@ class _Relay:
             for stream in self._subscribers:
                 for parcel in self._worth_decoding(stream):
                     try:
-                        for picture in self._decoders[stream].pictures(parcel):
+                        for picture in self._decoders[stream].decode(parcel):
                             self._serve(stream, picture)
                     except MessageError as error:
                         _ignore(stream, f"{error}; waiting for a keyframe")
 
-    def _worth_decoding(self, stream: Stream) -> list[Parcel]:
+    def _worth_decoding(self, stream: Stream) -> list[EncodedFrame]:
         """What waits, from the last keyframe on: a decoder that is too slow loses frames, and does not fall behind."""
-        parcels: list[Parcel] = []
+        parcels: list[EncodedFrame] = []
         for _ in range(2 * BACKLOG):
             if (message := receive(self._subscribers[stream])) is None:
                 break
@@ -67,8 +67,8 @@ class _Relay:
                 _ignore(stream, str(error))
         return parcels
 
-    def _serve(self, stream: Stream, picture: Picture) -> None:
-        layouts, parcel = self._server.layouts, picture.parcel
+    def _serve(self, stream: Stream, picture: DecodedFrame) -> None:
+        layouts, parcel = self._server.layouts, picture.source
         if layouts.get(stream) != picture.layout:
             self._server.restart(layouts | {stream: picture.layout})
         self._server.next_image(stream).fill(picture.luma, picture.chroma)

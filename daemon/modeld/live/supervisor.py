@@ -42,8 +42,8 @@ from modeld.live.worker_protocol import Load
 from modeld.models.contract import BIG_PREFIX
 from modeld.models.model_files import is_stored, model_files
 from modeld.settings import Settings
-from modeld.store.entry import Local
-from modeld.store.names import local_path
+from modeld.store.entry import LocalModel
+from modeld.store.sources import local_path
 from modeld.util.errors import InputError
 from modeld.util.logs import repeats
 from modeld.util.process import Child, RestartingChild
@@ -72,7 +72,7 @@ def _offer_of(name: str, request: str, behaviour: str = "") -> Offer:
     big = False
     with suppress(InputError, OSError):  # its worker will say so
         big = model_files([path])[0].name.startswith(BIG_PREFIX)
-    return Offer(request, Local(path=path.absolute()).name, path, (), big, behaviour)
+    return Offer(request, LocalModel(path=path.absolute()).name, path, (), big, behaviour)
 
 
 def _check(settings: Settings) -> None:

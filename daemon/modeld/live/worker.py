@@ -22,8 +22,8 @@ from modeld.engines.devices import preferred_target
 from modeld.engines.factory import open_with_target, warm_up
 from modeld.live import worker_protocol as protocol
 from modeld.models.reader import read_contract
-from modeld.store.fetch import fetched
-from modeld.store.task import Task
+from modeld.store.operation import Operation
+from modeld.store.sources import fetched
 from modeld.util.errors import ModeldError
 from modeld.util.logs import logging_to
 from modeld.util.memory import collect_by_hand, collect_if_due
@@ -115,9 +115,9 @@ class _Loader:
     def _enter(self, phase: str) -> None:
         self._loop.send(protocol.Phase(phase))
 
-    def _fetching(self) -> Task:
+    def _fetching(self) -> Operation:
         """The loop starts another worker later, so this one does not insist."""
-        return Task(lambda step: self._enter(step.phase), patience=1)
+        return Operation(lambda step: self._enter(step.phase), max_failures=1)
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:

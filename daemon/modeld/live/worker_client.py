@@ -17,8 +17,7 @@ from modeld.live.fault_recorder import FaultRecorder
 from modeld.live.pool import Fault, Finished, Loaded, Loading, Report
 from modeld.session import RoadSession
 from modeld.settings import Settings
-from modeld.store.task import explain
-from modeld.util.errors import DeviceError
+from modeld.util.errors import DeviceError, explain
 from modeld.util.process import FROZEN_AFTER_S, Child, ChildDied, reap
 
 PASSING_ERRORS = (DeviceError, ChildDied, OSError)

@@ -10,8 +10,8 @@ from pathlib import Path
 import zmq
 
 from modeld.bus.inputs import apply_event
+from modeld.bus.msgq import MsgqContext
 from modeld.bus.outputs import DRIVER_SERVICE, OUTPUT_SERVICES, TIMING_SERVICE
-from modeld.bus.queues import Queues
 from modeld.bus.sockets import Sockets, receive
 from modeld.bus.video import VIDEO_SERVICES
 from modeld.bus.visionipc import fetch_streams, socket_path
@@ -115,7 +115,7 @@ def daemon(status: Status | None) -> str:
 
 
 def _check_queues(names: Iterable[str]) -> None:
-    with closing(Queues(visiting=True)) as queues:
+    with closing(MsgqContext(listen_only=True)) as queues:
         for name in names:
             if process := queues.publisher_of(name):
                 raise ModeldError(f"process {process} publishes {name} on msgq; stop it, as with BLOCK=modeld")

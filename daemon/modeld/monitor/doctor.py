@@ -10,8 +10,7 @@ from modeld.monitor import bus_checks, machine_checks
 from modeld.monitor.machine_checks import Caution
 from modeld.monitor.watch import Watch
 from modeld.settings import Settings
-from modeld.store.task import explain
-from modeld.util.errors import ModeldError
+from modeld.util.errors import ModeldError, explain
 
 _STATUS_WAIT_S = 1.5
 
@@ -27,7 +26,7 @@ class Finding:
 def examine(settings: Settings) -> Iterator[Finding]:
     for name, check in machine_checks.CHECKS.items():
         yield _finding(name, partial(check, settings))
-    with Sockets(settings.endpoints, visiting=True) as sockets:
+    with Sockets(settings.endpoints, listen_only=True) as sockets:
         status = Watch(sockets, timings=False).await_status(_STATUS_WAIT_S)
         yield _finding("ports", partial(bus_checks.ports, settings, status))
         remote = settings.remote_endpoints

@@ -7,9 +7,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from modeld.bus.inputs import apply_car_params
+from modeld.bus.inputs import INPUT_PARAMS, apply_car_params, apply_params
 from modeld.bus.params import Params
-from modeld.bus.tuning import TUNING_KEYS, apply_tuning
 from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.toolkit import NoCompiler
@@ -20,10 +19,10 @@ from modeld.models.reader import read_contract
 from modeld.selection import current_choice
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
-from modeld.store.entry import Entry, Local, Model
-from modeld.store.names import local_path
+from modeld.store.entry import Entry, LocalModel, Model
+from modeld.store.operation import Operation
+from modeld.store.sources import local_path
 from modeld.store.store import Store
-from modeld.store.task import Task
 from modeld.util.errors import InputError, ModeldError, did_you_mean
 from modeld_msgs import MessageError
 
@@ -81,7 +80,7 @@ def params(settings: Settings) -> str:
     store, vehicle = Params(settings.params_root), settings.vehicle
     check_writable(store.folder, "params_root")
     try:
-        apply_tuning(vehicle, {key: store.get(key) for key in TUNING_KEYS})
+        apply_params(vehicle, {key: store.get(key) for key in INPUT_PARAMS})
         if (car_params := store.get("CarParams")) is None:
             return f"{store.folder}, without CarParams: the longitudinal delay is {vehicle.longitudinal_delay_s:g} s"
         apply_car_params(vehicle, car_params)
@@ -96,7 +95,7 @@ def store(settings: Settings) -> str:
     check_writable(settings.home, "home")
     stored = Store(settings.home, settings.sources)
     for entry in (entries := stored.entries()):
-        for fault in stored.faults(entry, Task()):
+        for fault in stored.faults(entry, Operation()):
             raise ModeldError(f"{entry.id} is damaged: {fault}; run `modeld models verify`")
     if len(stored.keys()) > len(entries):
         raise Caution("a stored model's record is lost; run `modeld models verify`")
@@ -152,7 +151,7 @@ def _starting_model(settings: Settings) -> Model:
         chosen = current_choice(settings, catalogs.official).candidates(None)
         return chosen[0].model if chosen else catalogs.official.default_entry
     if path := local_path(settings.model):
-        return Local(path=path)
+        return LocalModel(path=path)
     known = {name: entry for entry in catalogs.known_bundles() for name in (entry.id, entry.ref) if name}
     if not (entry := catalogs.official.get(settings.model) or known.get(settings.model)):
         guess = did_you_mean(settings.model, [*known, *(entry.id for entry in catalogs.official.models)])

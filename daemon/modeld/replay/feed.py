@@ -8,7 +8,7 @@ from modeld.bus.camera_server import CameraServer
 from modeld.bus.inputs import INPUT_SERVICES
 from modeld.bus.sockets import Sockets
 from modeld.bus.video import Encoding
-from modeld.bus.video_sender import VideoSender
+from modeld.bus.video_codec import VideoSender
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
 from modeld.recordings.ticks import DriveFrame, Logged, Shot

@@ -18,7 +18,7 @@ import modeld_msgs
 from modeld.core.geometry import Rpy
 from modeld.recordings.comma2k19 import ARRAYS
 from modeld.recordings.sources import RECEIPT, Clip, Drive
-from modeld.store.documents import Document, parse_json, read_limited, validated
+from modeld.util.documents import Document, parse_json, read_limited, validated
 from modeld.util.errors import InputError
 from modeld.util.files import replacing, source_digest
 

@@ -14,13 +14,11 @@ from typing import Literal, Self, TypeVar
 from pydantic import ConfigDict, model_validator
 
 from modeld.store import web
-from modeld.store.bundle import COMMIT, parse_bundles
-from modeld.store.documents import MAX_BYTES, Document, read_limited, validated
-from modeld.store.entry import BUNDLE_PREFIX, Entry, Local, Model, stored_records
-from modeld.store.names import local_path
-from modeld.store.sources import Sources
-from modeld.store.task import Task, Unavailable, explain
-from modeld.util.errors import InputError, ModeldError, first_line
+from modeld.store.entry import BUNDLE_PREFIX, COMMIT, Entry, LocalModel, Model, parse_bundles, stored_records
+from modeld.store.operation import Operation, Unavailable
+from modeld.store.sources import Sources, local_path
+from modeld.util.documents import MAX_BYTES, Document, read_limited, validated
+from modeld.util.errors import InputError, ModeldError, explain, first_line
 from modeld.util.files import edited_text, user_path, write_durably
 
 FRESH_S = 3600
@@ -114,13 +112,13 @@ class Catalogs:
             log.warning("%s; using the last copy", error)
             return known
 
-    def find(self, name: str, task: Task) -> Model:
+    def find(self, name: str, task: Operation) -> Model:
         """What a user means by `M`."""
         if path := local_path(name):
-            return Local(path=path.absolute())
+            return LocalModel(path=path.absolute())
         return self.entry(name, task)
 
-    def entry(self, wanted: str | int, task: Task) -> Entry:
+    def entry(self, wanted: str | int, task: Operation) -> Entry:
         """By id, ref or index."""
         if isinstance(wanted, str):
             if entry := self.official.get(wanted):
@@ -161,10 +159,10 @@ class Catalogs:
         try:
             data = web.read(self._location, self._timeout_s, MAX_BYTES) if self._remote else read_limited(self._file)
             bundles, problems = parse_bundles(data)
-        except (Unavailable, web.BadSetting) as error:
+        except (Unavailable, web.NetworkSettingError) as error:
             raise type(error)(f"cannot fetch sunnypilot's catalog: {error}") from error
         except (ModeldError, OSError) as error:
-            reason = f"cannot use the catalog {web.shown(self._location)}: {explain(error)}"
+            reason = f"cannot use the catalog {web.redacted(self._location)}: {explain(error)}"
             raise InputError(f"{reason}; check the `bundle_catalog` setting") from error
         if problems:
             log.warning("skipping %d of the catalog's bundles; the first is %s", len(problems), problems[0])

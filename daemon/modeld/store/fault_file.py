@@ -12,7 +12,7 @@ from pydantic import Field, TypeAdapter
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs, VehicleState
 from modeld.core.warp import PLANES
-from modeld.store.documents import Document, parse_json, validated
+from modeld.util.documents import Document, parse_json, validated
 from modeld.util.errors import InputError, first_line
 from modeld.util.files import replacing
 

@@ -7,11 +7,9 @@ from typing import Any, Literal
 
 import capnp
 
-from modeld.store.bundle import COMMIT, Bundle
 from modeld.store.catalogs import FIRST_OFFICIAL_INDEX, Catalog
-from modeld.store.choice import Selection
-from modeld.store.documents import Document, parse_json, validated
-from modeld.store.entry import Entry, Local, Model
+from modeld.store.entry import COMMIT, Bundle, Entry, LocalModel, Model
+from modeld.util.documents import Document, parse_json, validated
 from modeld.util.errors import InputError
 from modeld_msgs import schema
 
@@ -32,7 +30,7 @@ class _Ours(Document):
 
     format: Literal[1] = 1
     nonce: str = ""
-    local: Local | None = None
+    local: LocalModel | None = None
 
 
 class _Active(Document):
@@ -46,7 +44,7 @@ def request_of(active_bundle: bytes | None) -> str:
 
 def bundle_of(model: Model, catalog: Catalog) -> Bundle:
     """Any model, as the forks' screens can show it."""
-    if isinstance(model, Local):
+    if isinstance(model, LocalModel):
         return Bundle(ref="", index=FIRST_OFFICIAL_INDEX - 1, short_name=model.name, display_name=model.name)
     return model.bundle or Bundle(
         ref=model.id,
@@ -59,14 +57,9 @@ def bundle_of(model: Model, catalog: Catalog) -> Bundle:
 
 def encode_selection(model: Model, catalog: Catalog, nonce: str) -> bytes:
     """The nonce makes a new request of the same model."""
-    bundle, ours = bundle_of(model, catalog), _Ours(nonce=nonce, local=model if isinstance(model, Local) else None)
+    bundle, ours = bundle_of(model, catalog), _Ours(nonce=nonce, local=model if isinstance(model, LocalModel) else None)
     added = {"status": "downloaded", "is_big": bundle.is_big, "modeld": json.loads(ours.encode())}
     return json.dumps(bundle.wire_fields | added).encode()
-
-
-def parse_selection(data: bytes | None, catalog: Catalog) -> Selection:
-    """An unset key selects the default."""
-    return Selection(request=request_of(data), model=_model(data, catalog) if data else catalog.default_entry)
 
 
 def check_drives(model: Model) -> None:
@@ -92,7 +85,10 @@ def parse_download(key: str, data: bytes) -> str | int:
     return text
 
 
-def _model(data: bytes, catalog: Catalog) -> Model:
+def parse_active_bundle(data: bytes | None, catalog: Catalog) -> Model:
+    """An unset key selects the default."""
+    if not data:
+        return catalog.default_entry
     if len(data) > _MAX_BUNDLE_BYTES:
         raise InputError(f"it is over the limit of {_MAX_BUNDLE_BYTES >> 20} MiB")
     content = _early_bundle(data) if data.startswith(bytes(4)) else parse_json(data)

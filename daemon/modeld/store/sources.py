@@ -1,7 +1,15 @@
 """Where models come from."""
 
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+from modeld.models.model_files import SAMPLE
+from modeld.store.operation import Operation
+from modeld.util.files import user_path
 
 _BUILT_IN = Path(__file__).with_name("catalog.toml")
 
@@ -37,3 +45,38 @@ def fill(template: str, **values: str | None) -> str | None:
             return None
         template = template.replace(f"{{{name}}}", value or "")
     return template
+
+
+# Whether a name is a catalog's id or a path.
+
+
+NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"
+
+
+def local_path(name: str) -> Path | None:
+    """What `name` means if it is not a catalog id. A path that exists wins over an id."""
+    if name == "sample":
+        return SAMPLE
+    path = user_path(name)
+    return path if os.path.lexists(path) or not re.fullmatch(NAME, name) or name.endswith(".onnx") else None
+
+
+# From the name that a user gave a model to its files.
+
+
+@contextmanager
+def fetched(name: str, home: Path, sources: Sources, task: Operation, *, update: bool = False) -> Iterator[Path]:
+    """A catalog's model is verified, fetched if need be, and kept from pruning for as long as this lasts."""
+    if path := local_path(name):
+        yield path
+        return
+
+    from modeld.store.catalogs import Catalogs
+    from modeld.store.store import Store
+
+    store, entry = Store(home, sources), Catalogs(home, sources).entry(name, task)
+    if update:
+        store.update(entry, task)
+    with store.hold(entry):
+        store.install(entry, task)
+        yield store.folder(entry)

@@ -1,28 +1,101 @@
-"""The store: for each model a record of its hashes, and a folder of links to blobs that can be made again from it."""
+"""Files named by their SHA-256. One takes its name only once it is whole, checked and on the disk."""
 
 import fcntl
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
-from modeld.store import lfs, web
-from modeld.store.blobs import Blobs
+from modeld.store import web
 from modeld.store.catalogs import read_catalog, upgraded
-from modeld.store.documents import read_limited
-from modeld.store.download import Download
+from modeld.store.download import Download, pin, sha256_of
 from modeld.store.entry import Blob, Entry, File, Record, read_record, stored_keys, stored_records
-from modeld.store.names import local_path
-from modeld.store.sources import Sources
-from modeld.store.task import Task, Unavailable, explain
-from modeld.util.errors import InputError, ModeldError
+from modeld.store.operation import Operation, Unavailable
+from modeld.store.sources import Sources, local_path
+from modeld.util.documents import read_limited
+from modeld.util.errors import InputError, ModeldError, explain
 from modeld.util.files import lock, sync_folder, write_durably
 
+_LOCK_POLL_S = 0.1
+
 log = logging.getLogger(__name__)
+
+
+class Blobs:
+    def __init__(self, root: Path) -> None:
+        self.whole, self.partial, self.damaged = root / "blobs", root / "partial", root / "damaged"
+        self._locks = root / "locks"
+
+    def fault(self, blob: Blob | File, task: Operation) -> str | None:
+        """What is wrong with the stored copy, if anything."""
+        path = self.whole / str(blob.sha256)
+        try:
+            if blob.size not in (None, size := path.stat().st_size):
+                return f"{blob.name} has {size} bytes, not {blob.size}"
+            return None if sha256_of(path, blob.name, task) == blob.sha256 else f"{blob.name} has the wrong SHA-256"
+        except FileNotFoundError:
+            return f"{blob.name} is missing"
+        except OSError as error:
+            return f"{blob.name} cannot be read: {error.strerror}"
+
+    def ensure(self, blob: Blob, fetch: Callable[[Path], None], task: Operation) -> None:
+        """Unless the stored copy is sound, has `fetch` complete and check another."""
+        with self._turn(blob.sha256, blob.name, task):
+            if fault := self.fault(blob, task):
+                self._set_aside(blob.sha256, fault)
+                self.partial.mkdir(exist_ok=True)
+                fetch(self.partial / blob.sha256)
+                self._commit(self.partial / blob.sha256, blob.sha256)
+
+    def join(self, file: File, task: Operation) -> str:
+        """Makes one blob of a file's stored chunks, and returns its hash."""
+        with self._turn(name := f"{file.chunks[0].sha256}.joined", file.name, task):
+            self.partial.mkdir(exist_ok=True)
+            with (joined := self.partial / name).open("wb") as output:
+                for chunk in file.chunks:
+                    with (self.whole / chunk.sha256).open("rb") as piece:
+                        shutil.copyfileobj(piece, output)
+            if file.sha256 not in (None, sha256 := sha256_of(joined, file.name, task)):
+                joined.unlink()
+                raise ModeldError(f"the chunks of {file.name} do not add up to its SHA-256")
+            self._commit(joined, sha256)
+        return sha256
+
+    def discard(self, chunks: Sequence[Blob]) -> None:
+        for chunk in chunks:
+            (self.whole / chunk.sha256).unlink(missing_ok=True)
+
+    def _set_aside(self, sha256: str, fault: str) -> None:
+        if os.path.lexists(path := self.whole / sha256):
+            self.damaged.mkdir(exist_ok=True)
+            path.replace(self.damaged / sha256)
+            log.warning("%s; it is set aside in %s", fault, self.damaged)
+
+    def _commit(self, checked: Path, sha256: str) -> None:
+        with checked.open("rb") as file:
+            try:
+                os.fsync(file.fileno())
+            except OSError:
+                checked.unlink()  # the kernel has dropped what it could not write, and would not say so twice
+                raise
+        self.whole.mkdir(exist_ok=True)
+        checked.replace(self.whole / sha256)
+        sync_folder(self.whole)
+
+    def _turn(self, name: str, subject: str, task: Operation) -> BinaryIO:
+        while True:
+            with suppress(BlockingIOError):
+                return lock(self._locks / name, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            task.advance("fetching", f"{subject}, which another job is working on")
+            task.pause(_LOCK_POLL_S)
+
+
+# The store: for each model a record of its hashes, and a folder of links to blobs that can be made again from it.
 
 
 @dataclass(frozen=True)
@@ -71,14 +144,14 @@ class Store:
             held.enter_context(lock(self._locks / f"{entry.key}.held", fcntl.LOCK_SH))
         return held
 
-    def faults(self, entry: Entry, task: Task) -> list[str]:
+    def faults(self, entry: Entry, task: Operation) -> list[str]:
         """Reads every byte, and changes nothing."""
         if not (record := self._known(self._unmigrated.get(entry.key, entry))):
             return ["its record is missing or damaged"]
         faults = [fault for file in record.files if (fault := self._blobs.fault(file, task))]
         return faults or ([] if self._is_linked(record) else ["its folder was changed or removed"])
 
-    def install(self, entry: Entry, task: Task) -> Record:
+    def install(self, entry: Entry, task: Operation) -> Record:
         """Verifies the model, and fetches what is missing or damaged. Hold it first."""
         entry = self._unmigrated.get(entry.key, entry)
         with _fetching(entry):
@@ -92,7 +165,7 @@ class Store:
                 return record
             return self._complete(task.retrying(partial(self._pin, entry, task)), task)
 
-    def update(self, entry: Entry, task: Task) -> None:
+    def update(self, entry: Entry, task: Operation) -> None:
         """Replaces the files that an earlier modeld chose with the entry's own. If that fails, they stay."""
         if not (record := self.record(entry.key)) or not record.former_ref:
             return
@@ -154,11 +227,11 @@ class Store:
             return Record(entry=entry, folder=entry.folder, files=entry.files)  # the catalog overrides the record
         return record
 
-    def _new_record(self, entry: Entry, task: Task) -> Record:
-        folder, files = (entry.folder, entry.files) if entry.pinned else lfs.pin(entry, self._sources, task)
+    def _new_record(self, entry: Entry, task: Operation) -> Record:
+        folder, files = (entry.folder, entry.files) if entry.pinned else pin(entry, self._sources, task)
         return Record(entry=entry, folder=folder, files=files)
 
-    def _complete(self, record: Record, task: Task) -> Record:
+    def _complete(self, record: Record, task: Operation) -> Record:
         record = record.model_copy(update={"files": tuple(self._obtain(file, record, task) for file in record.files)})
         task.retrying(partial(self._link, record))
         return record
@@ -166,7 +239,7 @@ class Store:
     def _record_path(self, key: str) -> Path:
         return self._root / "records" / f"{key}.json"
 
-    def _pin(self, entry: Entry, task: Task) -> Record:
+    def _pin(self, entry: Entry, task: Operation) -> Record:
         record = self._known(entry) or self._new_record(entry, task)
         with lock(self._locks / "store"):
             self._save(record)
@@ -176,7 +249,7 @@ class Store:
         if record != self.record(record.entry.key):
             write_durably(self._record_path(record.entry.key), record.encode())
 
-    def _obtain(self, file: File, record: Record, task: Task) -> File:
+    def _obtain(self, file: File, record: Record, task: Operation) -> File:
         if file.chunks and file.sha256 and not self._blobs.fault(file, task):
             return file
         for blob in file.chunks or [Blob(name=file.name, sha256=str(file.sha256), size=file.size)]:
@@ -215,8 +288,8 @@ def _fetching(entry: Entry) -> Iterator[None]:
     """Adds the model's name and a remedy to an error."""
     try:
         yield
-    except web.BadSetting as error:
-        raise web.BadSetting(f"cannot fetch {entry.id}: {error}") from error
+    except web.NetworkSettingError as error:
+        raise web.NetworkSettingError(f"cannot fetch {entry.id}: {error}") from error
     except Unavailable as error:
         raise ModeldError(f"cannot fetch {entry.id}: {error}; try again, and it will resume") from error
     except ModeldError as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from modeld.store.task import Unavailable
+from modeld.store.operation import Unavailable
 from modeld.util.errors import InputError, ModeldError, first_line
 
 if TYPE_CHECKING:
@@ -21,24 +21,24 @@ _DENIED = (401, 403, 407)
 _LEAST_BYTES_PER_TIMEOUT = 1024
 
 
-class Absent(ModeldError):
+class NotFound(ModeldError):
     """This source does not have it, and waiting will not help."""
 
 
-class Wrong(Absent):
+class WrongContent(NotFound):
     """This source sent something else."""
 
 
-class Denied(Absent):
+class AccessDenied(NotFound):
     """This source refuses access. It may still have the file."""
 
 
-class BadSetting(InputError):
+class NetworkSettingError(InputError):
     """The proxy or certificate variables are wrong, so no source can be asked."""
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     offset: int
     """Where in the file the body starts."""
     total: int | None
@@ -46,22 +46,22 @@ class Reply:
     body: Iterator[bytes]
 
 
-def shown(url: str) -> str:
+def redacted(url: str) -> str:
     """Without the parts that can hold a secret."""
     return re.sub(r"//[^/]*@", "//", url.partition("?")[0])[:200]
 
 
-def verdict(failures: list[ModeldError]) -> ModeldError:
+def best_error(failures: list[ModeldError]) -> ModeldError:
     """What to say when every source has failed: the most hopeful of their errors, or else the most telling."""
-    kinds = (Unavailable, Wrong, Denied, ModeldError)
+    kinds = (Unavailable, WrongContent, AccessDenied, ModeldError)
     ranked = (error for kind in kinds for error in failures if isinstance(error, kind))
-    return next(ranked, Absent("no source is configured for it; check the `mirrors` and `repositories` settings"))
+    return next(ranked, NotFound("no source is configured for it; check the `mirrors` and `repositories` settings"))
 
 
 def error_for(status: int, message: str) -> ModeldError:
     if status in _DENIED:
-        return Denied(message)
-    return Absent(message) if status // 100 == 4 and status not in _TEMPORARY else Unavailable(message)
+        return AccessDenied(message)
+    return NotFound(message) if status // 100 == 4 and status not in _TEMPORARY else Unavailable(message)
 
 
 @cache
@@ -73,13 +73,13 @@ def _client() -> "httpx.Client":
     except OSError as error:
         name = "SSL_CERT_FILE" if os.environ.get("SSL_CERT_FILE") else "SSL_CERT_DIR"
         reason = f"cannot load the certificates in {name}: {error.strerror}"
-        raise BadSetting(f"{reason}; point it at certificates in PEM format, or unset it") from error
+        raise NetworkSettingError(f"{reason}; point it at certificates in PEM format, or unset it") from error
     except ImportError as error:
         remedy = "run `pip install 'httpx[socks]'`, or use an http:// proxy"
-        raise BadSetting(f"a SOCKS proxy ({_proxy_variables()}) needs an extra package; {remedy}") from error
+        raise NetworkSettingError(f"a SOCKS proxy ({_proxy_variables()}) needs an extra package; {remedy}") from error
     except (ValueError, httpx.InvalidURL) as error:  # their text can hold the proxy's password
         remedy = "write a proxy as http://HOST:PORT, and NO_PROXY as host names between commas"
-        raise BadSetting(f"a proxy setting is not valid ({_proxy_variables()}); {remedy}") from error
+        raise NetworkSettingError(f"a proxy setting is not valid ({_proxy_variables()}); {remedy}") from error
 
 
 def _proxy_variables() -> str:
@@ -93,7 +93,7 @@ def _connection_error(url: "httpx.URL", error: Exception) -> ModeldError:
 
     import httpx
 
-    source, reason = shown(str(url)), first_line(error)
+    source, reason = redacted(str(url)), first_line(error)
     if untrusted := re.search(r"certificate verify failed: ([^(]*)", reason):
         # It is tried again: a device's clock is often wrong until it has been online for a moment.
         remedy = "check the clock, or set SSL_CERT_FILE to your network's CA certificates"
@@ -101,12 +101,12 @@ def _connection_error(url: "httpx.URL", error: Exception) -> ModeldError:
     if getproxies().keys() & {url.scheme, "all"} and not proxy_bypass(url.host):
         denied = isinstance(error, httpx.ProxyError) and reason.startswith(tuple(map(str, _DENIED)))
         message = f"cannot reach {source} through the proxy: {reason}; check {_proxy_variables()}"
-        return Denied(message) if denied else Unavailable(message)
+        return AccessDenied(message) if denied else Unavailable(message)
     return Unavailable(f"{source}: {reason}")
 
 
 @contextmanager
-def request(url: str, timeout_s: float, headers: Mapping[str, str], post: bytes | None = None) -> Iterator[Reply]:
+def request(url: str, timeout_s: float, headers: Mapping[str, str], post: bytes | None = None) -> Iterator[Response]:
     import httpx
 
     try:
@@ -116,18 +116,18 @@ def request(url: str, timeout_s: float, headers: Mapping[str, str], post: bytes 
         for _ in range(_MAX_REDIRECTS):  # httpx would follow them, but reads each one's body however long it is
             with closing(_client().send(asked, stream=True)) as response:
                 if response.next_request is None:
-                    yield _reply(shown(url), response, timeout_s)
+                    yield _reply(redacted(url), response, timeout_s)
                     return
                 asked = response.next_request
-        raise Unavailable(f"{shown(url)} redirects without end")
+        raise Unavailable(f"{redacted(url)} redirects without end")
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
         raise _connection_error(error.request.url, error) from error
     except httpx.TimeoutException as error:
-        raise Unavailable(f"{shown(url)} stalled for {timeout_s:g} s") from error
+        raise Unavailable(f"{redacted(url)} stalled for {timeout_s:g} s") from error
     except (httpx.InvalidURL, httpx.UnsupportedProtocol, httpx.LocalProtocolError, UnicodeError) as error:
-        raise Absent(f"cannot ask {shown(url)}: {first_line(error)}") from error
+        raise NotFound(f"cannot ask {redacted(url)}: {first_line(error)}") from error
     except httpx.HTTPError as error:
-        raise Unavailable(f"{shown(url)}: {first_line(error)}") from error
+        raise Unavailable(f"{redacted(url)}: {first_line(error)}") from error
 
 
 def read(url: str, timeout_s: float, limit: int, headers: Mapping[str, str] = {}, post: bytes | None = None) -> bytes:
@@ -136,14 +136,14 @@ def read(url: str, timeout_s: float, limit: int, headers: Mapping[str, str] = {}
         for piece in reply.body:
             data += piece
             if len(data) > limit:
-                raise Wrong(f"{shown(url)} sent over {limit} bytes")
+                raise WrongContent(f"{redacted(url)} sent over {limit} bytes")
     return bytes(data)
 
 
-def _reply(source: str, response: "httpx.Response", timeout_s: float) -> Reply:
+def _reply(source: str, response: "httpx.Response", timeout_s: float) -> Response:
     status, headers = response.status_code, response.headers
     if status == 416:
-        raise Wrong(f"{source} has a shorter file than expected")
+        raise WrongContent(f"{source} has a shorter file than expected")
     if status not in (200, 206):
         answer = f"{source} answered {status} {response.reason_phrase[:40]}"
         raise error_for(status, f"{answer}; check {_proxy_variables() or 'the proxy'}" if status == 407 else answer)
@@ -152,10 +152,10 @@ def _reply(source: str, response: "httpx.Response", timeout_s: float) -> Reply:
     body = _without_trickling(source, response.iter_bytes(), timeout_s)
     if status == 200:
         length = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
-        return Reply(0, int(length) if length.isdecimal() else None, body)
+        return Response(0, int(length) if length.isdecimal() else None, body)
     if not (span := re.fullmatch(r"bytes (\d{1,18})-\d+/(?:(\d{1,18})|\*)", headers.get("Content-Range", ""))):
         raise Unavailable(f"{source} sent part of a file without saying which")
-    return Reply(int(span[1]), int(span[2]) if span[2] else None, body)
+    return Response(int(span[1]), int(span[2]) if span[2] else None, body)
 
 
 def _without_trickling(source: str, pieces: Iterator[bytes], timeout_s: float) -> Iterator[bytes]:

@@ -16,7 +16,7 @@ class InputError(ModeldError):
     exit_code = 2
 
 
-class Absent(InputError):
+class NotPresent(InputError):
     """What the user named is not there, though it could be."""
 
 
@@ -27,6 +27,13 @@ class DeviceError(ModeldError):
 def first_line(error: BaseException) -> str:
     """What a library's error says, short enough to quote in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)[:300]
+
+
+def explain(error: Exception) -> str:
+    """An error's message. That of an `OSError` names its file, and has no number."""
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    return str(error)
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from modeld.core.arrays import Bytes
 from modeld.engines import head_start
-from modeld.util.errors import Absent, DeviceError
+from modeld.util.errors import DeviceError, NotPresent
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
 _MAX_SHARED_BYTES = 8
@@ -154,7 +154,7 @@ def _device(ordinal: int) -> Iterator[c_int]:
         call("cuInit", 0)
         yield _get(c_int, "cuDeviceGet", ordinal)
     except CudaError as error:
-        kind = Absent if isinstance(error, NoDevice) else DeviceError  # a busy device is worth a restart
+        kind = NotPresent if isinstance(error, NoDevice) else DeviceError  # a busy device is worth a restart
         raise kind(f"device CUDA:{ordinal} is not available: {error}; check nvidia-smi, or use --device cpu") from error
 
 

@@ -17,7 +17,7 @@ from modeld.engines.devices import Target
 from modeld.engines.jit import internals
 from modeld.engines.jit.arguments import FLOATS, FRAMES, INTEGERS, Slot, pack_integers
 from modeld.engines.jit.toolchain import has_clang
-from modeld.util.errors import Absent, InputError, first_line
+from modeld.util.errors import InputError, NotPresent, first_line
 
 
 def open_device(device: str) -> str:
@@ -32,7 +32,7 @@ def open_device(device: str) -> str:
     except CalledProcessError as error:
         raise InputError(f"tinygrad cannot compile with {error.cmd[0]}; unset CC, or point it at clang") from error
     except Exception as error:  # each back end fails in its own way
-        raise Absent(f"device {device} is not available: {first_line(error)}; choose another --device") from error
+        raise NotPresent(f"device {device} is not available: {first_line(error)}; choose another --device") from error
     return _cpu_name() if device == "CPU" else arch
 
 

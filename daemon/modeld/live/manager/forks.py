@@ -11,11 +11,11 @@ from modeld.bus.sockets import Sockets
 from modeld.live.manager.jobs import Context, reason_of
 from modeld.live.manager.manager import Manager, Request, Stage
 from modeld.live.manager.protocol import Serving
-from modeld.selection import activate, prune
+from modeld.selection import activate, parse_selection, prune
 from modeld.store import keys
 from modeld.store.catalogs import FRESH_S
 from modeld.store.entry import Entry, Model
-from modeld.store.task import Step, Task
+from modeld.store.operation import Operation, OperationStatus
 from modeld.util.errors import ModeldError
 from modeld_msgs import schema
 
@@ -80,11 +80,11 @@ class ForkInterface:
             return
         errors: set[str] = set()
 
-        def find(task: Task) -> tuple[Entry, list[Entry]]:
+        def find(task: Operation) -> tuple[Entry, list[Entry]]:
             keys.check_drives(entry := context.catalogs.entry(wanted, task))
             return entry, context.catalogs.known_bundles()
 
-        def progressed(step: Step) -> None:
+        def progressed(step: OperationStatus) -> None:
             if step.failures and step.error not in errors:
                 errors.add(step.error)
                 context.notice(f"{key} {wanted} waits for {step.detail}")
@@ -110,7 +110,7 @@ class ForkInterface:
             self._downloading = None
 
         context.cancel_lookup(keys.ACTIVE_BUNDLE)
-        request = Request(keys.parse_selection(bundle, context.catalog), downloaded)
+        request = Request(parse_selection(bundle, context.catalog), downloaded)
         self._manager.request(request)
         if self._manager.pending is request:
             self._downloading = key
@@ -176,7 +176,7 @@ class _Transfer:
         self._began: dict[str, tuple[float, int]] = {}
         self._current: str | None = None
 
-    def advance(self, step: Step, now_s: float) -> None:
+    def advance(self, step: OperationStatus, now_s: float) -> None:
         self.status = "downloading" if step.phase == "fetching" else "verifying"
         name = step.subject.partition(",")[0]
         if self._current not in (None, name):
@@ -223,10 +223,10 @@ class _Publisher:
         driving = [entry for entry in (*bundles, *self._catalog.models) if entry.purpose == "driving"]
         self._available = [self._fields(entry) for entry in driving]
 
-    def on_progress(self, model: Model, progress: Stage | Step) -> None:
+    def on_progress(self, model: Model, progress: Stage | OperationStatus) -> None:
         if progress == "begun" or not self._transfer:
             self._transfer = _Transfer(model)
-        if isinstance(progress, Step):
+        if isinstance(progress, OperationStatus):
             self._transfer.advance(progress, time.monotonic())
         elif progress != "begun":
             self._transfer.end("failed" if progress == "failed" else "downloaded")

@@ -7,16 +7,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from modeld.bus.params import Params
-from modeld.bus.params_watcher import Value
+from modeld.bus.params import Params, ParamValue
 from modeld.live.manager.protocol import Notice, Refusal, ToLoop
+from modeld.selection import Choice, update_choice
 from modeld.settings import Settings
 from modeld.store import keys
 from modeld.store.catalogs import Catalogs
-from modeld.store.choice import Choice, update_choice
+from modeld.store.operation import Operation, OperationStatus, Result
 from modeld.store.store import Store
-from modeld.store.task import Result, Step, Task, explain
-from modeld.util.errors import InputError, ModeldError, first_line, printable
+from modeld.util.errors import InputError, ModeldError, explain, first_line, printable
 
 _MAX_TEXT = 1000
 _REPORT_EVERY_S = 0.25
@@ -46,18 +45,18 @@ class Jobs:
 
     def start(
         self,
-        work: Callable[[Task], Result],
+        work: Callable[[Operation], Result],
         done: Callable[[Result], object],
         failed: Callable[[Exception], object],
-        progressed: Callable[[Step], object] = lambda _: None,
-    ) -> Task:
+        progressed: Callable[[OperationStatus], object] = lambda _: None,
+    ) -> Operation:
         """Runs `work` in a thread, and the other three in the main thread, unless the task was cancelled."""
-        reported, reported_s = Step("fetching", ""), 0.0
+        reported, reported_s = OperationStatus("fetching", ""), 0.0
 
         def answer(call: Callable[[], object]) -> None:
             self.post(lambda: task.cancelled or call())
 
-        def report(step: Step) -> None:
+        def report(step: OperationStatus) -> None:
             nonlocal reported, reported_s
             changed = (step.phase, step.detail, step.failures) != (reported.phase, reported.detail, reported.failures)
             if changed or time.monotonic() - reported_s >= _REPORT_EVERY_S:
@@ -70,7 +69,7 @@ class Jobs:
             except Exception as error:  # whatever it was, its request needs an answer
                 answer(partial(failed, error))
 
-        task = Task(report)
+        task = Operation(report)
         threading.Thread(target=run, daemon=True).start()
         return task
 
@@ -95,9 +94,9 @@ class Context:
         self.params = Params(settings.params_root)
         self.store, self.catalogs = Store(settings.home, settings.sources), Catalogs(settings.home, settings.sources)
         self.catalog = self.catalogs.official
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, ParamValue] = {}
         """The watched params."""
-        self.lookups: dict[str, Task] = {}
+        self.lookups: dict[str, Operation] = {}
         """For each param, the search for the model that it names."""
         self.online = False
         """Whether anything has needed the network. A daemon that was only given a local model stays off it."""
@@ -134,10 +133,10 @@ class Context:
     def look_up(
         self,
         key: str,
-        find: Callable[[Task], Result],
+        find: Callable[[Operation], Result],
         found: Callable[[Result], None],
         failed: Callable[[str], None],
-        progressed: Callable[[Step], None],
+        progressed: Callable[[OperationStatus], None],
     ) -> None:
         """A name may need a catalog from the network. Until it is known to name a model, it replaces no request."""
 

@@ -16,11 +16,10 @@ from typing import Literal
 from modeld.live.manager.jobs import Context, reason_of
 from modeld.live.manager.protocol import LoadFailed, Offer, Outcome, Progress, Serving, Start, starting_request
 from modeld.live.manager.repair import Repairer
-from modeld.selection import try_out
+from modeld.selection import Selection, check_model, parse_selection, read_choice
 from modeld.store import keys
-from modeld.store.choice import Selection, read_choice
-from modeld.store.entry import Entry, Local, Model
-from modeld.store.task import Step, Task, Unavailable
+from modeld.store.entry import Entry, LocalModel, Model
+from modeld.store.operation import Operation, OperationStatus, Unavailable
 from modeld.util.errors import printable
 
 _KNOWN = 64
@@ -38,7 +37,7 @@ class Request:
     """Set for a fork's download request, which becomes the choice only once it is prepared."""
     needed_now: bool = False
     """No model serves, so its worker compiles it, which is quicker."""
-    task: Task | None = None
+    task: Operation | None = None
 
 
 class Manager:
@@ -49,7 +48,7 @@ class Manager:
         self.serving: Selection | None = None
         self.own_bundle: bytes | None = None
         """An active bundle that this process wrote, and that is therefore no new request."""
-        self.on_progress: Callable[[Model, Stage | Step], None] = lambda *_: None
+        self.on_progress: Callable[[Model, Stage | OperationStatus], None] = lambda *_: None
         self._fallbacks: list[Selection] = []
         """What to try, in order, whenever no model serves."""
         self._postponed: Selection | None = None
@@ -66,7 +65,7 @@ class Manager:
         """Decides what to serve first. After a restart of this process, the loop may already have a model."""
         context, choice, selected = self._context, read_choice(self._context.settings.home), self._selected()
         named = starting_request(context.settings.model) if context.settings.model else None
-        latest, default = choice.candidates(selected), keys.parse_selection(None, context.catalog)
+        latest, default = choice.candidates(selected), parse_selection(None, context.catalog)
         self._known = {old.request: old for old in (*latest, *choice.history) if old.chosen}
         candidates = list(latest)
         if not any(candidate.served or candidate.request == default.request for candidate in candidates):
@@ -96,14 +95,14 @@ class Manager:
         """`settings.model` is a catalog's id, and the catalog may have to be fetched."""
         context, request = self._context, starting_request(name)
 
-        def find(task: Task) -> Model:
+        def find(task: Operation) -> Model:
             keys.check_drives(model := context.catalogs.find(name, task))
             return model
 
         def found(model: Model) -> None:
             self._fallbacks, self._postponed = [Selection(request=request, model=model, chosen=False)], then
 
-        def progressed(step: Step) -> None:
+        def progressed(step: OperationStatus) -> None:
             context.send(Progress(request, name, step.phase, printable(step.detail), None))
 
         self._unanswered.pop(request, None)
@@ -141,7 +140,7 @@ class Manager:
             context.settings.fork_manager or self._default_is_asked_for
         ):
             return None
-        selection = context.parse_param(keys.ACTIVE_BUNDLE, lambda data: keys.parse_selection(data, context.catalog))
+        selection = context.parse_param(keys.ACTIVE_BUNDLE, lambda data: parse_selection(data, context.catalog))
         if selection:
             self._repairer.selected = selection.model
         return selection
@@ -173,7 +172,7 @@ class Manager:
         self._context.online |= isinstance(selection.model, Entry)
         self._hold_files()
         self.on_progress(selection.model, "begun")
-        self._progressed(request, Step("verifying", "its files"))
+        self._progressed(request, OperationStatus("verifying", "its files"))
         # With nothing else to run, giving up would leave the daemon without a model for good.
         tries = None if request.needed_now and len(self._fallbacks) == 1 else _TRIES
         request.task = self._context.jobs.start(
@@ -183,24 +182,24 @@ class Manager:
             partial(self._progressed, request),
         )
 
-    def _prepare(self, selection: Selection, tries: int | None, task: Task, *, compile_it: bool) -> Offer:
+    def _prepare(self, selection: Selection, tries: int | None, task: Operation, *, compile_it: bool) -> Offer:
         """Runs in a thread of its own."""
         settings, store, model = self._context.settings, self._context.store, selection.model
         if settings.model and selection.chosen:  # then the `behaviour` setting describes `settings.model`
             settings = settings.model_copy(update={"behaviour": ""})
 
         def check() -> bool:
-            attempt = partial(try_out, model, settings, task, compile_it=compile_it)
+            attempt = partial(check_model, model, settings, task, compile_it=compile_it)
             return task.retrying(attempt, "compiling" if compile_it else "verifying", tries).big
 
-        if isinstance(model, Local):
+        if isinstance(model, LocalModel):
             return Offer(selection.request, model.name, model.path, (), check(), settings.behaviour)
         sha256s = tuple(str(file.sha256) for file in store.install(model, task).files)
         if compile_it or not selection.served:  # a start does not wait to read again the bytes that served before
             check()
         return Offer(selection.request, model.name, store.folder(model), sha256s, model.big, settings.behaviour)
 
-    def _progressed(self, request: Request, step: Step) -> None:
+    def _progressed(self, request: Request, step: OperationStatus) -> None:
         context, selection, name = self._context, request.selection, request.selection.model.name
         context.send(Progress(selection.request, name, step.phase, printable(step.detail), step.fraction))
         self.on_progress(selection.model, step)
@@ -302,7 +301,7 @@ class Manager:
             if selection and selection.request == offer.request:
                 return selection
         record = self._context.store.record(offer.path.name)
-        model = record.entry if record else Local(path=offer.path.absolute())
+        model = record.entry if record else LocalModel(path=offer.path.absolute())
         return Selection(request=offer.request, model=model, chosen=False)
 
     # Between events

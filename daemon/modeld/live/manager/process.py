@@ -6,7 +6,7 @@ import time
 from contextlib import closing
 from functools import partial
 
-from modeld.bus.params_watcher import ParamsWatcher, Value
+from modeld.bus.params import ParamsWatcher, ParamValue
 from modeld.bus.sockets import Sockets
 from modeld.live.manager.forks import DOWNLOAD_KEYS, ForkInterface
 from modeld.live.manager.jobs import Context
@@ -53,7 +53,7 @@ def _serve(loop: Parent, start: Start, context: Context, sockets: Sockets) -> No
                 manager.on_serving(message)
                 forks.serving = message
 
-    def on_params(changes: dict[str, Value]) -> None:
+    def on_params(changes: dict[str, ParamValue]) -> None:
         context.values |= changes
         manager.on_params(changes)
         forks.on_params(changes)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from modeld.live.failover import Offer as Offer
 from modeld.settings import Settings
-from modeld.store.task import Phase
+from modeld.store.operation import Phase
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from functools import partial
 from modeld.live.manager.jobs import Context, reason_of
 from modeld.store import keys
 from modeld.store.entry import Entry, Model
-from modeld.store.task import Step, Task
+from modeld.store.operation import Operation, OperationStatus
 
 _FIRST_CHECK_S = 60.0
 _REST_S = 0.02
@@ -49,7 +49,7 @@ class Repairer:
         self._context.notice(f"cannot check the stored models: {reason_of(error)}")
 
     def _sweep(self, in_use: Sequence[Entry]) -> list[tuple[Entry, str]]:
-        store, slowly = self._context.store, Task(lambda _: time.sleep(_REST_S))
+        store, slowly = self._context.store, Operation(lambda _: time.sleep(_REST_S))
         entries = {entry.key: entry for entry in (*store.entries(), *in_use)}
         for key in entries.keys() & {*self._repairing, *self._given_up}:
             del entries[key]
@@ -72,11 +72,11 @@ class Repairer:
     def _repair(self, entry: Entry, fault: str) -> None:
         context = self._context
 
-        def fetch(task: Task) -> None:
+        def fetch(task: Operation) -> None:
             with context.store.hold(entry):
                 context.store.install(entry, task)
 
-        def progressed(step: Step) -> None:
+        def progressed(step: OperationStatus) -> None:
             if step.error and step.error != self._repairing[entry.key]:
                 self._repairing[entry.key] = step.error
                 context.notice(f"repairing {entry.id}: {step.detail}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
-from modeld.util.errors import ModeldError
+from modeld.util.errors import ModeldError, explain
 
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30.0
 
@@ -23,7 +23,7 @@ class Unavailable(ModeldError):
 
 
 @dataclass(frozen=True)
-class Step:
+class OperationStatus:
     phase: Phase
     subject: str
     done: int = 0
@@ -44,18 +44,14 @@ class Step:
         return f"{self.subject} (last error: {self.error}{retry})" if self.error else self.subject
 
 
-def explain(error: Exception) -> str:
-    if isinstance(error, OSError):
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
-    return str(error)
-
-
-class Task:
-    def __init__(self, report: Callable[[Step], None] = lambda _: None, patience: int | None = None) -> None:
-        """It gives up after `patience` fruitless rounds; with None, never."""
-        self._report, self._patience = report, patience
+class Operation:
+    def __init__(
+        self, report: Callable[[OperationStatus], None] = lambda _: None, max_failures: int | None = None
+    ) -> None:
+        """It gives up after `max_failures` fruitless rounds; with None, never."""
+        self._report, self._max_failures = report, max_failures
         self._cancelled = threading.Event()
-        self._step = Step("fetching", "")
+        self._step = OperationStatus("fetching", "")
         self._furthest: dict[str, int] = {}
 
     @property
@@ -73,14 +69,14 @@ class Task:
         failures = self._step.failures
         if phase == "fetching" and done > self._furthest.get(subject, 0):
             self._furthest[subject], failures = done, 0
-        self._tell(Step(phase, subject, done, total, self._step.error, failures))
+        self._tell(OperationStatus(phase, subject, done, total, self._step.error, failures))
 
     def note(self, error: Exception) -> None:
         self._tell(replace(self._step, error=explain(error)))
 
     def retrying(self, attempt: Callable[[], Result], phase: Phase = "fetching", tries: int | None = None) -> Result:
-        """`tries` overrides the task's patience."""
-        tries = tries or self._patience
+        """`tries` overrides the task's max_failures."""
+        tries = tries or self._max_failures
         while True:
             try:
                 result = attempt()
@@ -103,7 +99,7 @@ class Task:
                 break
         self._tell(replace(self._step, retry_in_s=None))
 
-    def _tell(self, step: Step) -> None:
+    def _tell(self, step: OperationStatus) -> None:
         self.pause()
         self._step = step
         self._report(step)

@@ -2,13 +2,13 @@ import os
 import random
 from pathlib import Path
 
-from modeld.store.choice import Choice, Selection, read_choice, update_choice
-from modeld.store.entry import Local
+from modeld.selection import Choice, Selection, read_choice, update_choice
+from modeld.store.entry import LocalModel
 
 
 def selection(request, **fields):
     """Requests a1 and a2 are both for the model a."""
-    return Selection(request=request, model=Local(path=Path("/", request[0])), **fields)
+    return Selection(request=request, model=LocalModel(path=Path("/", request[0])), **fields)
 
 
 def serving(*requests, after=None):
@@ -81,7 +81,7 @@ def test_whatever_is_asked_the_last_good_model_stays_needed_and_the_history_stay
 
 
 def test_the_file_round_trips_and_a_damaged_one_is_reported(tmp_path, caplog):
-    odd = Selection(request="r", model=Local(path=Path(os.fsdecode(b"/caf\xe9.onnx"))))
+    odd = Selection(request="r", model=LocalModel(path=Path(os.fsdecode(b"/caf\xe9.onnx"))))
     update_choice(tmp_path, lambda choice: choice.asked(odd))
     assert read_choice(tmp_path).history == (odd,)
     os.truncate(tmp_path / "choice.json", 20)
