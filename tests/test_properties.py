@@ -26,9 +26,8 @@ from modeld.core.pairing import Frame, FramePair
 from modeld.models.declaration import decode_slices, encode_slices
 from modeld.models.model_files import ChunkedFile, chunk_paths, find_parts
 from modeld.models.reader import read_contract
-from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
-from modeld.recordings.segment_log import read_segment_log
+from modeld.recordings.base import Diagnostics
+from modeld.recordings.logs import read_log, read_segment_log
 from modeld.recordings.sources import find_drives
 from modeld.replay import dump
 from modeld.selection import parse_selection
@@ -152,21 +151,21 @@ def test_a_cut_log_gives_its_first_messages_and_a_damaged_one_can_be_printed(tmp
 
     def parse(data):
         path.write_bytes(data)
-        found = list(read_log(path, Notes()))
+        found = list(read_log(path, Diagnostics()))
         assert not sound.startswith(data) or found == messages[: len(found)]
-        dump.write_json_lines(dump.records(iter(found), [], [], Notes()), io.StringIO())
+        dump.write_json_lines(dump.records(iter(found), [], [], Diagnostics()), io.StringIO())
 
     survives(parse, sound, InputError, rounds // 2)
 
 
 def test_a_damaged_segment_log_costs_only_warnings(tmp_path, rounds):
     folder = write_segment(tmp_path / "route--0", range(3), log="qlog.zst")
-    ((segment,),) = (drive.segments for drive in find_drives([str(folder)], Notes()))
-    sound, warned = b"".join(read_log(folder / "qlog.zst", Notes())), 0
+    ((segment,),) = (drive.segments for drive in find_drives([str(folder)], Diagnostics()))
+    sound, warned = b"".join(read_log(folder / "qlog.zst", Diagnostics())), 0
     for seed in range(rounds // 2):
         (folder / "qlog.zst").write_bytes(damaged(sound, random.Random(seed)))
-        log = read_segment_log(segment, notes := Notes())
-        warned += bool(notes.warnings)
+        log = read_segment_log(segment, diagnostics := Diagnostics())
+        warned += bool(diagnostics.warnings)
         for event in log.events:
             apply_event(VehicleState(), event.service, event.data)
     assert warned

@@ -23,8 +23,8 @@ from modeld.core.geometry import AR_OX
 from modeld.devtools.demo.drive import MOUNTING, logged_events
 from modeld.devtools.demo.render import render
 from modeld.devtools.demo.scene import demo_scene
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld.util.memory import core_count
 from modeld_msgs import decode, service_of
 
@@ -97,7 +97,7 @@ def decoding_rate(video: Path) -> float:
 def timings_s(log: Path) -> np.ndarray:
     """For each frame: when it was taken up, when its messages were ready, and how long the engine took."""
     timings = (
-        event.modeldTiming for event in map(decode, read_log(log, Notes())) if service_of(event) == "modeldTiming"
+        event.modeldTiming for event in map(decode, read_log(log, Diagnostics())) if service_of(event) == "modeldTiming"
     )
     return np.array([(each.receivedMonoTime / 1e9, each.sentMonoTime / 1e9, each.inference) for each in timings])
 

@@ -228,6 +228,6 @@ def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file
         if problem["type"] == "extra_forbidden":
             raise InputError(f"{origin} is not a setting; {did_you_mean(key, Settings.model_fields)}") from error
         reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        if problem["type"] == "literal_error" and (choices := re.findall("'([^']+)'", problem["msg"])):
-            reason += f"; {did_you_mean(str(value), choices)}"
+        if problem["type"] == "literal_error" and (specs := re.findall("'([^']+)'", problem["msg"])):
+            reason += f"; {did_you_mean(str(value), specs)}"
         raise InputError(f"{origin} cannot be {value!r}: {reason}") from error

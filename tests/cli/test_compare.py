@@ -15,8 +15,8 @@ from modeld.devtools.demo import drive as demo_drive
 from modeld.devtools.standin import save_standin
 from modeld.evaluate.report import locked_output
 from modeld.recordings import video
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld.util.errors import InputError
 from modeld_msgs import decode, encode, service_of
 from tests.support.data import reference
@@ -75,7 +75,7 @@ def test_two_models_differ_as_their_own_replays_do(compare, modeld, standin, seg
     save_standin("tiny", other := tmp_path / "other.onnx", seed=1)
     for number, model in enumerate(models := (standin(), other)):
         run("replay", segment, "--model", model, "--device", "cpu", "--out", tmp_path / str(number))
-        events = map(decode, read_log(tmp_path / str(number) / "r--0/rlog.zst", Notes()))
+        events = map(decode, read_log(tmp_path / str(number) / "r--0/rlog.zst", Diagnostics()))
         said.append([event.modelV2.action.desiredCurvature for event in events if service_of(event) == "modelV2"])
     expected = abs(np.subtract(*said))[HISTORY:]
 
@@ -96,7 +96,9 @@ def test_two_models_differ_as_their_own_replays_do(compare, modeld, standin, seg
     # What a replay wrote is a recording of that model, and so matches it exactly.
     for name in ("fcamera.hevc", "ecamera.hevc"):
         shutil.copy(segment / name, tmp_path / "1/r--0")
-    logs = (message for folder in (segment, tmp_path / "1/r--0") for message in read_log(folder / "rlog.zst", Notes()))
+    logs = (
+        message for folder in (segment, tmp_path / "1/r--0") for message in read_log(folder / "rlog.zst", Diagnostics())
+    )
     write_log(tmp_path / "1/r--0/rlog.zst", list(logs))
     summary = compare("recorded", other, tmp_path / "1")
     assert (set(maxima(summary).values()), summary["frames"]["compared"]) == ({0}, len(IDS) - HISTORY)
@@ -105,7 +107,7 @@ def test_two_models_differ_as_their_own_replays_do(compare, modeld, standin, seg
 
 def test_no_limit_is_met_because_the_log_lacks_a_value(compare, standin, segment, tmp_path):
     run("replay", segment, "--model", standin(), "--device", "cpu", "--out", tmp_path / "own")
-    events = map(decode, read_log(tmp_path / "own/r--0/rlog.zst", Notes()))
+    events = map(decode, read_log(tmp_path / "own/r--0/rlog.zst", Diagnostics()))
     messages = list(segment_events(IDS))
     for event in events:
         if (service := service_of(event)) in ("modelV2", "cameraOdometry"):

@@ -13,8 +13,8 @@ import inotify_simple
 import numpy as np
 import pytest
 
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld_msgs import decode, service_of
 from tests.support.cluster import two_nodes
 from tests.support.data import reference
@@ -39,7 +39,9 @@ def outputs(folder):
         else:
             yield sum(value.encode()) if isinstance(value, str) else value
 
-    events = (event for event in map(decode, read_log(folder / "rlog.zst", Notes())) if service_of(event) == "modelV2")
+    events = (
+        event for event in map(decode, read_log(folder / "rlog.zst", Diagnostics())) if service_of(event) == "modelV2"
+    )
     return np.array([list(numbers(event.modelV2.to_dict() | {"modelExecutionTime": 0})) for event in events])
 
 
@@ -104,7 +106,7 @@ def assert_retried(process, out, serial):
     (warning,) = process.warnings
     assert "the worker on r--0" in warning
     assert difference(out, serial) <= TOLERANCE
-    last = [list(read_log(folder / "r--0/rlog.zst", Notes()))[-3] for folder in (out, serial)]
+    last = [list(read_log(folder / "r--0/rlog.zst", Diagnostics()))[-3] for folder in (out, serial)]
     assert last[0] == last[1]  # the retried segment's last odometry, which has all its history in it
 
 

@@ -9,8 +9,8 @@ import av
 import pytest
 import zstandard
 
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld_msgs import decode, service_of
 from tests.cli.test_feed import play
 from tests.support.data import reference
@@ -20,7 +20,9 @@ OUTPUTS = ("modelV2", "drivingModelData", "cameraOdometry")
 
 
 def messages(folder, service):
-    return [event for event in map(decode, read_log(folder / "rlog.zst", Notes())) if service_of(event) == service]
+    return [
+        event for event in map(decode, read_log(folder / "rlog.zst", Diagnostics())) if service_of(event) == service
+    ]
 
 
 def untimed(events):

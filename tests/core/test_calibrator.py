@@ -4,8 +4,8 @@ import pytest
 from modeld.core.calibrator import Calibrator
 from modeld.core.geometry import rotation
 from modeld.core.inputs import VehicleState
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld_msgs import decode, service_of
 from tests.support.data import reference
 
@@ -35,7 +35,8 @@ def test_slow_turning_or_unsure_driving_is_not_used(motion, std):
 
 def test_it_agrees_with_a_real_cars_calibration():
     events = sorted(
-        map(decode, read_log(reference("data/real/demo--0/qlog.bz2"), Notes())), key=lambda event: event.logMonoTime
+        map(decode, read_log(reference("data/real/demo--0/qlog.bz2"), Diagnostics())),
+        key=lambda event: event.logMonoTime,
     )
     calibrator, calibration = Calibrator(), (0.0, 0.0, 0.0)
     for event in events:

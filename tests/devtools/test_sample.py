@@ -9,18 +9,17 @@ from modeld.core import warp as aim
 from modeld.core.geometry import warp_matrix
 from modeld.core.inputs import VehicleState
 from modeld.core.warp import CameraIntrinsics
-from modeld.devtools.demo.drive import lane_error_m, lead_error, road_ticks
+from modeld.devtools.demo.drive import lane_error_m, lead_error, road_frames
 from modeld.devtools.demo.scene import demo_scene, map_numbers, random_scenes
 from modeld.engines.ort import OrtEngine
 from modeld.models.contract import Family
 from modeld.models.model_files import SAMPLE
 from modeld.models.reader import read_contract
-from modeld.recordings.drives import ticks_of
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics, ReadOptions
+from modeld.recordings.reader import read_frames
 from modeld.recordings.sources import Clip
-from modeld.recordings.ticks import Footage
-from modeld.replay.lockstep import Model, moments_of, run_model
 from modeld.replay.overlay import project
+from modeld.replay.steps import Model, run_model, steps_of
 from modeld.settings import Settings
 from modeld_msgs import decode
 from tests.support.data import reference
@@ -43,16 +42,16 @@ def is_clear(scene):
 @pytest.fixture(scope="module")
 def clear_roads():
     scenes = [*filter(is_clear, unseen(120)), *map(demo_scene, range(15))]
-    return scenes, list(road_ticks(scenes))
+    return scenes, list(road_frames(scenes))
 
 
-def errors(scenes, ticks):
+def errors(scenes, frames):
     """What the model does not see, or sees in planes that it finds out of order, counts as infinitely wrong."""
     contract = read_contract(SAMPLE)
-    moments = run_model(
-        moments_of(ticks, VehicleState()), Model(contract, OrtEngine(contract)), Settings(), None, Notes()
+    steps = run_model(
+        steps_of(frames, VehicleState()), Model(contract, OrtEngine(contract)), Settings(), None, Diagnostics()
     )
-    seen = list(zip((decode(moment.outputs[0]).modelV2 for moment in moments), scenes, strict=True))
+    seen = list(zip((decode(step.outputs[0]).modelV2 for step in steps), scenes, strict=True))
     lanes = [
         lane_error_m(m, scene) if min(m.laneLineProbs[1], m.laneLineProbs[2], m.meta.engagedProb) > 0.5 else np.inf
         for m, scene in seen
@@ -89,10 +88,10 @@ def test_every_clear_road_is_within_the_limits(clear_roads):
 @pytest.mark.timeout(900)
 def test_nine_in_ten_roads_of_any_kind_are_within_the_limits():
     scenes = unseen(1000)
-    lanes, leads = errors(scenes, road_ticks(scenes))
+    lanes, leads = errors(scenes, road_frames(scenes))
     describe(lanes, leads)
     clear = list(filter(is_clear, scenes))
-    describe(*errors(clear, road_ticks(clear)))
+    describe(*errors(clear, road_frames(clear)))
     assert min(np.mean(lanes < LANE_LIMIT_M), np.mean(leads < LEAD_LIMIT)) >= 0.9
 
 
@@ -126,17 +125,17 @@ def test_a_fault_in_the_pipeline_breaks_the_limits(clear_roads, monkeypatch, fau
 
 def test_it_follows_the_solid_line_of_a_real_highway():
     """The marking's place is the brightest pixel of a row, right of the picture's centre."""
-    notes, contract, errors_m = Notes(), read_contract(SAMPLE), []
-    ticks = ticks_of(Clip(reference("data/real/udacity-highway.mp4")), Footage(), notes)
-    for tick, vehicle, outputs, *_ in run_model(
-        moments_of(ticks, VehicleState()), Model(contract, OrtEngine(contract)), Settings(), None, notes
+    diagnostics, contract, errors_m = Diagnostics(), read_contract(SAMPLE), []
+    frames = read_frames(Clip(reference("data/real/udacity-highway.mp4")), ReadOptions(), diagnostics)
+    for frame, vehicle, outputs, *_ in run_model(
+        steps_of(frames, VehicleState()), Model(contract, OrtEngine(contract)), Settings(), None, diagnostics
     ):
-        model, (frame, image) = decode(outputs[0]).modelV2, tick.shots[0]
-        line, camera = model.laneLines[2], CameraIntrinsics().pinhole(frame, vehicle)
+        model, main = decode(outputs[0]).modelV2, frame.cameras[0]
+        line, camera = model.laneLines[2], CameraIntrinsics().pinhole(main, vehicle)
         assert model.laneLineProbs[2] > 0.5
         for i in (6, 8, 10):  # 7, 12 and 19 m
             ((u, v),) = project(np.array([[line.x[i], line.y[i], line.z[i]]]), camera, vehicle.calibration)
-            row = frame.layout.planes(image.pixels)[0][round(v), 500 : 500 + 2 * (round(v) - 300)]
+            row = main.layout.planes(main.pixels)[0][round(v), 500 : 500 + 2 * (round(v) - 300)]
             errors_m.append(abs(500 + np.flatnonzero(row > row.max() - 25).mean() - u) * line.x[i] / camera.fx)
     print("metres from the marking at p50 and p95:", np.percentile(errors_m, (50, 95)))
     assert np.median(errors_m) < LANE_LIMIT_M

@@ -14,8 +14,8 @@ from modeld.engines.base import LocalExecutor
 from modeld.engines.ort import OrtEngine
 from modeld.live.driver_monitor import wait_ns
 from modeld.models.reader import read_contract
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld.session import DriverSession
 from modeld_msgs import decode, service_of
 from tests.live.test_daemon import LEVEL, expected_plans, serve, serve_until
@@ -30,7 +30,7 @@ FAMILIES = ("supercombo-2023-11", "split-2025-03", "off-policy", "big-merged", "
 
 
 def logged(folder, service):
-    events = map(decode, read_log(folder / "rlog.zst", Notes()))
+    events = map(decode, read_log(folder / "rlog.zst", Diagnostics()))
     return [getattr(event, service) for event in events if service_of(event) == service]
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from modeld.store.fault_file import read_recording
+from modeld.recordings.fault_file import read_recording
 from modeld.util.errors import InputError
 from modeld_msgs import decode, service_of, split_log
 from tests.support.data import ROOT
@@ -39,8 +39,8 @@ def test_a_replay_gives_what_the_dead_worker_gave(drive, modeld, hub, brief, tmp
     assert "29990102" in older.name
 
     recording = read_recording(file)
-    assert len(recording.moments) == recording.model.history_steps + 11
-    assert any(moment.inputs.desire.any() for moment in recording.moments)
+    assert len(recording.steps) == recording.model.history_steps + 11
+    assert any(recorded.inputs.desire.any() for recorded in recording.steps)
     verdict, outputs = replayed(modeld, file, tmp_path / "out")
     valid = [frame_id for frame_id, event in outputs.items() if event.valid and frame_id <= 50]
     assert (verdict["compared"], verdict["difference"], verdict["same_model"]) == (len(valid), 0, True)
@@ -64,8 +64,8 @@ def test_a_nan_comes_again_in_the_replay_and_its_repeats_are_not_saved(drive, mo
 def test_format_1_opens():
     recording = read_recording(RELEASED)
     assert (recording.reason, recording.from_empty) == ("it gave a non-finite output", True)
-    assert [np.isfinite(moment.output).all() for moment in recording.moments] == [True, False]
-    assert recording.moments[0].vehicle.calibration == (0, 0, 0)
+    assert [np.isfinite(recorded.output).all() for recorded in recording.steps] == [True, False]
+    assert recording.steps[0].vehicle.calibration == (0, 0, 0)
 
 
 def test_a_damaged_recording_is_read_whole_or_refused(tmp_path):
@@ -76,7 +76,7 @@ def test_a_damaged_recording_is_read_whole_or_refused(tmp_path):
             damaged[-1 - dice.integers(len(data) if attempt % 2 else 700)] ^= 1 << dice.integers(8)
         (tmp_path / "x.npz").write_bytes(damaged)
         try:
-            assert len(read_recording(tmp_path / "x.npz").moments) == 2
+            assert len(read_recording(tmp_path / "x.npz").steps) == 2
         except InputError:
             refused += 1
     assert refused > 75

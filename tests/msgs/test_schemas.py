@@ -3,8 +3,8 @@ from collections import Counter
 
 import pytest
 
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld_msgs import MessageError, decode, encode, schema, service_of
 from tests.support.data import reference
 
@@ -73,7 +73,7 @@ def test_every_offset_is_openpilots():
     ],
 )
 def test_real_logs_are_read_whole(log, count, car_states, rpy):
-    events = [decode(data) for data in read_log(reference(f"data/real/{log}"), Notes())]
+    events = [decode(data) for data in read_log(reference(f"data/real/{log}"), Diagnostics())]
     assert (len(events), Counter(map(service_of, events))["carState"]) == (count, car_states)
     last = {service_of(event): event for event in events}
     assert list(last["liveCalibration"].liveCalibration.rpyCalib) == pytest.approx(rpy, abs=1e-3)

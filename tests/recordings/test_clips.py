@@ -5,8 +5,8 @@ import av
 import numpy as np
 import pytest
 
-from modeld.recordings.clip import rate_checked, resampled
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics
+from modeld.recordings.reader import rate_checked, resampled
 from modeld.util.errors import InputError
 from tests.recordings.test_routes import Played
 from tests.support.recordings import flat, write_tracks, write_video
@@ -45,8 +45,8 @@ def test_a_variable_rate_an_audio_track_and_an_awkward_name(tmp_path):
     times_s = [n / 40 for n in range(8)] + [0.2 + n / 20 for n in range(4)]
     played = Played(write_video(tmp_path / "a: b|c 100%d.mkv", range(12), times_s=times_s, prepare=with_audio))
     assert (played.ids, played.shown) == (list(range(8)), [[n] for n in (0, 2, 4, 6, 8, 9, 10, 11)])
-    assert played.notes.warnings == []
-    assert [note.split(": ")[2].split(";")[0] for note in played.notes.assumptions] == [
+    assert played.diagnostics.warnings == []
+    assert [note.split(": ")[2].split(";")[0] for note in played.diagnostics.assumptions] == [
         "no intrinsics",
         "no calibration",
         "no speed",
@@ -59,7 +59,7 @@ GREY = np.random.default_rng(0).integers(16, 236, (48, 64), np.uint8)
 
 
 def lumas(played):
-    return [image.layout.planes(image.pixels)[0] for tick in played.ticks for _, image in tick.shots]
+    return [each.layout.planes(each.pixels)[0] for frame in played.frames for each in frame.cameras]
 
 
 def levels(played):
@@ -73,13 +73,13 @@ def test_rotation_and_mirroring_are_obeyed(tmp_path, degrees, mirrored):
     turned = np.rot90(GREY, degrees // 90)
     played = Played(path)
     np.testing.assert_array_equal(lumas(played), [np.fliplr(turned) if mirrored else turned])
-    assert played.notes.warnings == []
+    assert played.diagnostics.warnings == []
 
 
 def test_a_slanted_rotation_is_told(tmp_path):
     played = Played(write_tracks(tmp_path / "a.mp4", [GREY], prepare=lambda stream: stream.set_display_rotation(80)))
     np.testing.assert_array_equal(lumas(played), [np.rot90(GREY)])
-    assert "nearest quarter turn" in played.notes.warnings[0]
+    assert "nearest quarter turn" in played.diagnostics.warnings[0]
 
 
 @pytest.mark.parametrize(("name", "degrees", "shape"), [("a.ts", 0, (48, 96)), ("a.mp4", 90, (96, 48))])
@@ -104,14 +104,14 @@ def test_the_containers_crop_comes_before_the_rotation(tmp_path):
 
 def test_what_an_edit_list_trims_is_not_shown(tmp_path):
     played = Played(write_tracks(tmp_path / "a.mp4", flat(range(20, 60)), first_pts=-30))
-    assert (levels(played), played.notes.warnings) == (list(range(50, 60)), [])
+    assert (levels(played), played.diagnostics.warnings) == (list(range(50, 60)), [])
 
 
 @pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.ts"])
 def test_b_frames_keep_their_order(tmp_path, name):
     options = {"qp": "1", "x264-params": "bframes=3:b-adapt=0:scenecut=0"}
     played = Played(write_tracks(tmp_path / name, flat(range(20, 140, 10)), options=options))
-    assert (levels(played), played.notes.warnings) == (list(range(20, 140, 10)), [])
+    assert (levels(played), played.diagnostics.warnings) == (list(range(20, 140, 10)), [])
 
 
 @pytest.mark.parametrize(
@@ -128,22 +128,24 @@ def test_a_new_size_keeps_its_proportions(tmp_path, shape, aspect, lit, warnings
     played, expected = Played(path), np.full((48, 64), 16)
     expected[lit] = 200
     np.testing.assert_array_equal(lumas(played), flat([100] * 30) + [expected] * 30)
-    assert sum("changes size from 64x48" in text for text in played.notes.warnings) == warnings
+    assert sum("changes size from 64x48" in text for text in played.diagnostics.warnings) == warnings
 
 
 @pytest.mark.parametrize("name", ["a.avi", "a.mp4", "a.mkv", "a.ts"])
 def test_the_first_track_is_used_unless_another_is_chosen(tmp_path, name):
     path = write_tracks(tmp_path / name, flat([50] * 4), flat([90] * 40, (96, 128)))
     first, second = Played(path), Played(path, track=2)
-    assert (levels(first), levels(second), second.notes.warnings) == ([50] * 4, [90] * 40, [])
-    assert first.notes.warnings == [f"{path} has 2 video tracks (1: 64x48, 2: 128x96); using track 1 (see --track)"]
+    assert (levels(first), levels(second), second.diagnostics.warnings) == ([50] * 4, [90] * 40, [])
+    assert first.diagnostics.warnings == [
+        f"{path} has 2 video tracks (1: 64x48, 2: 128x96); using track 1 (see --track)"
+    ]
     with pytest.raises(InputError, match="no usable video track 3"):
         Played(path, track=3)
 
 
 def test_a_thumbnail_is_no_track(tmp_path):
     played = Played(write_tracks(tmp_path / "a.mp4", flat([50], (96, 128)), flat([90] * 3)))
-    assert (levels(played), played.notes.warnings) == ([90] * 3, [])
+    assert (levels(played), played.diagnostics.warnings) == ([90] * 3, [])
 
 
 def test_cover_art_is_no_track(tmp_path):
@@ -154,7 +156,7 @@ def test_cover_art_is_no_track(tmp_path):
         output.add_attachment("cover.jpg", "image/jpeg", bytes(packet))
 
     played = Played(write_video(tmp_path / "a.mkv", range(3), prepare=attach))
-    assert (played.shown, played.notes.warnings) == ([[0], [1], [2]], [])
+    assert (played.shown, played.diagnostics.warnings) == ([[0], [1], [2]], [])
 
 
 def test_a_track_in_an_unknown_codec_is_passed_over(tmp_path):
@@ -162,7 +164,7 @@ def test_a_track_in_an_unknown_codec_is_passed_over(tmp_path):
     path.write_bytes(path.read_bytes().replace(b"V_MPEG4/ISO/AVC", b"V_UNKNOWN/CODEC", 1))
     played = Played(path)
     assert levels(played) == [90] * 3
-    assert "(1: cannot be decoded, 2: 64x48); using track 2" in played.notes.warnings[0]
+    assert "(1: cannot be decoded, 2: 64x48); using track 2" in played.diagnostics.warnings[0]
 
 
 def test_streams_that_appear_in_mid_file_are_ignored(tmp_path):
@@ -200,15 +202,15 @@ def test_a_file_that_was_cut_before_its_index_says_so(tmp_path, kept):
 )
 def test_slow_and_uneven_times_are_told_once(times_s, told):
     timed = [(time_s, None) for time_s in times_s]
-    assert list(rate_checked(timed, "a", notes := Notes())) == timed
-    assert len(notes.warnings) == len(told)
-    assert all(text in warning for text, warning in zip(told, notes.warnings, strict=True))
+    assert list(rate_checked(timed, "a", diagnostics := Diagnostics())) == timed
+    assert len(diagnostics.warnings) == len(told)
+    assert all(text in warning for text, warning in zip(told, diagnostics.warnings, strict=True))
 
 
 def test_a_slow_video_is_told_even_for_a_few_frames(tmp_path):
     played = Played(write_video(tmp_path / "a.mp4", range(8), times_s=[n / 10 for n in range(8)]), frames=range(4))
     assert played.shown == [[0], [1], [1], [2]]
-    assert "has 10 frames a second" in played.notes.warnings[0]
+    assert "has 10 frames a second" in played.diagnostics.warnings[0]
 
 
 @pytest.mark.parametrize(("size", "used"), [((321, 201), (320, 200)), ((8200, 100), (4096, 48))])
@@ -253,7 +255,7 @@ def test_a_raw_stream_plays_at_the_rate_that_it_declares(tmp_path):
         output.mux(stream.encode(None))
     played = Played(tmp_path / "raw.h264")
     assert len(played.ids) == 20
-    assert "taking it as 40 frames a second" in played.notes.assumptions[0]
+    assert "taking it as 40 frames a second" in played.diagnostics.assumptions[0]
 
 
 def test_a_clip_that_is_cut_off(tmp_path):
@@ -261,4 +263,4 @@ def test_a_clip_that_is_cut_off(tmp_path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     played = Played(path)
     assert 30 < len(played.ids) < 70
-    assert len(played.notes.warnings) == 1
+    assert len(played.diagnostics.warnings) == 1

@@ -6,8 +6,8 @@ import pytest
 import zstandard
 
 from modeld.recordings import logs
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld.util.errors import InputError
 from modeld_msgs import encode
 
@@ -18,7 +18,7 @@ formats = pytest.mark.parametrize("compress", [bytes, zstandard.compress, bz2.co
 
 def read(tmp_path, data):
     (path := tmp_path / "rlog.zst").write_bytes(data)
-    return list(read_log(path, notes := Notes())), notes.warnings
+    return list(read_log(path, diagnostics := Diagnostics())), diagnostics.warnings
 
 
 @formats
@@ -55,7 +55,7 @@ def test_a_streamed_log_has_no_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(logs, "MAX_MESSAGES", 100)
     monkeypatch.setattr(logs, "MAX_LOG_BYTES", 1000)
     (path := tmp_path / "rlog.zst").write_bytes(zstandard.compress(WHOLE))
-    assert list(logs.stream_log(path, Notes())) == MESSAGES
+    assert list(logs.stream_log(path, Diagnostics())) == MESSAGES
 
 
 def test_too_many_messages_are_refused(tmp_path, monkeypatch):

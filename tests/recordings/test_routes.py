@@ -7,13 +7,12 @@ import pytest
 
 from modeld.core.geometry import Stream, rotation
 from modeld.core.inputs import VehicleState
-from modeld.recordings.cameras import stamps_of
-from modeld.recordings.drives import ticks_of
-from modeld.recordings.notes import Notes
-from modeld.recordings.segment_log import read_segment_log
+from modeld.recordings.base import Diagnostics, ReadOptions
+from modeld.recordings.logs import read_segment_log
+from modeld.recordings.reader import read_frames
+from modeld.recordings.route import frame_index
 from modeld.recordings.sources import find_drives
-from modeld.recordings.ticks import Footage
-from modeld.replay.lockstep import moments_of
+from modeld.replay.steps import steps_of
 from modeld.util.errors import InputError
 from modeld_msgs import decode, encode, schema, service_of
 from tests.support.data import reference
@@ -23,16 +22,16 @@ IDS = range(3000, 3020)
 
 
 class Played:
-    def __init__(self, source, **footage):
-        self.notes, self.ticks, self.vehicles = Notes(), [], []
-        for drive in find_drives([str(source)], self.notes):
-            for moment in moments_of(ticks_of(drive, Footage(**footage), self.notes), VehicleState()):
-                self.ticks.append(moment.tick)
+    def __init__(self, source, **read_options):
+        self.diagnostics, self.frames, self.vehicles = Diagnostics(), [], []
+        for drive in find_drives([str(source)], self.diagnostics):
+            for step in steps_of(read_frames(drive, ReadOptions(**read_options), self.diagnostics), VehicleState()):
+                self.frames.append(step.frame)
                 self.vehicles.append(
-                    VehicleState(**{name: getattr(moment.vehicle, name) for name in VehicleState.__slots__})
+                    VehicleState(**{name: getattr(step.vehicle, name) for name in VehicleState.__slots__})
                 )
-        self.ids = [tick.pair.main.frame_id for tick in self.ticks]
-        self.shown = [[number_in(shot.image) for shot in tick.shots] for tick in self.ticks]
+        self.ids = [frame.pair.main.frame_id for frame in self.frames]
+        self.shown = [[number_in(each.image) for each in frame.cameras] for frame in self.frames]
 
 
 def without(services, events):
@@ -48,11 +47,11 @@ def test_each_frame_sees_what_was_logged_before_it_ended(tmp_path, log):
     random.Random(0).shuffle(events := [*events, bytes(unknown)])
     played = Played(write_segment(tmp_path / "r--0", IDS, log=log, events=events))
     assert (played.ids, played.shown) == (list(IDS), [[n, n] for n in IDS])
-    assert [tick.pair.main.eof_ns for tick in played.ticks] == list(map(eof_ns, IDS))
+    assert [frame.pair.main.eof_ns for frame in played.frames] == list(map(eof_ns, IDS))
     assert [vehicle.speed_mps for vehicle in played.vehicles] == list(range(20))
     first = played.vehicles[0]
     assert (first.calibration, first.device_type, first.sensor) == (RPY, "tizi", "ox03c10")  # looked ahead for
-    assert played.notes.warnings == []
+    assert played.diagnostics.warnings == []
 
 
 def test_events_carry_over_into_the_next_segment(tmp_path):
@@ -74,9 +73,9 @@ def test_events_carry_over_into_the_next_segment(tmp_path):
 )
 def test_whichever_cameras_there_are(tmp_path, videos, streams):
     played = Played(write_segment(tmp_path / "r--0", IDS, videos=videos))
-    assert [shot.frame.stream for shot in played.ticks[0].shots] == streams
+    assert [each.stream for each in played.frames[0].cameras] == streams
     assert played.shown == [[n] * len(streams) for n in IDS]
-    assert any("feeds both" in note for note in played.notes.assumptions) == (len(streams) == 1)
+    assert any("feeds both" in note for note in played.diagnostics.assumptions) == (len(streams) == 1)
 
 
 def test_frames_join_by_id_where_a_camera_dropped_some(tmp_path):
@@ -88,7 +87,7 @@ def test_frames_join_by_id_where_a_camera_dropped_some(tmp_path):
     write_segment(tmp_path / "r--0", wide, videos=["ecamera.hevc"], log=None)
     played = Played(write_segment(tmp_path / "r--0", narrow, videos=["fcamera.hevc"], events=events))
     assert played.shown == [[n] if n == 3009 else [n, n] for n in narrow]
-    assert len(played.notes.warnings) == 1
+    assert len(played.diagnostics.warnings) == 1
 
 
 @pytest.mark.parametrize(("filmed", "logged", "cause"), [(20, 12, "continue at 20 Hz"), (12, 20, "cut off")])
@@ -97,7 +96,7 @@ def test_more_or_fewer_frames_than_index_entries(tmp_path, filmed, logged, cause
         write_segment(tmp_path / "r--0", IDS[:filmed], videos=["fcamera.hevc"], events=segment_events(IDS[:logged]))
     )
     assert played.shown == [[n] for n in played.ids] == [[n] for n in IDS[:filmed]]
-    (warning,) = played.notes.warnings
+    (warning,) = played.diagnostics.warnings
     assert f"has {filmed} frames, but its log lists {logged}" in warning
     assert cause in warning
 
@@ -109,7 +108,7 @@ def test_a_video_that_is_cut_off(tmp_path, video):
     played = Played(path.parent)
     assert 5 < len(played.ids) < 20
     assert played.shown[:-1] == [[n] for n in played.ids[:-1]]
-    assert len(played.notes.warnings) == 1
+    assert len(played.diagnostics.warnings) == 1
 
 
 def test_a_logger_that_started_in_mid_stream(tmp_path):
@@ -171,8 +170,8 @@ def test_logs_of_every_age_give_each_picture_its_id_and_time(tmp_path, kind):
     ids, events, doubt = LOGS[kind]
     played = Played(write_segment(tmp_path / "r--2", ids, videos=["qcamera.ts"], events=[*events, *speeds(ids)]))
     assert played.shown == [[n] for n in played.ids] == [[n] for n in ids]
-    assert [tick.pair.main.eof_ns for tick in played.ticks] == list(map(eof_ns, ids))
-    assert [doubt in warning for warning in played.notes.warnings] == [True] * bool(doubt)
+    assert [frame.pair.main.eof_ns for frame in played.frames] == list(map(eof_ns, ids))
+    assert [doubt in warning for warning in played.diagnostics.warnings] == [True] * bool(doubt)
 
 
 @pytest.mark.parametrize(
@@ -186,7 +185,7 @@ def test_logs_of_every_age_give_each_picture_its_id_and_time(tmp_path, kind):
 )
 def test_ids_and_times_that_cannot_be_known_are_told(tmp_path, events, doubt):
     played = Played(write_segment(tmp_path / "r--2", DROPPED, videos=["qcamera.ts"], events=[*events, *speeds(LONG)]))
-    assert any(doubt in warning for warning in played.notes.warnings)
+    assert any(doubt in warning for warning in played.diagnostics.warnings)
 
 
 def test_frame_times_on_a_simulators_clock_give_way_to_the_logs(tmp_path):
@@ -194,7 +193,7 @@ def test_frame_times_on_a_simulators_clock_give_way_to_the_logs(tmp_path):
     events = [e for n in IDS for e in (state(n, timestampEof=own_ns[n]), index(n, n - 3000, timestampEof=own_ns[n]))]
     played = Played(write_segment(tmp_path / "r--2", IDS, videos=["qcamera.ts"], events=[*events, *speeds(IDS)]))
     assert [vehicle.speed_mps for vehicle in played.vehicles] == list(range(20))
-    assert ["own clock" in warning for warning in played.notes.warnings] == [True]
+    assert ["own clock" in warning for warning in played.diagnostics.warnings] == [True]
 
 
 @pytest.mark.parametrize("wraps", [0, 1])
@@ -206,16 +205,16 @@ def test_without_an_index_the_videos_own_times_place_it(tmp_path, wraps):
     folder = write_segment(tmp_path / "r--2", LONG, videos=[], log="qlog", events=events[19::20])
     write_video(folder / "qcamera.ts", LONG, times_s=[eof_ns(n) / 1e9 for n in LONG])
     played = Played(folder)
-    assert (played.ids, played.notes.warnings) == (list(LONG), [])
+    assert (played.ids, played.diagnostics.warnings) == (list(LONG), [])
 
 
 @pytest.mark.parametrize("name", ["demo--0", "night--1", "snow--1"])
 def test_a_real_qlog_without_its_index_gives_the_same_ids(tmp_path, name):
-    ((segment,),) = (drive.segments for drive in find_drives([str(reference(f"data/real/{name}"))], Notes()))
-    video, log = segment.files["qcamera.ts"], read_segment_log(segment, Notes())
-    right = stamps_of(segment, Stream.NARROW, video, log, None, Notes())
+    ((segment,),) = (drive.segments for drive in find_drives([str(reference(f"data/real/{name}"))], Diagnostics()))
+    video, log = segment.files["qcamera.ts"], read_segment_log(segment, Diagnostics())
+    right = frame_index(segment, Stream.NARROW, video, log, None, Diagnostics())
     log.indexes.clear()
-    found = stamps_of(segment, Stream.NARROW, video, log, None, Notes())
+    found = frame_index(segment, Stream.NARROW, video, log, None, Diagnostics())
     assert right.doubts == found.doubts == []
     assert [found[at].frame_id for at in range(1200)] == [right[at].frame_id for at in range(1200)]
     # Times between states are counted, and a real camera's are each up to 5 ms off the beat.
@@ -225,7 +224,7 @@ def test_a_real_qlog_without_its_index_gives_the_same_ids(tmp_path, name):
 def test_a_camera_that_the_log_does_not_list_and_a_lock_are_told(tmp_path):
     events = without(["wideRoadEncodeIdx", "wideRoadCameraState"], segment_events(IDS))
     (write_segment(tmp_path / "r--0", IDS, events=events) / "rlog.lock").touch()
-    locked, borrowed = Played(tmp_path).notes.warnings
+    locked, borrowed = Played(tmp_path).diagnostics.warnings
     assert "still being written" in locked
     assert "ecamera.hevc: its log does not list this camera's frames" in borrowed
 
@@ -236,7 +235,7 @@ def test_broken_files_give_way_to_the_smaller_ones(tmp_path):
     (folder / "fcamera.hevc").write_bytes(b"<html>")
     played = Played(folder)
     assert played.ids == list(IDS)
-    assert [("rlog.zst" in warning, "fcamera.hevc" in warning) for warning in played.notes.warnings] == [
+    assert [("rlog.zst" in warning, "fcamera.hevc" in warning) for warning in played.diagnostics.warnings] == [
         (True, False),
         (False, True),
     ]
@@ -262,7 +261,7 @@ def test_what_a_log_lacks_comes_from_its_params_or_is_assumed(tmp_path):
     write_log(tmp_path / "r--0" / "rlog.zst", bare)
     played = Played(tmp_path)
     assert (played.vehicles[0].calibration, played.vehicles[0].speed_mps) == ((0, 0, 0), 20)
-    assert [note.split(";")[0] for note in played.notes.assumptions[1:]] == ["r: no calibration", "r: no speed"]
+    assert [note.split(";")[0] for note in played.diagnostics.assumptions[1:]] == ["r: no calibration", "r: no speed"]
 
 
 def test_flags_count_over_the_log(tmp_path):
@@ -343,7 +342,7 @@ def test_comma2k19(tmp_path):
     turning = np.column_stack([np.cos(half_turns), 0 * TIMES, 0 * TIMES, np.sin(half_turns)])
     with (folder / "global_pose/frame_orientations").open("wb") as file:
         np.save(file, turning * (-1) ** np.arange(10)[:, None])
-    recorded = Played(tmp_path).ticks[0].recorded
+    recorded = Played(tmp_path).frames[0].recorded
     assert [rate for _, rate in recorded.yaw_rates[recorded.turning]] == pytest.approx([0.3] * 9, rel=1e-3)
 
 
@@ -361,7 +360,7 @@ def test_comma2k19(tmp_path):
 def test_comma2k19_plays_without_an_absurd_array(tmp_path, name, values, warning):
     played = Played(write_comma2k19(tmp_path, {name: values}))
     assert played.shown == [[n] for n in range(2400, 2410)]
-    assert any(warning in text for text in played.notes.warnings)
+    assert any(warning in text for text in played.diagnostics.warnings)
 
 
 def test_without_logs_a_broken_segment_still_leaves_a_gap(tmp_path):
@@ -381,7 +380,7 @@ def test_frames_after_a_hole_keep_their_ids(tmp_path):
     played = Played(tmp_path)
     assert len(played.ids) < 55
     assert played.shown[-15:] == [[n] for n in played.ids[-15:]] == [[n] for n in range(3045, 3060)]
-    assert any("lost frames" in warning for warning in played.notes.warnings)
+    assert any("lost frames" in warning for warning in played.diagnostics.warnings)
 
 
 def test_the_qlog_takes_over_where_the_rlog_is_cut(tmp_path):
@@ -389,7 +388,7 @@ def test_the_qlog_takes_over_where_the_rlog_is_cut(tmp_path):
     write_log(write_segment(tmp_path / "r--0", IDS, log="qlog.zst", events=events) / "rlog", [*events[:30], b"cut"])
     played = Played(tmp_path)
     assert ([vehicle.speed_mps for vehicle in played.vehicles], played.ids) == (list(range(20)), list(IDS))
-    assert len(played.notes.warnings) == 1
+    assert len(played.diagnostics.warnings) == 1
 
 
 def test_the_first_log_of_a_route_counts_even_if_it_comes_late(tmp_path):

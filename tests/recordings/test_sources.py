@@ -1,6 +1,6 @@
 import pytest
 
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.sources import NARROW_VIDEOS, QLOGS, RLOGS, Clip, find_drives, find_logs
 from modeld.util.errors import InputError
 
@@ -17,8 +17,8 @@ def make(tmp_path):
     return touch
 
 
-def names(*sources, notes=None):
-    return [drive.names for drive in find_drives(list(map(str, sources)), notes or Notes())]
+def names(*sources, diagnostics=None):
+    return [drive.names for drive in find_drives(list(map(str, sources)), diagnostics or Diagnostics())]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_a_route_name_is_found_among_a_devices_drives(make, tmp_path, monkeypatc
 )
 def test_the_best_files_are_used_unless_others_are_named(make, tmp_path, source, log, video):
     make("r--{n}/{file}")
-    ((segment,),) = (drive.segments for drive in find_drives([str(tmp_path / source)], Notes()))
+    ((segment,),) = (drive.segments for drive in find_drives([str(tmp_path / source)], Diagnostics()))
     assert (segment.find((*RLOGS, *QLOGS))[0].name, segment.find(NARROW_VIDEOS)[0].name) == (log, video)
 
 
@@ -75,8 +75,8 @@ def test_segments_named_one_by_one_are_one_route(make, tmp_path):
 def test_gaps_split_a_route_and_are_told(make, tmp_path):
     make("r--{n}/{file}", (0, 1, 3, 5))
     make("r--{n}/{file}", (4,), ["qlog.zst"])
-    assert names(tmp_path, notes=(notes := Notes())) == [["r--0", "r--1"], ["r--3"], ["r--5"]]
-    assert notes.warnings == [
+    assert names(tmp_path, diagnostics=(diagnostics := Diagnostics())) == [["r--0", "r--1"], ["r--3"], ["r--5"]]
+    assert diagnostics.warnings == [
         "r--4 has no road video, so it is left out",
         "segments are missing between r--1 and r--3; the history starts afresh there",
     ]
@@ -84,7 +84,7 @@ def test_gaps_split_a_route_and_are_told(make, tmp_path):
 
 def test_a_folder_gives_its_plain_videos_but_not_our_overlays(make, tmp_path):
     make("{file}", (0,), ["Trip 1.MP4", "notes.txt", "._Trip 1.MP4", "out/r--0/rlog.zst", "out/r--0/overlay.mp4"])
-    assert find_drives([str(tmp_path)], Notes()) == [Clip(tmp_path / "Trip 1.MP4")]
+    assert find_drives([str(tmp_path)], Diagnostics()) == [Clip(tmp_path / "Trip 1.MP4")]
 
 
 @pytest.mark.parametrize(
@@ -144,39 +144,39 @@ def test_only_drives_that_share_a_name_are_renamed(make, tmp_path, files, expect
 )
 def test_what_is_not_used_is_told(make, tmp_path, files, told):
     make("{file}", (0,), files)
-    names(tmp_path, notes=(notes := Notes()))
-    assert any(told in text for text in (*notes.warnings, *notes.assumptions))
+    names(tmp_path, diagnostics=(diagnostics := Diagnostics()))
+    assert any(told in text for text in (*diagnostics.warnings, *diagnostics.assumptions))
 
 
 def test_what_is_expected_in_a_folder_is_not_told(make, tmp_path):
     outputs = ["out/a/rlog.zst", "out/a/receipt.json", "out/r--0/overlay.mp4", "out/r--0/receipt.json"]
     comma2k19 = ["k/2/video.hevc", "k/2/preview.png", "k/2/global_pose/frame_times"]
     make("{file}", (0,), ["a.mp4", ".DS_Store", "r--0--qlog.zst", "r--0--qcamera.ts", *outputs, *comma2k19])
-    assert names(tmp_path, notes=(notes := Notes())) == [["k--2"], ["r--0"], ["a"]]
-    assert notes.warnings == notes.assumptions == []
+    assert names(tmp_path, diagnostics=(diagnostics := Diagnostics())) == [["k--2"], ["r--0"], ["a"]]
+    assert diagnostics.warnings == diagnostics.assumptions == []
 
 
 def test_links_that_lead_nowhere_or_back_are_told(make, tmp_path):
     make("{file}", (0,), ["d/a.mp4"])
     (tmp_path / "d/b.mp4").symlink_to("absent")
     (tmp_path / "d/up").symlink_to("..")
-    assert names(tmp_path, notes=(notes := Notes())) == [["a"]]
-    assert ["broken link" in notes.warnings[0], "links back" in notes.warnings[1]] == [True, True]
+    assert names(tmp_path, diagnostics=(diagnostics := Diagnostics())) == [["a"]]
+    assert ["broken link" in diagnostics.warnings[0], "links back" in diagnostics.warnings[1]] == [True, True]
 
 
 @pytest.mark.parametrize("pattern", ["r--{n}/{file}", "r/{n}/{file}", "r--{n}--{file}", "a/b/r--{n}/{file}"])
 def test_logs_are_found_in_every_layout(make, tmp_path, pattern):
     make(pattern, (9, 10))
-    assert list(find_logs([str(tmp_path)], Notes()).items()) == [
+    assert list(find_logs([str(tmp_path)], Diagnostics()).items()) == [
         (f"r--{n}", [tmp_path / pattern.format(n=n, file=file) for file in ("rlog.zst", "qlog.zst")]) for n in (9, 10)
     ]
 
 
 def test_logs_are_found_by_route_name_and_in_outputs_of_any_name(make, tmp_path):
     make("r--{n}/{file}")
-    assert find_logs([f"{tmp_path}/r/1/q"], Notes()) == {"r--1": [tmp_path / "r--1/qlog.zst"]}
+    assert find_logs([f"{tmp_path}/r/1/q"], Diagnostics()) == {"r--1": [tmp_path / "r--1/qlog.zst"]}
     make("out/{n}/{file}", ("007", "7", "a--01", "a--1"), ["rlog.zst", "receipt.json"])
-    assert list(find_logs([str(tmp_path / "out")], Notes())) == ["007", "7", "a--01", "a--1"]
+    assert list(find_logs([str(tmp_path / "out")], Diagnostics())) == ["007", "7", "a--01", "a--1"]
     make("videos/{file}", (0,), ["a.mp4"])
     with pytest.raises(InputError, match="holds no rlog or qlog"):
-        find_logs([str(tmp_path / "videos")], Notes())
+        find_logs([str(tmp_path / "videos")], Diagnostics())

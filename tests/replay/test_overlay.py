@@ -4,14 +4,13 @@ import pytest
 from modeld.core.decode import X_IDXS
 from modeld.core.inputs import VehicleState
 from modeld.core.warp import CameraIntrinsics
-from modeld.devtools.demo.drive import road_ticks
+from modeld.devtools.demo.drive import road_frames
 from modeld.devtools.demo.scene import CAMERA_HEIGHT_M, Scene
-from modeld.recordings.drives import ticks_of
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics, ReadOptions
+from modeld.recordings.reader import read_frames
 from modeld.recordings.sources import find_drives
-from modeld.recordings.ticks import Footage
-from modeld.replay.lockstep import moments_of
 from modeld.replay.overlay import Overlay, project
+from modeld.replay.steps import steps_of
 from modeld_msgs import decode, encode
 from tests.support.data import reference
 
@@ -20,9 +19,9 @@ SCENE = Scene(solid=1.0, curvature=0.002, yellow=0.0, line_width=0.3)
 
 @pytest.fixture(scope="module")
 def draw():
-    (moment,) = moments_of(road_ticks([SCENE]), VehicleState())
-    overlay = Overlay(moment.tick.pair.main.layout, CameraIntrinsics())
-    return lambda fields: np.asarray(overlay.draw(moment, decode(encode("modelV2", fields)).modelV2, "<b>\x1b"), int)
+    (step,) = steps_of(road_frames([SCENE]), VehicleState())
+    overlay = Overlay(step.frame.pair.main.layout, CameraIntrinsics())
+    return lambda fields: np.asarray(overlay.draw(step, decode(encode("modelV2", fields)).modelV2, "<b>\x1b"), int)
 
 
 def true_line(index):
@@ -69,13 +68,13 @@ def test_rubbish_is_drawn_as_nothing_rather_than_a_crash(draw):
 
 def test_a_real_cars_lines_lie_on_the_roads_markings():
     """Across each likely line, the picture is brightest where the line is projected."""
-    notes, profiles, offsets_m = Notes(), [], np.linspace(-0.8, 0.8, 17)
-    (drive,) = find_drives([str(reference("data/real/demo--0"))], notes)
-    for tick, vehicle, *_ in moments_of(ticks_of(drive, Footage(), notes), VehicleState()):
-        if not (recorded := tick.recorded.model((frame := tick.pair.main).frame_id)):
+    diagnostics, profiles, offsets_m = Diagnostics(), [], np.linspace(-0.8, 0.8, 17)
+    (drive,) = find_drives([str(reference("data/real/demo--0"))], diagnostics)
+    for frame, vehicle, *_ in steps_of(read_frames(drive, ReadOptions(), diagnostics), VehicleState()):
+        if not (recorded := frame.recorded.model((main := frame.pair.main).frame_id)):
             continue
-        model, camera = decode(recorded).modelV2, CameraIntrinsics().pinhole(frame, vehicle)
-        luma = frame.layout.planes(tick.shots[0].image.pixels)[0]
+        model, camera = decode(recorded).modelV2, CameraIntrinsics().pinhole(main, vehicle)
+        luma = main.layout.planes(main.pixels)[0]
         for line in (model.laneLines[side] for side in (1, 2) if model.laneLineProbs[side] > 0.5):
             for i in range(7, 12):  # 9 to 23 m
                 points = np.array([(line.x[i], line.y[i] + offset, line.z[i]) for offset in offsets_m])

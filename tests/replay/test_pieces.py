@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 
 from modeld.models.reader import read_contract
-from modeld.recordings import lead_in
-from modeld.recordings.drives import ticks_of
-from modeld.recordings.notes import Notes
+from modeld.recordings import route as routes
+from modeld.recordings.base import Diagnostics, ReadOptions
+from modeld.recordings.reader import read_frames
 from modeld.recordings.sources import Route, Segment, find_drives
-from modeld.recordings.ticks import Footage
 from modeld.recordings.video import Video
-from modeld.replay import choice, receipts, worker
-from modeld.replay.batch import Spread, run_batch
-from modeld.replay.choice import Choice
-from modeld.replay.job import ROAD, Replay
-from modeld.replay.lockstep import Model, moments_of, run_model
-from modeld.replay.pieces import Split, pieces_of
+from modeld.replay import job as jobs
+from modeld.replay import receipts
+from modeld.replay.batch import BatchOptions, run_batch
+from modeld.replay.job import ModelSpec, Split, tasks_of
+from modeld.replay.replay import ROAD, Replay
+from modeld.replay.steps import Model, run_model, steps_of
 from modeld.settings import Settings
 from modeld.util.errors import ModeldError
 from modeld.util.files import source_digest
@@ -34,7 +33,7 @@ SIZE = (96, 64)
 )
 def test_only_what_is_unfinished_is_shared_out(tmp_path, split, wanted):
     route = Route(tuple(Segment("r", number, tmp_path) for number in range(5)))
-    assert [piece.wanted for piece in pieces_of(route, {"r--1", "r--4"}, split)] == wanted
+    assert [task.wanted for task in tasks_of(route, {"r--1", "r--4"}, split)] == wanted
 
 
 def write_route(folder, lengths, *, speed=lambda _: 20.0, unlogged=()):
@@ -47,14 +46,14 @@ def write_route(folder, lengths, *, speed=lambda _: 20.0, unlogged=()):
 
 def lead_in_ids(folder):
     """For the last segment, with a history of 10 steps. Each picture shows its frame id."""
-    (route,) = find_drives([str(folder)], notes := Notes())
-    found = lead_in.find_lead_in(route.segments[:-1], 10, notes)
-    ticks = list(ticks_of(Route((*found.segments, route.segments[-1])), Footage(), notes, found))
-    assert [[number_in(shot.image) for shot in tick.shots] for tick in ticks] == [
-        [tick.pair.main.frame_id] * 2 for tick in ticks
+    (route,) = find_drives([str(folder)], diagnostics := Diagnostics())
+    found = routes.find_lead_in(route.segments[:-1], 10, diagnostics)
+    frames = list(read_frames(Route((*found.segments, route.segments[-1])), ReadOptions(), diagnostics, found))
+    assert [[number_in(each.image) for each in frame.cameras] for frame in frames] == [
+        [frame.pair.main.frame_id] * 2 for frame in frames
     ]
-    assert not notes.warnings
-    return [tick.pair.main.frame_id for tick in ticks if tick.segment != route.names[-1]], found.from_start
+    assert not diagnostics.warnings
+    return [frame.pair.main.frame_id for frame in frames if frame.segment != route.names[-1]], found.from_start
 
 
 @pytest.mark.parametrize(
@@ -70,7 +69,7 @@ def lead_in_ids(folder):
     ids=["within one", "across short ones", "from the start", "without logs", "standing", "never moved"],
 )
 def test_a_lead_in(tmp_path, monkeypatch, lengths, options, expected):
-    monkeypatch.setattr(lead_in, "FILTER_FRAMES", 5)
+    monkeypatch.setattr(routes, "FILTER_FRAMES", 5)
     assert lead_in_ids(write_route(tmp_path, lengths, **options)) == (list(expected[0]), expected[1])
 
 
@@ -81,7 +80,7 @@ def test_a_raw_video_is_decoded_only_from_the_keyframe_that_is_needed(tmp_path):
     path.write_bytes(
         b"\0\0\1".join(unit for at, unit in enumerate(units) if at < 4 or unit[0] >> 1 not in (32, 33, 34))
     )
-    video = Video(path, Notes())
+    video = Video(path, Diagnostics())
     pictures = [(each.position, number_in(video.image(each))) for each in video.pictures(by_packet=True, start=33)]
     assert 15 < pictures[0][0] <= 33
     assert pictures == [(number, number) for number in range(pictures[0][0], 40)]
@@ -91,14 +90,16 @@ def test_the_history_is_unfilled_again_after_a_gap_or_a_bad_output(standin, tmp_
     write_segment(tmp_path / "r--0", [*range(12), *range(50, 54)], size=SIZE)
     real = read_contract(standin())
     contract = SimpleNamespace(
-        **{name: getattr(real, name) for name in ("heads", "behaviour", "view", "big")}, history_steps=3
+        **{name: getattr(real, name) for name in ("heads", "behaviour", "view", "big", "output_size")}, history_steps=3
     )
     values = iter([0] * 5 + [np.nan] + [0] * 10)
     engine = SimpleNamespace(reset=lambda: None, step=lambda *_: np.full(real.output_size, next(values), np.float32))
-    moments = moments_of(ticks_of(find_drives([str(tmp_path)], Notes())[0], Footage(), Notes()), Settings().vehicle)
+    steps = steps_of(
+        read_frames(find_drives([str(tmp_path)], Diagnostics())[0], ReadOptions(), Diagnostics()), Settings().vehicle
+    )
     states = [
         "x" if not each.finite else "#" if each.filled else "."
-        for each in run_model(moments, Model(contract, engine), Settings(), None, Notes())
+        for each in run_model(steps, Model(contract, engine), Settings(), None, Diagnostics())
     ]
     assert "".join(states) == "...##x...###...#"
 
@@ -106,17 +107,21 @@ def test_the_history_is_unfilled_again_after_a_gap_or_a_bad_output(standin, tmp_
 @pytest.fixture
 def rerun(standin, tmp_path, monkeypatch):
     """Replays three short segments, and returns the numbers of those that were not skipped."""
-    monkeypatch.setattr(lead_in, "FILTER_FRAMES", 2 - read_contract(standin()).history_steps)
+    monkeypatch.setattr(routes, "FILTER_FRAMES", 2 - read_contract(standin()).history_steps)
     write_route(tmp_path / "in", (3, 3, 3))
 
-    def run(source="in", model=None, footage=None, spread=None, **settings):
-        settings, notes = Settings(device="cpu", **settings), Notes()
-        chosen = Choice.of(read_contract(model or standin(), behaviour=settings.behaviour), settings.engine_options)
-        job = Replay(tmp_path / "out", settings, footage or Footage(), {ROAD: chosen})
+    def run(source="in", model=None, read_options=None, options=None, **settings):
+        settings, diagnostics = Settings(device="cpu", **settings), Diagnostics()
+        chosen = ModelSpec.of(read_contract(model or standin(), behaviour=settings.behaviour), settings.engine_options)
+        job = Replay(tmp_path / "out", settings, read_options or ReadOptions(), {ROAD: chosen})
         run.batch = run_batch(
-            job, find_drives([str(tmp_path / source)], notes), spread or Spread(), notes, lambda *_: None
+            job,
+            find_drives([str(tmp_path / source)], diagnostics),
+            options or BatchOptions(),
+            diagnostics,
+            lambda *_: None,
         )
-        run.notes = notes
+        run.diagnostics = diagnostics
         return sorted(int(name[-1]) for name in run.batch.receipts.keys() - run.batch.skipped)
 
     assert run() == [0, 1, 2]
@@ -124,17 +129,17 @@ def rerun(standin, tmp_path, monkeypatch):
 
 
 def test_a_rerun_is_keyed_by_model_and_settings(rerun, standin):
-    assumed = rerun.notes.assumptions
+    assumed = rerun.diagnostics.assumptions
     assert rerun(metrics_port=9) == []
-    assert rerun.notes.assumptions == assumed != []
+    assert rerun.diagnostics.assumptions == assumed != []
     changes = {}
     for change in (
         {"model": standin(stateful=False)},
         {"behaviour": "lateral_smoothing=0.2"},
         {"lateral_delay": 0.3},
         {"kernels": "general"},
-        {"footage": Footage(pitch_rad=0.1)},
-        {"spread": Spread(redo=True)},
+        {"read_options": ReadOptions(pitch_rad=0.1)},
+        {"options": BatchOptions(redo=True)},
     ):
         assert rerun(**(changes := changes | change)) == [0, 1, 2], change
 
@@ -143,8 +148,8 @@ def test_a_rerun_is_keyed_by_what_each_segment_was_made_from(rerun, tmp_path):
     os.utime(tmp_path / "in/r--1/rlog", (5, 5))
     assert rerun() == [1, 2]
     assert rerun() == []
-    assert rerun(spread=Spread(exact=True)) == [1, 2]  # they had only a lead-in
-    assert rerun(spread=Spread(exact=True)) == rerun() == []
+    assert rerun(options=BatchOptions(exact=True)) == [1, 2]  # they had only a lead-in
+    assert rerun(options=BatchOptions(exact=True)) == rerun() == []
     assert rerun("in/r--2") == [2]
     assert rerun() == [2]  # alone, it had no history
 
@@ -171,7 +176,7 @@ def test_an_unforeseen_error_costs_only_the_segments_that_meet_it(rerun, monkeyp
 
     real = Video.image
     monkeypatch.setattr(Video, "image", faulty)
-    assert rerun(spread=Spread(redo=True)) == [2]
+    assert rerun(options=BatchOptions(redo=True)) == [2]
     assert rerun.batch.failures["r--0"] == "r--0 could not be replayed: ZeroDivisionError: odd footage"
 
 
@@ -186,8 +191,8 @@ def test_the_key_covers_all_that_can_change_a_result(standin, tmp_path, monkeypa
 
     def key(settings=None, **fields):
         settings = settings or Later(device="cpu", engine="tinygrad", home=tmp_path)
-        chosen = Choice.of(read_contract(standin()), settings.engine_options).placed()
-        return receipts.digest(replace(Replay(tmp_path, settings, Footage(), {ROAD: chosen}), **fields).recipe)
+        chosen = ModelSpec.of(read_contract(standin()), settings.engine_options).placed()
+        return receipts.digest(replace(Replay(tmp_path, settings, ReadOptions(), {ROAD: chosen}), **fields).key_parts)
 
     def write(name):
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -196,8 +201,8 @@ def test_the_key_covers_all_that_can_change_a_result(standin, tmp_path, monkeypa
     for package in (receipts.modeld, receipts.modeld_msgs):
         write(name := f"{package.__name__}/__init__.py")
         monkeypatch.setattr(package, "__file__", str(tmp_path / name))
-    monkeypatch.setattr(worker, "program_digest", receipts.program_digest.__wrapped__)
-    monkeypatch.setattr(choice, "_tinygrad_folder", lambda: tmp_path / "tinygrad")
+    monkeypatch.setattr(jobs, "program_digest", receipts.program_digest.__wrapped__)
+    monkeypatch.setattr(jobs, "_tinygrad_folder", lambda: tmp_path / "tinygrad")
     write("tinygrad/__init__.py")
     keys = [key(), key(video=True), key(Later(device="cpu", engine="tinygrad", home=tmp_path, added_next_year=1))]
     write("modeld/__pycache__/app.pyc")
@@ -208,6 +213,6 @@ def test_the_key_covers_all_that_can_change_a_result(standin, tmp_path, monkeypa
     real = receipts.metadata.version
     monkeypatch.setattr(receipts.metadata, "version", lambda name: "99" if name == "av" else real(name))
     keys.append(key())
-    monkeypatch.setattr(choice, "hardware_name", lambda _: "2 cores of another CPU")
+    monkeypatch.setattr(jobs, "hardware_name", lambda _: "2 cores of another CPU")
     keys.append(key())
     assert len(set(keys)) == len(keys)

@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 ABANDONING = """
-from modeld.recordings.ticks import prefetched
+from modeld.recordings.reader import prefetched
 ahead = prefetched(number for number in range(1000))
 print(next(ahead))
 """

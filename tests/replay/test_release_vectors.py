@@ -13,8 +13,8 @@ from modeld.cli.app import app_for
 from modeld.devtools.standin.builder import Builder
 from modeld.models.declaration import encode_slices
 from modeld.models.families import TensorSpec
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
-from modeld.recordings.notes import Notes
 from modeld_msgs import decode, encode, service_of
 from tests.support.data import GOLDEN, assert_matches, golden
 from tests.support.recordings import RPY, write_log
@@ -117,7 +117,7 @@ def replay(video, tmp_path):
         assert done.exit_code == 0, done.exception
         assert not [text for text in json.loads(done.stdout)["assumptions"] if "behaviour" in text]
         messages = {name: {} for name in ("modelV2", "drivingModelData", "cameraOdometry", "driverStateV2")}
-        for event in map(decode, read_log(tmp_path / "out" / segment.name / "rlog.zst", Notes())):
+        for event in map(decode, read_log(tmp_path / "out" / segment.name / "rlog.zst", Diagnostics())):
             if (service := service_of(event)) in messages:
                 message = getattr(event, service).to_dict() | {"valid": event.valid}
                 messages[service][message["frameId"]] = message

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.replay.ray_setup import private_variables
+from modeld.replay.pool import private_variables
 from tests.support.data import ROOT
 
 

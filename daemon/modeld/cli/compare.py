@@ -55,41 +55,40 @@ def compare(
     from modeld.evaluate.report import REPORT, SEGMENTS, SUMMARY, TABLE, locked_output, write_outputs
     from modeld.evaluate.text import summary_lines
     from modeld.models.reader import read_contract
-    from modeld.recordings.notes import Notes
+    from modeld.recordings.base import Diagnostics, ReadOptions
     from modeld.recordings.sources import find_drives
-    from modeld.recordings.ticks import Footage
-    from modeld.replay.batch import Spread, check_drives, run_batch
-    from modeld.replay.choice import Choice
+    from modeld.replay.batch import BatchOptions, check_drives, run_batch
+    from modeld.replay.job import ModelSpec
 
     shared = {"engine": engine, "device": device, "behaviour": behaviour}
     settings = options.settings_from(
         config, **shared, calibrate=calibrate, camera_offset=camera_offset, lateral_delay=lateral_delay
     )
-    limits, notes = [parse_limit(text) for text in fail_above or ()], Notes()
-    footage = Footage(
+    limits, diagnostics = [parse_limit(text) for text in fail_above or ()], Diagnostics()
+    read_options = ReadOptions(
         fov, focal, pitch, yaw, speed, None, options.parse_frames(frames), settings.calibration, track=track
     )
-    drives = find_drives(sources, notes)
+    drives = find_drives(sources, diagnostics)
     check_drives(drives, out / SEGMENTS)
 
-    choices, own_flags = dict[str, Choice](), ((engine_a, device_a, behaviour_a), (engine_b, device_b, behaviour_b))
+    specs, own_flags = dict[str, ModelSpec](), ((engine_a, device_a, behaviour_a), (engine_b, device_b, behaviour_b))
     for side, name, flags in zip(SIDES, (a, b), own_flags, strict=True):
         own = {key: value for key, value in zip(shared, flags, strict=True) if value is not None}
         if name != RECORDED:
             its = options.settings_from(config, **shared | own)
             contract = read_contract(fetch_model(name, its), behaviour=its.behaviour, driver=False)
             assumption = contract.assumption(f"--behaviour-{side}")
-            if assumption and contract not in (choice.contract for choice in choices.values()):
-                notes.assume(assumption)
-            choices[side] = Choice.of(contract, its.engine_options)
+            if assumption and contract not in (spec.contract for spec in specs.values()):
+                diagnostics.assume(assumption)
+            specs[side] = ModelSpec.of(contract, its.engine_options)
         elif own:
             raise InputError(f"{side.upper()} is `{RECORDED}`, which is not run; leave out --{next(iter(own))}-{side}")
 
     with locked_output(out), segment_progress(sum(len(drive.names) for drive in drives)) as progress:
-        job = Compare(out / SEGMENTS, settings, footage, choices)
-        batch = run_batch(job, drives, Spread(jobs, ray, exact, redo), notes, progress)
+        job = Compare(out / SEGMENTS, settings, read_options, specs)
+        batch = run_batch(job, drives, BatchOptions(jobs, ray, exact, redo), diagnostics, progress)
         batch.check_range()
-        summary = write_outputs(out, (a, b), drives, batch, limits, notes)
+        summary = write_outputs(out, (a, b), drives, batch, limits, diagnostics)
     if as_json:
         print(json.dumps(summary, indent=2))
     else:

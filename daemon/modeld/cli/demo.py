@@ -28,7 +28,7 @@ def demo(
     from modeld.engines.devices import choose_target
     from modeld.models.reader import read_contract
     from modeld.recordings.sources import OVERLAY
-    from modeld.replay.choice import caption_of
+    from modeld.replay.job import caption_of
     from modeld.replay.log_writer import LOG_NAME, check_destination
 
     if record:
@@ -47,15 +47,15 @@ def demo(
     log.info("%s; %s on %s", caption, *target)
     with live.start_daemon(settings, model, out) as player, progress_bar() as bar:
         log.info("rendering %g s of road for two cameras, while the daemon compiles", seconds)
-        ticks = list(bar.track(drive.road_ticks(scenes), len(scenes), description="rendering"))
-        for count in player.play(ticks, results):
+        rendered = list(bar.track(drive.road_frames(scenes), len(scenes), description="rendering"))
+        for count in player.play(rendered, results):
             if count and count % 20 == 0:
                 log.info("%2d s  %s", count * STEP_S, _line(results.summary(count)))
     with progress_bar() as bar:
         log.info("drawing the overlay")
-        list(bar.track(live.save(ticks, results, caption, out), len(ticks), description="drawing"))
+        list(bar.track(live.save(rendered, results, caption, out), len(rendered), description="drawing"))
 
-    report = {"model": caption, "engine": target.engine, "device": target.device, **results.summary(len(ticks))}
+    report = {"model": caption, "engine": target.engine, "device": target.device, **results.summary(len(rendered))}
     report |= {"video": str(out / OVERLAY), "log": str(out / LOG_NAME)}
     print(json.dumps(report, indent=2) if as_json else _summary(report))
 

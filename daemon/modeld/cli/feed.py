@@ -38,28 +38,30 @@ def feed(
     from setproctitle import setproctitle
 
     from modeld.bus.sockets import Sockets
-    from modeld.recordings.drives import for_each, ticks_of
-    from modeld.recordings.notes import Notes
+    from modeld.recordings.base import Diagnostics, ReadOptions
+    from modeld.recordings.reader import for_each, read_frames
     from modeld.recordings.sources import Drive, find_drives
-    from modeld.recordings.ticks import Footage
     from modeld.replay.feed import Feeder
 
-    settings, notes = options.settings_from(config, transport=transport, bus=bus), Notes()
+    settings, diagnostics = options.settings_from(config, transport=transport, bus=bus), Diagnostics()
     if send and settings.transport != "zmq":
         raise InputError("--send is for another machine, which msgq cannot reach; add --transport zmq")
     scaled, part = parse_size(size) if size else None, options.parse_frames(frames)
-    footage = Footage(fov, focal, pitch, yaw, speed, scaled, part, settings.calibration, driver, track=track)
-    drives = find_drives(sources, notes)
+    read_options = ReadOptions(fov, focal, pitch, yaw, speed, scaled, part, settings.calibration, driver, track=track)
+    drives = find_drives(sources, diagnostics)
     setproctitle("modeld.feed")
     with Sockets(settings.endpoints) as sockets, progress_bar() as bar:
         feeder, task = Feeder(sockets, padded=size is not None, encoding=send), bar.add_task("", total=None)
 
         def play(drive: Drive) -> None:
             count = 0
-            with closing(ticks_of(drive, footage, notes)) as ticks, closing(feeder.play(ticks)) as played:
-                for count, tick in enumerate(played, 1):
-                    total = tick.expected_frames and tick.expected_frames * len(drive.names)
-                    bar.update(task, description=printable(tick.segment), completed=count, total=total)
+            with (
+                closing(read_frames(drive, read_options, diagnostics)) as decoded,
+                closing(feeder.play(decoded)) as played,
+            ):
+                for count, frame in enumerate(played, 1):
+                    total = frame.expected_frames and frame.expected_frames * len(drive.names)
+                    bar.update(task, description=printable(frame.segment), completed=count, total=total)
             log.info("played %d frames of %s", count, ", ".join(drive.names))
 
         while not (errors := for_each(drives, play)) and loop:

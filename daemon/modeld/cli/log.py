@@ -19,7 +19,7 @@ def log(
     as_csv: Annotated[bool, Option("--csv/--json", help="CSV, or the default, JSON lines.")] = False,
 ) -> None:
     """Print a log's messages. --service and --field can be repeated, or take lists with commas."""
-    from modeld.recordings.notes import Notes
+    from modeld.recordings.base import Diagnostics
     from modeld.recordings.sources import find_logs
     from modeld.replay import dump
 
@@ -30,9 +30,9 @@ def log(
     services, fields = dump.checked_selection(services, fields)
     if as_csv and not services and not fields:
         raise InputError("a table of every service would have thousands of columns; add --service or --field")
-    notes = Notes()
-    found = dump.records_of(find_logs(sources, notes), services, fields, notes)
+    diagnostics = Diagnostics()
+    found = dump.records_of(find_logs(sources, diagnostics), services, fields, diagnostics)
     if first := next(found, None):
         (dump.write_csv if as_csv else dump.write_json_lines)(chain([first], found), sys.stdout)
     else:
-        notes.warn(f"no message in {', '.join(sources)} matches")
+        diagnostics.warn(f"no message in {', '.join(sources)} matches")

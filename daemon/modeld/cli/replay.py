@@ -45,14 +45,13 @@ def replay(
     """Run a model over recordings or videos as fast as it goes, and write its messages as openpilot logs."""
     from modeld.cli.reenacting import replay_faults
     from modeld.models.reader import read_contract
-    from modeld.recordings.notes import Notes
+    from modeld.recordings.base import Diagnostics, ReadOptions
+    from modeld.recordings.fault_file import SUFFIX
     from modeld.recordings.sources import find_drives
-    from modeld.recordings.ticks import Footage
-    from modeld.replay.batch import Spread, check_drives, run_batch
-    from modeld.replay.choice import Choice
-    from modeld.replay.job import CABIN, ROAD, Replay
+    from modeld.replay.batch import BatchOptions, check_drives, run_batch
+    from modeld.replay.job import ModelSpec
     from modeld.replay.log_writer import check_destination
-    from modeld.store.fault_file import SUFFIX
+    from modeld.replay.replay import DRIVER, ROAD, Replay
 
     settings = options.settings_from(
         config,
@@ -75,11 +74,11 @@ def replay(
         replay_faults(sources, out, model, settings, as_json=as_json)
         return
     part = options.parse_frames(frames)
-    footage = Footage(
+    read_options = ReadOptions(
         fov, focal, pitch, yaw, speed, None, part, settings.calibration, bool(settings.driver_model), track=track
     )
-    notes = Notes()
-    drives = find_drives(sources, notes)
+    diagnostics = Diagnostics()
+    drives = find_drives(sources, diagnostics)
     check_drives(drives, out)
     names = [name for drive in drives for name in drive.names]
     for name in names:
@@ -88,15 +87,15 @@ def replay(
     if model or not (recorded or (driver_model and not settings.model)):
         contracts[ROAD] = read_contract(options.model_path(settings), behaviour=settings.behaviour, driver=False)
         if assumption := contracts[ROAD].assumption():
-            notes.assume(assumption)
+            diagnostics.assume(assumption)
     if settings.driver_model:
-        contracts[CABIN] = read_contract(fetch_model(settings.driver_model, settings), driver=True)
-    choices = {role: Choice.of(contract, settings.engine_options) for role, contract in contracts.items()}
+        contracts[DRIVER] = read_contract(fetch_model(settings.driver_model, settings), driver=True)
+    specs = {role: ModelSpec.of(contract, settings.engine_options) for role, contract in contracts.items()}
 
     with segment_progress(len(names)) as progress:
-        job = Replay(out, settings, footage, choices, video, recorded)
-        batch = run_batch(job, drives, Spread(jobs, ray, exact, redo), notes, progress)
-    report = _report(batch, names, out) | {"assumptions": notes.assumptions, "warnings": notes.warnings}
+        job = Replay(out, settings, read_options, specs, video, recorded)
+        batch = run_batch(job, drives, BatchOptions(jobs, ray, exact, redo), diagnostics, progress)
+    report = _report(batch, names, out) | {"assumptions": diagnostics.assumptions, "warnings": diagnostics.warnings}
     if as_json or batch.receipts:
         print(json.dumps(report, indent=2, default=str) if as_json else _summary(report))
     batch.check_range()
@@ -105,7 +104,7 @@ def replay(
 
 def _report(batch: "Batch", names: list[str], out: Path) -> dict[str, Any]:
     from modeld.recordings.sources import OVERLAY
-    from modeld.replay.choice import caption_of
+    from modeld.replay.job import caption_of
     from modeld.replay.log_writer import LOG_NAME
 
     segments = [
@@ -120,7 +119,7 @@ def _report(batch: "Batch", names: list[str], out: Path) -> dict[str, Any]:
         if (receipt := batch.receipts.get(name))
     ]
     return {
-        "model": next((caption_of(choice.contract) for choice in batch.job.choices.values()), None),
+        "model": next((caption_of(spec.contract) for spec in batch.job.specs.values()), None),
         "engine": next((engine for receipt in batch.receipts.values() for engine in receipt.engines), None),
         "segments": segments,
         "errors": batch.errors,

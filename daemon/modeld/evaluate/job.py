@@ -25,12 +25,11 @@ from modeld.evaluate.signals import (
     read_outputs,
     unset_fields,
 )
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics, DriveFrame
 from modeld.recordings.recorded import Samples, Turning
 from modeld.recordings.sources import Drive
-from modeld.recordings.ticks import DriveFrame
-from modeld.replay.lockstep import Model, Moment, Stepper
-from modeld.replay.worker import Job, Unusable
+from modeld.replay.job import Job, UnusableSegment
+from modeld.replay.steps import Model, ModelRunner, Step
 from modeld.util.files import replacing
 
 SIDES = ("a", "b")
@@ -116,47 +115,51 @@ def load_picture(path: Path, row: int) -> bytes:
 
 
 class BothSides(NamedTuple):
-    tick: DriveFrame
-    sides: Sequence[Moment]
+    frame: DriveFrame
+    sides: Sequence[Step]
 
 
 @dataclass(frozen=True)
 class Compare(Job[BothSides]):
     def run(
-        self, moments: Iterator[Moment], models: Mapping[str, Model], calibrator: Calibrator | None, notes: Notes
+        self,
+        steps: Iterator[Step],
+        models: Mapping[str, Model],
+        calibrator: Calibrator | None,
+        diagnostics: Diagnostics,
     ) -> Iterator[BothSides]:
-        steppers = {side: Stepper(model, self.settings, notes) for side, model in models.items()}
-        for moment in moments:
-            sides = [steppers[side].step(moment) if side in steppers else moment for side in SIDES]
-            yield BothSides(moment.tick, sides)
-            if steppers:  # one calibration for both, or their paths would be in different frames
-                next(iter(steppers.values())).calibrate(calibrator, moment.vehicle)
+        runners = {side: ModelRunner(model, self.settings, diagnostics) for side, model in models.items()}
+        for step in steps:
+            sides = [runners[side].step(step) if side in runners else step for side in SIDES]
+            yield BothSides(step.frame, sides)
+            if runners:  # one calibration for both, or their paths would be in different frames
+                next(iter(runners.values())).calibrate(calibrator, step.vehicle)
 
-    def write(self, drive: Drive, items: Iterator[BothSides], notes: Notes) -> list[Path]:
+    def write(self, drive: Drive, items: Iterator[BothSides], diagnostics: Diagnostics) -> list[Path]:
         first = next(items)
-        if len(self.choices) < len(SIDES):
-            self._check_recorded(first.tick, notes)
-        unset = [() if side in self.choices else unset_fields(first.tick.recorded.outputs.values()) for side in SIDES]
+        if len(self.specs) < len(SIDES):
+            self._check_recorded(first.frame, diagnostics)
+        unset = [() if side in self.specs else unset_fields(first.frame.recorded.outputs.values()) for side in SIDES]
         frames, readings, plans = list[tuple[int, int]](), list[Doubles](), list[list[Doubles]]()
         coverage, compared = list[list[Coverage]](), list[int]()  # `coverage` also has the frames without an output
         left_out = np.zeros(len(LeftOut), np.int64)
         peaks = [Peaks[tuple[int, Picture]](_PEAKS_IN_A_SEGMENT) for _ in SIGNALS]
 
-        for tick, sides in chain([first], items):
-            messages = [self._messages(side, moment) for side, moment in zip(SIDES, sides, strict=True)]
+        for frame, sides in chain([first], items):
+            messages = [self._messages(side, step) for side, step in zip(SIDES, sides, strict=True)]
             if (reason := _left_out(sides, messages)) is not None:
                 left_out[reason] += 1
                 if reason is LeftOut.NO_OUTPUT:
                     coverage.append([Coverage.ABSENT] * len(SIGNALS))
                 continue
-            (frame, image), vehicle, outputs = tick.shots[0], sides[0].vehicle, read_outputs(messages, unset)
+            main, vehicle, outputs = frame.cameras[0], sides[0].vehicle, read_outputs(messages, unset)
             values, covered = compare_outputs(*outputs)
             picture = Picture(
-                image, self.settings.intrinsics.pinhole(frame, vehicle), vehicle.calibration or (0, 0, 0), outputs
+                main.image, self.settings.intrinsics.pinhole(main, vehicle), vehicle.calibration or (0, 0, 0), outputs
             )
             for each, difference in zip(peaks, values[:, 2].tolist(), strict=True):
-                each.add(Peak(difference, 0, frame.frame_id, (len(frames), picture)))
-            frames.append((frame.frame_id, frame.eof_ns))
+                each.add(Peak(difference, 0, main.frame_id, (len(frames), picture)))
+            frames.append((main.frame_id, main.eof_ns))
             readings.append(values)
             plans.append([output.plan[AT_HORIZONS] for output in outputs])
             compared.append(len(coverage))
@@ -175,30 +178,30 @@ class Compare(Job[BothSides]):
             missing.sum(axis=0),
             left_out,
             np.array([(at, row) for at, row, _ in largest], np.int64).reshape(-1, 2),
-            *_motion(first.tick, notes),
+            *_motion(first.frame, diagnostics),
         )
-        path = self.out / first.tick.segment / RESULT_FILE
+        path = self.out / first.frame.segment / RESULT_FILE
         result.save(path, {row: draw(picture) for row, picture in pictures.items()})
         return [path]
 
-    def _messages(self, side: str, moment: Moment) -> Messages:
-        if side in self.choices:
-            return dict(zip(OUTPUT_SERVICES, moment.outputs, strict=False))
-        return moment.tick.recorded.outputs.get(moment.tick.pair.main.frame_id, {})
+    def _messages(self, side: str, step: Step) -> Messages:
+        if side in self.specs:
+            return dict(zip(OUTPUT_SERVICES, step.outputs, strict=False))
+        return step.frame.recorded.outputs.get(step.frame.pair.main.frame_id, {})
 
-    def _check_recorded(self, tick: DriveFrame, notes: Notes) -> None:
-        if not tick.recorded.outputs:
-            raise Unusable(
-                f"{tick.segment} has no log of a model's outputs, so nothing is `{RECORDED}`; compare two models on it"
+    def _check_recorded(self, frame: DriveFrame, diagnostics: Diagnostics) -> None:
+        if not frame.recorded.outputs:
+            raise UnusableSegment(
+                f"{frame.segment} has no log of a model's outputs, so nothing is `{RECORDED}`; compare two models on it"
             )
-        if self.choices and (layout := tick.pair.main.layout).width < _FULL_WIDTH_PX:
-            notes.warn(
+        if self.specs and (layout := frame.pair.main.layout).width < _FULL_WIDTH_PX:
+            diagnostics.warn(
                 f"a replay of low-resolution video ({layout.width}x{layout.height}) cannot match `{RECORDED}`, even "
                 "with the car's own model; only the full-size videos come near"
             )
 
 
-def _left_out(sides: Sequence[Moment], messages: Sequence[Messages]) -> LeftOut | None:
+def _left_out(sides: Sequence[Step], messages: Sequence[Messages]) -> LeftOut | None:
     if not all(side.finite for side in sides):
         return LeftOut.NOT_FINITE
     if not all(side.filled for side in sides):
@@ -206,11 +209,11 @@ def _left_out(sides: Sequence[Moment], messages: Sequence[Messages]) -> LeftOut 
     return None if all(messages) else LeftOut.NO_OUTPUT
 
 
-def _motion(tick: DriveFrame, notes: Notes) -> tuple[Doubles, Doubles]:
+def _motion(frame: DriveFrame, diagnostics: Diagnostics) -> tuple[Doubles, Doubles]:
     def rows(samples: Samples) -> Doubles:
         return np.array(sorted(samples), np.float64).reshape(-1, 2) / (1e9, 1)
 
-    recorded, turning = tick.recorded, tick.recorded.turning
+    recorded, turning = frame.recorded, frame.recorded.turning
     if turning is Turning.ODOMETRY:
-        notes.assume("a log has no measured yaw rate, so the car's path is from its own model's odometry")
+        diagnostics.assume("a log has no measured yaw rate, so the car's path is from its own model's odometry")
     return rows(recorded.speeds), rows([] if turning is None else recorded.yaw_rates[turning])

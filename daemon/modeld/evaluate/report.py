@@ -24,7 +24,7 @@ from modeld.evaluate.gate import Limit, check_limits, incompleteness
 from modeld.evaluate.job import RECORDED, SIDES, SegmentResult, load_picture
 from modeld.evaluate.signals import HORIZONS_S, NAMES, SIGNALS
 from modeld.evaluate.summary import QUANTITIES, STATISTICS, Fields, Segment, Totals, load_results
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.sources import Drive
 from modeld.replay.batch import Batch
 from modeld.replay.dump import as_cell
@@ -70,7 +70,12 @@ def locked_output(out: Path) -> Iterator[None]:
 
 
 def write_outputs(
-    out: Path, names: Sequence[str], drives: Sequence[Drive], batch: Batch, limits: Sequence[Limit], notes: Notes
+    out: Path,
+    names: Sequence[str],
+    drives: Sequence[Drive],
+    batch: Batch,
+    limits: Sequence[Limit],
+    diagnostics: Diagnostics,
 ) -> Fields:
     """`names` are the two sides as the user gave them. No file appears until all are whole, and the summary is last."""
     stride = max(1, math.ceil(sum(receipt.frames for receipt in batch.receipts.values()) / MAX_CHART_POINTS))
@@ -84,14 +89,16 @@ def write_outputs(
                 table.writerows(_table_rows(segment, result, errors))
                 points = chart_points(result.frame_ids - segment.receipt.first_frame_id, result.readings, stride)
                 print(base64.b64encode(points.tobytes()).decode(), file=charts)
-        summary = _summary(names, batch, totals, limits, notes)
+        summary = _summary(names, batch, totals, limits, diagnostics)
         summary_path.write_text(json.dumps(summary, indent=2, allow_nan=False))
         charts.seek(0)
         _write_page(report_path, summary, totals, charts, stride)
     return summary
 
 
-def _summary(names: Sequence[str], batch: Batch, totals: Totals, limits: Sequence[Limit], notes: Notes) -> Fields:
+def _summary(
+    names: Sequence[str], batch: Batch, totals: Totals, limits: Sequence[Limit], diagnostics: Diagnostics
+) -> Fields:
     frames, signals, errors = totals.frames(), totals.signals(), batch.errors
     if not frames["compared"] and batch.receipts:
         errors.append(f"no frame could be compared ({text.left_out_text(frames)}); give a longer drive")
@@ -110,8 +117,8 @@ def _summary(names: Sequence[str], batch: Batch, totals: Totals, limits: Sequenc
         "segments": totals.segments,
         "failed_segments": list(map(printable, batch.failures)),
         "errors": list(map(printable, errors)),
-        "warnings": list(map(printable, notes.warnings)),
-        "assumptions": list(map(printable, notes.assumptions)),
+        "warnings": list(map(printable, diagnostics.warnings)),
+        "assumptions": list(map(printable, diagnostics.assumptions)),
         "skipped_segments": len(batch.skipped),
         **batch.pace,
     }
@@ -121,9 +128,9 @@ def _summary(names: Sequence[str], batch: Batch, totals: Totals, limits: Sequenc
 
 
 def _side(side: str, name: str, batch: Batch) -> Fields:
-    if not (choice := batch.job.choices.get(side)):
+    if not (spec := batch.job.specs.get(side)):
         return {"name": RECORDED, **dict.fromkeys(("model", "toy", "sha256", "behaviour", "engine"))}
-    contract, at = choice.contract, list(batch.job.choices).index(side)
+    contract, at = spec.contract, list(batch.job.specs).index(side)
     engines = dict.fromkeys(receipt.engines[at] for receipt in batch.receipts.values())
     return {
         "name": printable(name),

@@ -25,9 +25,9 @@ from modeld.core.pairing import Frame, FramePair
 from modeld.core.warp import View, Warp
 from modeld.live.cameras import Cameras
 from modeld.live.worker_protocol import Map, Ready
+from modeld.recordings.fault_file import SUFFIX, FailedModel, FaultRecording, FaultStep, write_recording
 from modeld.session import RoadSession
 from modeld.settings import Settings
-from modeld.store.fault_file import SUFFIX, Moment, Recording, Subject, write_recording
 from modeld.util.errors import explain, printable
 from modeld.util.logs import logging_to, repeats
 from modeld.util.process import Child, Parent, RestartingChild
@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class _Step:
     worker: int
-    model: Subject
+    model: FailedModel
     view: View
     number: int
     """How many steps came before it in its session."""
@@ -80,7 +80,7 @@ class FaultRecorder:
         if (latest := self._latest.get(worker)) and latest[0] is session:
             model, number = latest[1].model, latest[1].number + 1
         else:
-            model, number = _subject(ready), 0
+            model, number = _failed_model(ready), 0
         given = session.pair, copy.copy(session.vehicle), session.skipped, session.executor.inputs.values.copy()
         self._running[worker] = step = _Step(worker, model, ready.contract.view, number, *given)
         self._latest[worker] = session, step
@@ -114,9 +114,9 @@ class FaultRecorder:
         return self._settings
 
 
-def _subject(ready: Ready) -> Subject:
+def _failed_model(ready: Ready) -> FailedModel:
     contract = ready.contract
-    return Subject(
+    return FailedModel(
         name=printable(contract.name),
         path=",".join(str(network.path.absolute()) for network in contract.networks),
         sha256=contract.sha256,
@@ -128,9 +128,9 @@ def _subject(ready: Ready) -> Subject:
 
 @dataclass
 class _Ring:
-    model: Subject
+    model: FailedModel
     warps: list[Warp]
-    moments: deque[Moment]
+    steps: deque[FaultStep]
     next_number: int = 0
 
 
@@ -152,7 +152,7 @@ class _Recorder:
             case _Step():
                 self._keep(message)
             case _Ended(worker, fault):
-                if (ring := self._rings.pop(worker, None)) and ring.moments and fault:
+                if (ring := self._rings.pop(worker, None)) and ring.steps and fault:
                     self._save(ring, fault)
 
     def close(self) -> None:
@@ -165,14 +165,16 @@ class _Recorder:
         # The most recently used come last, so a worker whose end was never heard of is forgotten in time.
         self._rings = dict([*self._rings.items(), (step.worker, ring)][-_MAX_WORKERS:])
         if step.number != ring.next_number:
-            ring.moments.clear()
+            ring.steps.clear()
         inputs, main = StepInputs(step.inputs), step.pair.main
         if all(map(self._holds, step.pair)):
             cameras = zip(ring.warps, step.pair, inputs.warps, strict=True)
             warped = np.stack([warp(self._image(frame), matrix) for warp, frame, matrix in cameras])
             if all(map(self._holds, step.pair)):
-                moment = Moment(main.frame_id, main.eof_ns, step.vehicle, step.skipped, inputs, warped, step.output)
-                ring.moments.append(moment)
+                recorded = FaultStep(
+                    main.frame_id, main.eof_ns, step.vehicle, step.skipped, inputs, warped, step.output
+                )
+                ring.steps.append(recorded)
                 ring.next_number = step.number + 1
                 return
         # The ring stays until another step comes: this one may be the last, told of only once it had hung.
@@ -191,11 +193,11 @@ class _Recorder:
         now_s, kind = time.monotonic(), (ring.model.sha256, fault)
         self._saved_s = {other: at_s for other, at_s in self._saved_s.items() if now_s - at_s < _REPEAT_AFTER_S}
         if kind not in self._saved_s:
-            self._saved_s[kind], from_empty = now_s, ring.next_number == len(ring.moments)
-            self._writer.submit(self._write, Recording(ring.model, fault, from_empty, ring.moments))
+            self._saved_s[kind], from_empty = now_s, ring.next_number == len(ring.steps)
+            self._writer.submit(self._write, FaultRecording(ring.model, fault, from_empty, ring.steps))
 
-    def _write(self, recording: Recording) -> None:
-        path = self._folder / f"fault-{datetime.now(UTC):%Y%m%d-%H%M%S}-frame-{recording.moments[-1].frame_id}{SUFFIX}"
+    def _write(self, recording: FaultRecording) -> None:
+        path = self._folder / f"fault-{datetime.now(UTC):%Y%m%d-%H%M%S}-frame-{recording.steps[-1].frame_id}{SUFFIX}"
         try:
             write_recording(path, recording)
             # The new one stays whatever its name, since a device's clock may start in the past.
@@ -205,7 +207,7 @@ class _Recorder:
         except OSError as error:
             log.error("cannot save the fault recording: %s; check %s", explain(error), self._folder)
             return
-        log.info("saved the %d steps before the fault in %s; `modeld replay` runs them", len(recording.moments), path)
+        log.info("saved the %d steps before the fault in %s; `modeld replay` runs them", len(recording.steps), path)
 
 
 @logging_to(logging.StreamHandler())

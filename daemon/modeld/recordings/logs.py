@@ -3,16 +3,27 @@
 import bz2
 import io
 import math
+import os
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
+import capnp
+import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
-from modeld.recordings.notes import Notes
+from modeld.bus.inputs import apply_event, input_service
+from modeld.core.inputs import VehicleState
+from modeld.recordings.base import Diagnostics, InputEvent
+from modeld.recordings.frame_index import FRAMES_PER_SEGMENT, FrameMeta, IndexEntry
+from modeld.recordings.recorded import Recorded, Samples, Turning
+from modeld.recordings.sources import LOCK, QLOGS, RLOGS, Segment
 from modeld.util.errors import InputError, first_line
-from modeld_msgs import MessageError, split_log
+from modeld_msgs import MessageError, decode, decode_car_params, service_of, split_log
 
 MAX_LOG_BYTES = 512 << 20
 MAX_MESSAGES = 2_000_000
@@ -25,15 +36,15 @@ class OverLimit(InputError):
     pass
 
 
-def read_log(path: Path, notes: Notes) -> Iterator[bytes]:
+def read_log(path: Path, diagnostics: Diagnostics) -> Iterator[bytes]:
     """As `stream_log`, but it is held in memory, and so refused past the limits. It raises when it is called."""
-    messages = list(islice(stream_log(path, notes, limited=True), MAX_MESSAGES + 1))
+    messages = list(islice(stream_log(path, diagnostics, limited=True), MAX_MESSAGES + 1))
     if len(messages) > MAX_MESSAGES:
         raise OverLimit(f"{path} holds over {MAX_MESSAGES:,} messages, the limit for one log; split it")
     return iter(messages)
 
 
-def stream_log(path: Path, notes: Notes, *, limited: bool = False) -> Iterator[bytes]:
+def stream_log(path: Path, diagnostics: Diagnostics, *, limited: bool = False) -> Iterator[bytes]:
     """The messages before any damage. Raises `InputError` if there are none. The content decides the format."""
     try:
         file = path.open("rb")
@@ -55,7 +66,7 @@ def stream_log(path: Path, notes: Notes, *, limited: bool = False) -> Iterator[b
     if not count:
         raise InputError(f"{path} is not a usable log: {damage or 'it is empty'}")
     if damage:
-        notes.warn(f"{path} is damaged ({damage}); using the {count} messages before that")
+        diagnostics.warn(f"{path} is damaged ({damage}); using the {count} messages before that")
 
 
 class _Inflated(io.RawIOBase):
@@ -99,3 +110,173 @@ def _chunks(file: io.BufferedReader) -> Iterator[bytes]:
         frame, left = (None, frame.unused_data) if frame.eof else (frame, b"")
     if frame:
         raise EOFError
+
+
+# What a segment's log says about its frames and the daemon's inputs.
+
+
+_INDEXES = ("roadEncodeIdx", "wideRoadEncodeIdx", "qRoadEncodeIdx", "driverEncodeIdx")
+_STATES = ("roadCameraState", "wideRoadCameraState", "driverCameraState")
+_DRIVER_TYPE, _OTHER_TYPES = 5, (2, 4)
+"""Until 2020, the road camera's index also listed the driver video, and videos that we do not read."""
+_NOT_ENCODED = 2**32 - 1
+_MAX_LOGGING_DELAY_NS = 10_000_000_000
+"""A frame time that is further from its message's is on another clock, as a simulator's or a webcam's is."""
+_OUR_OWN = "modeldOptics"  # other forks put other structs in its slot
+
+
+@dataclass
+class SegmentLog:
+    events: list[InputEvent] = field(default_factory=list)
+    """Sound ones, in order of time."""
+    at_start: list[InputEvent] = field(default_factory=list)
+    """What `initData` tells of the time before the route began."""
+    indexes: dict[str, list[IndexEntry]] = field(default_factory=lambda: defaultdict(list))
+    states: dict[str, dict[int, FrameMeta]] = field(default_factory=lambda: defaultdict(dict))
+    untimed: set[str] = field(default_factory=set)
+    """The camera states that have the time of their logging, for lack of their own."""
+    recorded: Recorded = field(default_factory=Recorded)
+    latest_ns: int = -1
+
+    def add(self, data: bytes, after_ns: int) -> None:
+        if (event := decode(data)).logMonoTime <= after_ns:
+            return
+        self.latest_ns = max(self.latest_ns, event.logMonoTime)
+        name = service_of(event)
+        if name in _INDEXES:
+            index = getattr(event, name)
+            if index.type.raw not in _OTHER_TYPES and index.segmentId != _NOT_ENCODED:
+                meta = _stamp(index, event.logMonoTime) or FrameMeta(index.frameId, 0, 0)
+                entry = IndexEntry(index.segmentNum, index.segmentId, meta, event.logMonoTime)
+                self.indexes["driverEncodeIdx" if index.type.raw == _DRIVER_TYPE else name].append(entry)
+        elif name in _STATES:
+            state = getattr(event, name)
+            if not (own := _stamp(state, event.logMonoTime)):
+                self.untimed.add(name)
+            self.states[name][state.frameId] = own or FrameMeta.ending(state.frameId, event.logMonoTime)
+        elif name == "initData":
+            self._add_start(event.initData)
+        if (service := input_service(event)) and service != _OUR_OWN:
+            apply_event(VehicleState(), service, data)
+            self.events.append(InputEvent(event.logMonoTime, service, data))
+        self.recorded.add(name, event, data)  # last, so that it gets no unsound speed
+
+    def _add_start(self, start: Any) -> None:
+        self.at_start.append(InputEvent.made(0, "deviceState", {"deviceType": start.deviceType.raw}))
+        for entry in start.params.entries:
+            if entry.key == "CalibrationParams" and entry.value[:1] not in (b"", b"{"):  # early releases kept JSON
+                apply_event(VehicleState(), "liveCalibration", entry.value)
+                self.at_start.append(InputEvent(0, "liveCalibration", entry.value))
+            elif entry.key in ("CarParams", "CarParamsPersistent") and entry.value:
+                car = decode_car_params(entry.value)
+                delays = {name: getattr(car, name) for name in ("longitudinalActuatorDelay", "steerActuatorDelay")}
+                self.at_start.append(InputEvent.made(0, "carParams", delays))
+
+
+def _stamp(message: Any, logged_ns: int) -> FrameMeta | None:
+    """None unless the message has times on the log's clock."""
+    if not message.timestampEof or abs(message.timestampEof - logged_ns) > _MAX_LOGGING_DELAY_NS:
+        return None
+    return FrameMeta.ending(message.frameId, message.timestampEof, message.timestampSof)
+
+
+def read_segment_log(segment: Segment, diagnostics: Diagnostics) -> SegmentLog:
+    """From the best log, continued by the qlog where that goes on for longer. With no log, it is empty."""
+    log = SegmentLog()
+    if os.path.exists(segment.folder / LOCK):  # noqa: PTH110 (False, not an error, if it cannot be read)
+        diagnostics.warn(f"{segment.name} has an {LOCK}, so it is still being written or was cut off")
+    for path in segment.find((*RLOGS, *QLOGS)):
+        try:
+            messages = read_log(path, diagnostics)
+        except OverLimit:
+            raise
+        except InputError as error:
+            diagnostics.warn(f"{error}; going on without it")
+            continue
+        faults, after_ns = [], log.latest_ns
+        for data in messages:
+            try:
+                log.add(data, after_ns)
+            except (MessageError, capnp.KjException, UnicodeDecodeError) as error:
+                faults.append(str(error) if isinstance(error, MessageError) else "it is damaged")
+        if faults:
+            diagnostics.warn(f"{path}: ignoring {len(faults)} unusable messages (of the first, {faults[0]})")
+    log.events.sort(key=lambda event: event.time_ns)
+    return log
+
+
+# The comma2k19 data set. Its arrays say more than its logs, which predate frame times and calibration angles.
+
+
+_FRAME_TIMES, _ORIENTATIONS, _VELOCITIES, _SPEED_TIMES, _SPEEDS = ARRAYS = (
+    "global_pose/frame_times",
+    "global_pose/frame_orientations",
+    "global_pose/frame_velocities",
+    "processed_log/CAN/speed/t",
+    "processed_log/CAN/speed/value",
+)
+_MIN_SPEED_MPS = 5
+_MAX_TIME_S, _MAX_SPEED_MPS, _MAX_QUATERNION_PART = 4e9, 200, 2
+"""An array with a larger value is damaged."""
+
+
+def read_comma2k19(segment: Segment, diagnostics: Diagnostics) -> SegmentLog | None:
+    """None if the segment is not of that data set."""
+
+    def array(name: str, limit: float, columns: int = 1) -> NDArray[Any]:
+        path = segment.folder / name
+        try:
+            values = np.array(np.load(path, mmap_mode="r"), np.float64).reshape(-1, columns)
+            if (abs(values) <= limit).all():
+                return values
+        except FileNotFoundError:
+            return np.empty((0, columns))
+        except (OSError, ValueError, EOFError):
+            pass
+        diagnostics.warn(f"{path} is damaged; going on without it")
+        return np.empty((0, columns))
+
+    def nanoseconds(name: str) -> list[int]:
+        return [max(0, round(time_s * 1e9)) for time_s in array(name, _MAX_TIME_S)[:, 0]]
+
+    if not (times_ns := nanoseconds(_FRAME_TIMES)):
+        return None
+    log, first_id = SegmentLog(), FRAMES_PER_SEGMENT * (segment.number or 0)
+    diagnostics.assume(f"{segment.name}: comma2k19's arrays have no frame ids; counting from {first_id}")
+    log.indexes["roadEncodeIdx"] = [
+        IndexEntry(0, position, FrameMeta.ending(first_id + position, time_ns), time_ns)
+        for position, time_ns in enumerate(times_ns)
+    ]
+    speeds_mps = array(_SPEEDS, _MAX_SPEED_MPS)[:, 0].tolist()
+    log.recorded.speeds = speeds = list(zip(nanoseconds(_SPEED_TIMES), speeds_mps, strict=False))
+    log.events = sorted(InputEvent.made(time_ns, "carState", {"vEgo": speed}) for time_ns, speed in speeds)
+    log.at_start.append(InputEvent.made(0, "deviceState", {"deviceType": "neo"}))
+    if len(orientations := array(_ORIENTATIONS, _MAX_QUATERNION_PART, 4)) == len(times_ns):
+        log.recorded.yaw_rates[Turning.LOCALIZER] = _yaw_rates(times_ns, orientations)
+    if rpy := _mounting(orientations, array(_VELOCITIES, _MAX_SPEED_MPS, 3)):
+        calibration = InputEvent.made(0, "liveCalibration", {"rpyCalib": rpy, "calStatus": "calibrated"})
+        try:
+            apply_event(VehicleState(), calibration.service, calibration.data)
+            log.events.insert(0, calibration)
+        except MessageError as error:
+            diagnostics.warn(f"{segment.name}: ignoring the calibration that its poses imply, because {error}")
+    return log
+
+
+def _yaw_rates(times_ns: list[int], orientations: NDArray[Any]) -> Samples:
+    """From the rotation between each two frames, about the camera's downward axis."""
+    before, after = orientations[:-1], orientations[1:]
+    axis = before[:, :1] * after[:, 1:] - after[:, :1] * before[:, 1:] - np.cross(before[:, 1:], after[:, 1:])
+    angles = 2 * axis[:, 2] * np.sign((before * after).sum(axis=1))  # a quaternion and its negative are one rotation
+    steps = zip(pairwise(times_ns), angles.tolist(), strict=True)
+    return [((start + end) // 2, angle / (end - start) * 1e9) for (start, end), angle in steps if end > start]
+
+
+def _mounting(orientations: NDArray[Any], velocities: NDArray[Any]) -> list[float] | None:
+    """The calibration, from the direction in which the camera saw itself travel."""
+    if len(orientations) != len(velocities) or not (fast := np.linalg.norm(velocities, axis=1) > _MIN_SPEED_MPS).any():
+        return None
+    # Rotating by the conjugate quaternion takes the velocity from Earth's frame to the camera's.
+    scalar, axis, velocity = orientations[fast, :1], -orientations[fast, 1:], velocities[fast]
+    forward, right, down = (velocity + 2 * np.cross(axis, np.cross(axis, velocity) + scalar * velocity)).sum(axis=0)
+    return [0.0, -math.atan2(down, math.hypot(forward, right)), math.atan2(right, forward)]

@@ -1,36 +1,263 @@
-"""The ticks of a recorded route: videos joined with logs."""
+"""A segment's videos, with the frame id and times of each picture."""
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from itertools import chain
 from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
 
+from modeld.core.action import STANDSTILL_MPS
+from modeld.core.behaviour import STEP_NS
 from modeld.core.geometry import Stream
-from modeld.recordings.cameras import Camera, open_cameras, stamps_of
-from modeld.recordings.lead_in import LeadIn, Passed, read_any_log
-from modeld.recordings.logs import OverLimit
-from modeld.recordings.notes import Notes
-from modeld.recordings.opening import opening_events, with_flags
-from modeld.recordings.segment_log import SegmentLog
-from modeld.recordings.sources import DRIVER_VIDEOS, Route, Segment
-from modeld.recordings.stamps import Stamp
-from modeld.recordings.ticks import DriveFrame, Footage, Logged, Shot
+from modeld.core.pairing import HALF_FRAME_NS, Frame
+from modeld.recordings.base import Diagnostics, DriveFrame, InputEvent, ReadOptions
+from modeld.recordings.frame_index import FRAMES_PER_SEGMENT, LOGGED_TIMES, FrameIndex, FrameMeta
+from modeld.recordings.initial_state import initial_events, with_overrides
+from modeld.recordings.logs import OverLimit, SegmentLog, read_comma2k19, read_segment_log
+from modeld.recordings.sources import DRIVER_VIDEOS, NARROW_VIDEOS, SMALL_VIDEO, WIDE_VIDEOS, Route, Segment
+from modeld.recordings.video import DecodedPicture, Video, extent_of
+from modeld.util.errors import InputError
+
+_MAX_FRAMES = 1440  # the longest that a segment gets
+_OWN_LOGS = {Stream.WIDE: "wideRoad", Stream.DRIVER: "driver"}
 
 
-def route_ticks(
-    route: Route, footage: Footage, notes: Notes, lead_in: LeadIn | None
+class Camera:
+    """One video of a segment, read in order."""
+
+    def __init__(
+        self, stream: Stream, path: Path, index: FrameIndex, start: int, options: ReadOptions, diagnostics: Diagnostics
+    ) -> None:
+        """The pictures before position `start` may be left out."""
+        self.stream, self.path, self.index, self._diagnostics = stream, path, index, diagnostics
+        self._pictures: Iterator[DecodedPicture]
+        self.video = Video(path, diagnostics, options.size)
+        try:
+            pictures = self.video.pictures(by_packet=True, start=start)
+            first = next(pictures)
+            self._pictures = self._counted(chain([first], pictures), min(first.position, start))
+        except InputError:
+            self.close()
+            raise
+        self._next = next(self._pictures, None)
+
+    def __iter__(self) -> Iterator[tuple[FrameMeta, DecodedPicture]]:
+        while self._next:
+            yield self.index[self._next.position], self._next
+            self._next = next(self._pictures, None)
+
+    def at(self, sof_ns: int) -> Frame | None:
+        """The frame that started at about this time. Earlier ones are passed over."""
+        for meta, picture in self:
+            if meta.sof_ns > sof_ns - HALF_FRAME_NS:
+                return self.frame(meta, picture) if meta.sof_ns <= sof_ns + HALF_FRAME_NS else None
+        return None
+
+    def since(self, sof_ns: int) -> Iterator[Frame]:
+        """The frames not yet taken that started by about this time, and at most a step before it."""
+        for meta, picture in self:
+            if meta.sof_ns > sof_ns + HALF_FRAME_NS:
+                return
+            if meta.sof_ns > sof_ns - STEP_NS - HALF_FRAME_NS:
+                yield self.frame(meta, picture)
+
+    def frame(self, meta: FrameMeta, picture: DecodedPicture) -> Frame:
+        return meta.frame(self.stream, self.video.image(picture))
+
+    def close(self) -> None:
+        self._pictures, self._next = iter(()), None  # they would keep the decoder alive
+        self.video.close()
+
+    def _counted(self, pictures: Iterator[DecodedPicture], count: int) -> Iterator[DecodedPicture]:
+        previous = None
+        for picture in pictures:
+            position = count if picture.timed else picture.position
+            # Pictures that vanished with a damaged stretch of the file show only as a jump in its times.
+            if previous and picture.timed and (jump_ns := (picture.time_s - previous.time_s) * 1e9) > 1.5 * STEP_NS:
+                due_ns = self.index[previous.position].eof_ns + jump_ns - HALF_FRAME_NS
+                while self.index[position].eof_ns < due_ns and position < count + _MAX_FRAMES:
+                    position += 1
+            if position > count:
+                self._diagnostics.warn(f"{self.path} has lost frames in its middle; the others keep their ids")
+            count, previous = position + 1, picture._replace(position=position)
+            yield previous
+        if (indexed := self.index.count or count) != count:
+            effect = (
+                "the rest get ids and times that continue at 20 Hz"
+                if count > indexed
+                else "it is cut off, or else later ids are shifted"
+            )
+            self._diagnostics.warn(f"{self.path} has {count} frames, but its log lists {indexed}; {effect}")
+
+
+def frame_index(
+    segment: Segment, stream: Stream, video: Path, log: SegmentLog, last: FrameMeta | None, diagnostics: Diagnostics
+) -> FrameIndex:
+    """`last` is the frame before the segment, which is all there is to go by without a log."""
+    logged_ns = next((event.time_ns for event in log.events if event.time_ns), None)
+
+    def indexed(name: str, state: str) -> FrameIndex | None:
+        return FrameIndex.indexed(log.indexes[name], log.states[state], lambda: extent_of(video).pictures)
+
+    def logged(indexes: list[str], state: str) -> FrameIndex | None:
+        found = next(filter(None, (indexed(name, state) for name in indexes)), None)
+        if not found and log.states[state]:
+            start_ns = last.eof_ns + STEP_NS if last else logged_ns
+            found = FrameIndex.unindexed(log.states[state], *extent_of(video), start_ns)
+        if found and state in log.untimed and LOGGED_TIMES not in found.doubts:
+            found.doubts.append(LOGGED_TIMES)
+        return found
+
+    name = _OWN_LOGS.get(stream)
+    if name and (found := logged([f"{name}EncodeIdx"], f"{name}CameraState")):
+        return found
+    small = video.name.endswith(SMALL_VIDEO)
+    if found := logged(["qRoadEncodeIdx", "roadEncodeIdx"][not small :], "roadCameraState"):
+        if name:
+            found.doubts.append(
+                "its log does not list this camera's frames; using the road camera's ids and times, "
+                "which are off by a frame for each that only one of them dropped"
+            )
+        return found
+    diagnostics.assume(f"{segment.name}: no log tells of its frames; counting them at 20 Hz")
+    first_id = FRAMES_PER_SEGMENT * (segment.number or 0)
+    first = last.later(1) if last else FrameMeta.ending(first_id, logged_ns or (first_id + 1) * STEP_NS)
+    doubt = "its log lists no frames, so ids are only counted, and inputs may be a few seconds off"
+    return FrameIndex({0: first}, doubts=[doubt] if logged_ns else [])
+
+
+def open_cameras(
+    segment: Segment,
+    log: SegmentLog,
+    last: FrameMeta | None,
+    skipped: int,
+    options: ReadOptions,
+    diagnostics: Diagnostics,
+) -> Iterator[Camera]:
+    """The best video of each camera that can be decoded. The first `passed` pictures are not needed."""
+    videos = {Stream.NARROW: NARROW_VIDEOS, Stream.WIDE: WIDE_VIDEOS, Stream.DRIVER: DRIVER_VIDEOS * options.driver}
+    needed_ns = None
+    for stream, names in videos.items():
+        for path in segment.find(names):
+            index = frame_index(segment, stream, path, log, last, diagnostics)
+            since_ns = needed_ns or _first_needed(index, skipped, options.frames).sof_ns - 2 * STEP_NS
+            start = next((at for at in range(_MAX_FRAMES) if index[at].sof_ns >= since_ns), _MAX_FRAMES)
+            try:
+                camera = Camera(stream, path, index, start, options, diagnostics)
+            except InputError as error:
+                diagnostics.warn(f"{error}; going on without it")
+            else:
+                for doubt in index.doubts:
+                    diagnostics.warn(f"{path}: {doubt}")
+                needed_ns = since_ns
+                yield camera
+                break
+
+
+def _first_needed(index: FrameIndex, skipped: int, frame_ids: range) -> FrameMeta:
+    positions = range(skipped, skipped + _MAX_FRAMES)
+    return index[next((at for at in positions if index[at].frame_id >= frame_ids.start), positions.stop)]
+
+
+# How much of the segments before a piece of work is replayed, to bring history and filters to where they would be.
+
+
+FILTER_FRAMES = 200
+"""On top of the model's history. The confidence class and a lane change remember this long."""
+_MAX_STANDING_FRAMES = 2400
+
+
+class Skipped(NamedTuple):
+    """The pictures at a segment's start that are left out."""
+
+    video: Path
+    pictures: int
+    whole: bool
+
+
+@dataclass
+class LeadIn:
+    segments: list[Segment] = field(default_factory=list)
+    skipped: dict[str, Skipped] = field(default_factory=dict)
+    logs: dict[str, SegmentLog] = field(default_factory=dict)
+    """Those that were read to find it, so that they are not read again."""
+    from_start: bool = True
+    """Whether it begins with the drive's first frame."""
+
+
+def read_any_log(segment: Segment, diagnostics: Diagnostics) -> SegmentLog:
+    return read_comma2k19(segment, diagnostics) or read_segment_log(segment, diagnostics)
+
+
+def find_lead_in(earlier: Sequence[Segment], history_steps: int, diagnostics: Diagnostics) -> LeadIn:
+    """It reaches back to a segment with a log, because those without one take their frame ids and inputs from it."""
+    lead_in, lacking, logged = LeadIn(), history_steps + FILTER_FRAMES, False
+    standing: int | None = 0
+    """For how many frames the car has stood, until that is known in full."""
+    for segment in reversed(earlier):
+        if lacking <= 0 and logged and standing is None:
+            return _skip_surplus(lead_in, -lacking, is_all=False)
+        lead_in.segments.insert(0, segment)
+        try:
+            log = lead_in.logs[segment.name] = read_any_log(segment, diagnostics.for_segment(segment.name))
+        except OverLimit:
+            continue
+        pictures = _pictures(segment)[1]
+        lacking, logged = lacking - pictures, logged or bool(log.events and pictures)
+        if standing is None:
+            continue
+        # While the car stands, the curvature stays what it was when the car last moved.
+        if (since := _frames_since_moving(log)) is not None:
+            lacking, standing = lacking + standing + since, None
+        elif (standing := standing + pictures) > _MAX_STANDING_FRAMES or not log.recorded.speeds:
+            standing = None
+    return _skip_surplus(lead_in, -lacking, is_all=True)
+
+
+def _skip_surplus(lead_in: LeadIn, surplus: int, *, is_all: bool) -> LeadIn:
+    lead_in.from_start = is_all and surplus <= 0
+    for segment in lead_in.segments:
+        video, pictures = _pictures(segment)
+        if surplus > 0 and video and segment.name in lead_in.logs:
+            lead_in.skipped[segment.name] = Skipped(video, min(surplus, pictures), surplus >= pictures)
+            surplus -= pictures
+    return lead_in
+
+
+def _frames_since_moving(log: SegmentLog) -> int | None:
+    speeds = log.recorded.speeds
+    moving_ns = max((time_ns for time_ns, speed in speeds if speed > STANDSTILL_MPS), default=None)
+    return None if moving_ns is None else (max(speeds)[0] - moving_ns) // STEP_NS
+
+
+def _pictures(segment: Segment) -> tuple[Path | None, int]:
+    """The video that sets the pace, and its length."""
+    for path in segment.find((*NARROW_VIDEOS, *WIDE_VIDEOS)):
+        if count := extent_of(path).pictures:
+            return path, count
+    return None, 0
+
+
+# The ticks of a recorded route: videos joined with logs.
+
+
+def route_frames(
+    route: Route, options: ReadOptions, diagnostics: Diagnostics, lead_in: LeadIn | None
 ) -> Generator[DriveFrame, None, None]:
     """A segment whose log is over the limit is passed over, and raises once the others are done."""
-    reader, refusal, lead_in = _Reader(footage), None, lead_in or LeadIn()
+    reader, refusal, lead_in = _Reader(options), None, lead_in or LeadIn()
     for segment in route.segments:
-        own = notes.about(segment.name)
+        own = diagnostics.for_segment(segment.name)
         try:
             log = lead_in.logs.pop(segment.name, None) or read_any_log(segment, own)
         except OverLimit as error:
             refusal, own.failure = error, str(error)
             reader.lose_count()
             continue
-        yield from reader.ticks(segment, log, lead_in.passed.get(segment.name), own)
+        yield from reader.frames(segment, log, lead_in.skipped.get(segment.name), own)
         if reader.finished:
             break
     if refusal:
@@ -40,10 +267,10 @@ def route_ticks(
 class _Reader:
     """Holds what carries over from one segment to the next."""
 
-    def __init__(self, footage: Footage) -> None:
-        self._footage = footage
-        self._pending: deque[Logged] = deque()  # a log runs on past its segment's last frame
-        self._last: Stamp | None = None
+    def __init__(self, options: ReadOptions) -> None:
+        self._options = options
+        self._pending: deque[InputEvent] = deque()  # a log runs on past its segment's last frame
+        self._last: FrameMeta | None = None
         self._scene = SegmentLog()
         """The log to set the scene from."""
         self._informed = False
@@ -51,71 +278,82 @@ class _Reader:
 
     @property
     def finished(self) -> bool:
-        return self._last is not None and self._last.frame_id >= self._footage.frames.stop
+        return self._last is not None and self._last.frame_id >= self._options.frames.stop
 
     def lose_count(self) -> None:
         """After a segment that gave no frames, one without a log must not seem to follow on from the one before."""
         self._last = None
 
-    def ticks(self, segment: Segment, log: SegmentLog, passed: Passed | None, notes: Notes) -> Iterator[DriveFrame]:
-        heard = with_flags(log.events, self._footage)
+    def frames(
+        self, segment: Segment, log: SegmentLog, skipped: Skipped | None, diagnostics: Diagnostics
+    ) -> Iterator[DriveFrame]:
+        heard = with_overrides(log.events, self._options)
         self._pending = deque(sorted([*self._pending, *heard], key=attrgetter("time_ns")))
         if not self._informed and (log.events or not self._scene.events):
             self._scene = log
-        if passed and passed.whole:
-            self._last = stamps_of(segment, Stream.NARROW, passed.video, log, self._last, notes)[passed.pictures - 1]
+        if skipped and skipped.whole:
+            self._last = frame_index(segment, Stream.NARROW, skipped.video, log, self._last, diagnostics)[
+                skipped.pictures - 1
+            ]
             return
-        first = passed.pictures if passed else 0
+        first = skipped.pictures if skipped else 0
         with ExitStack() as stack:
-            opened = open_cameras(segment, log, self._last, first, self._footage, notes)
-            cameras = [stack.enter_context(closing(camera)) for camera in opened]
-            cabin = cameras.pop() if cameras and cameras[-1].stream is Stream.DRIVER else None
-            if not cameras:
-                notes.failure = f"{segment.name} has no video that can be decoded"
+            opened = open_cameras(segment, log, self._last, first, self._options, diagnostics)
+            videos = [stack.enter_context(closing(camera)) for camera in opened]
+            driver = videos.pop() if videos and videos[-1].stream is Stream.DRIVER else None
+            if not videos:
+                diagnostics.failure = f"{segment.name} has no video that can be decoded"
                 self.lose_count()
                 return
-            if self._footage.driver and not cabin:
-                notes.warn(f"{segment.name} has no driver video ({' or '.join(DRIVER_VIDEOS)})")
-            main, opening = cameras[0], not self._informed
-            for stamp, shots in self._shots(cameras, first, notes):
-                events = self._events_until(stamp.eof_ns)
-                if opening:
-                    events, opening = _latest([*self._opening(segment, main, shots, notes), *events]), False
-                driver_shots = tuple(cabin.since(stamp.sof_ns)) if cabin else ()
+            if self._options.driver and not driver:
+                diagnostics.warn(f"{segment.name} has no driver video ({' or '.join(DRIVER_VIDEOS)})")
+            main, is_first = videos[0], not self._informed
+            for meta, cameras in self._decode(videos, first, diagnostics):
+                events = self._events_until(meta.eof_ns)
+                if is_first:
+                    events, is_first = (
+                        _latest([*self._initial_events(segment, main, cameras, diagnostics), *events]),
+                        False,
+                    )
+                driver_frames = tuple(driver.since(meta.sof_ns)) if driver else ()
                 yield DriveFrame(
-                    segment.name, events, shots, log.recorded, main.stamps.count, driver_shots=driver_shots
+                    segment.name, events, cameras, log.recorded, main.index.count, driver_frames=driver_frames
                 )
 
-    def _shots(self, cameras: Sequence[Camera], first: int, notes: Notes) -> Iterator[tuple[Stamp, tuple[Shot, ...]]]:
+    def _decode(
+        self, videos: Sequence[Camera], first: int, diagnostics: Diagnostics
+    ) -> Iterator[tuple[FrameMeta, tuple[Frame, ...]]]:
         """Those in the range of frames, from position `first` on."""
-        main, *others = cameras
-        if main.stamps.count and main.stamps[0].frame_id + 2 * main.stamps.count < self._footage.frames.start:
+        main, *others = videos
+        if main.index.count and main.index[0].frame_id + 2 * main.index.count < self._options.frames.start:
             self._pending.clear()
             return
-        for stamp, picture in main:
-            self._last = stamp
+        for meta, picture in main:
+            self._last = meta
             if self.finished:
                 return
-            if picture.position < first or stamp.frame_id < self._footage.frames.start:
+            if picture.position < first or meta.frame_id < self._options.frames.start:
                 continue
-            shots = (main.shot(stamp, picture), *(shot for other in others if (shot := other.at(stamp.sof_ns))))
-            if len(shots) < len(cameras):
-                notes.warn(f"{others[0].path} lacks some frames; the narrow camera stands in for those")
-            yield stamp, shots
+            cameras = (main.frame(meta, picture), *filter(None, (other.at(meta.sof_ns) for other in others)))
+            if len(cameras) < len(videos):
+                diagnostics.warn(f"{others[0].path} lacks some frames; the narrow camera stands in for those")
+            yield meta, cameras
 
-    def _opening(self, segment: Segment, main: Camera, shots: Sequence[Shot], notes: Notes) -> list[Logged]:
+    def _initial_events(
+        self, segment: Segment, main: Camera, cameras: Sequence[Frame], diagnostics: Diagnostics
+    ) -> list[InputEvent]:
         log, self._scene, self._informed = self._scene, SegmentLog(), bool(self._scene.events)
         logged, size = [*log.events, *log.at_start], main.video.upright_size
-        return opening_events(segment.route, logged, shots, size, self._footage, notes, comma=True)
+        return initial_events(segment.route, logged, cameras, size, self._options, diagnostics, comma=True)
 
-    def _events_until(self, time_ns: int) -> list[Logged]:
+    def _events_until(self, time_ns: int) -> list[InputEvent]:
         events = []
         while self._pending and self._pending[0].time_ns <= time_ns:
             events.append(self._pending.popleft())
         return events
 
 
-def _latest(events: list[Logged]) -> list[Logged]:
+def _latest(events: list[InputEvent]) -> list[InputEvent]:
     """The last of each service. A device state that does not name the device must not hide one that does."""
     latest = {event.service: event for event in events}
     return list((latest | {"deviceState": next(event for event in events if event.service == "deviceState")}).values())

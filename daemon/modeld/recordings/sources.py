@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, count, groupby, pairwise
 from pathlib import Path
 
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics
 from modeld.util.errors import InputError
 from modeld.util.files import user_path
 
@@ -103,36 +103,36 @@ class Clip:
 Drive = Route | Clip
 
 
-def find_drives(sources: Sequence[str], notes: Notes) -> list[Drive]:
+def find_drives(sources: Sequence[str], diagnostics: Diagnostics) -> list[Drive]:
     """Their names differ, so each can have a folder of its own."""
-    found = [item for source in sources for item in _find(source, notes)]
-    routes = _routes((item for item in found if isinstance(item, Segment)), notes)
-    drives: list[Drive] = [run for route in routes for run in _runs(route, notes)]
+    found = [item for source in sources for item in _find(source, diagnostics)]
+    routes = _routes((item for item in found if isinstance(item, Segment)), diagnostics)
+    drives: list[Drive] = [run for route in routes for run in _runs(route, diagnostics)]
     clips = list(dict.fromkeys(item for item in found if isinstance(item, Clip)))
     if not drives and not clips:
         raise InputError(
             f"there is no video in {', '.join(sources)}; a segment needs fcamera.hevc, ecamera.hevc or qcamera.ts"
         )
-    _tell_of_logs_beside([clip.source for clip in clips if isinstance(clip.source, Path)], notes)
-    return _named_apart([*drives, *clips], notes)
+    _tell_of_logs_beside([clip.source for clip in clips if isinstance(clip.source, Path)], diagnostics)
+    return _named_apart([*drives, *clips], diagnostics)
 
 
-def find_logs(sources: Sequence[str], notes: Notes) -> dict[str, list[Path]]:
+def find_logs(sources: Sequence[str], diagnostics: Diagnostics) -> dict[str, list[Path]]:
     """Each segment's logs, the best first, by the segment's name. A file that is named is taken to be a log."""
     segments = []
     for source in sources:
         path = _absolute(source)
         if os.path.isdir(path):  # noqa: PTH112
-            files = list(_walk(path, notes))
+            files = list(_walk(path, diagnostics))
             own = [file for file in files if file.parent == path and file.name in RLOGS + QLOGS]
             if own and any(file.name.endswith(RLOGS + QLOGS) for file in files if file not in own):
-                notes.warn(f"{source} has a log of its own, so the other logs in it are left out; name those too")
+                diagnostics.warn(f"{source} has a log of its own, so the other logs in it are left out; name those too")
             found = _group(own or files)
         elif os.path.exists(path):  # noqa: PTH110
             route, number, kind = _identify(path) or (path.name, None, "")
             found = [Segment(route, number, path.parent, {kind if kind in RLOGS + QLOGS else RLOGS[0]: path})]
         else:
-            found = list(_named_range(source, notes))
+            found = list(_named_range(source, diagnostics))
         theirs = [item for item in found if isinstance(item, Segment)]
         if not any(segment.find((*RLOGS, *QLOGS)) for segment in theirs):
             raise InputError(f"{source} holds no rlog or qlog; `modeld replay --model` makes one from a video")
@@ -144,28 +144,30 @@ def find_logs(sources: Sequence[str], notes: Notes) -> dict[str, list[Path]]:
             for item in theirs
         ]
     routes: list[Drive] = []
-    for whole in _routes(segments, notes):
+    for whole in _routes(segments, diagnostics):
         for segment in whole:
             if not segment.find((*RLOGS, *QLOGS)):
-                notes.warn(f"{segment.name} has no log, so it is left out")
+                diagnostics.warn(f"{segment.name} has no log, so it is left out")
         if logged := tuple(segment for segment in whole if segment.find((*RLOGS, *QLOGS))):
             routes.append(Route(logged))
     return {
         segment.name: segment.find((*RLOGS, *QLOGS))
-        for drive in _named_apart(routes, notes)
+        for drive in _named_apart(routes, diagnostics)
         if isinstance(drive, Route)
         for segment in drive.segments
     }
 
 
-def _routes(segments: Iterable[Segment], notes: Notes) -> list[list[Segment]]:
+def _routes(segments: Iterable[Segment], diagnostics: Diagnostics) -> list[list[Segment]]:
     routes: dict[Path, dict[int | None, Segment]] = defaultdict(dict)
     for segment in segments:
         route = routes[_place(segment)]
         # The same segment may be there twice, as a folder and as downloaded files.
         if (other := route.get(segment.number)) and other.folder != segment.folder:
             for kind in sorted(other.files.keys() & segment.files.keys()):
-                notes.warn(f"{other.files[kind]} is skipped, because {segment.files[kind]} is of the same segment")
+                diagnostics.warn(
+                    f"{other.files[kind]} is skipped, because {segment.files[kind]} is of the same segment"
+                )
             route[segment.number] = replace(segment, files=other.files | segment.files)
         else:
             route[segment.number] = segment
@@ -178,7 +180,7 @@ def _place(segment: Segment) -> Path:
     return (segment.folder.parent if nested else segment.folder) / segment.route
 
 
-def _named_apart(drives: Sequence[Drive], notes: Notes) -> list[Drive]:
+def _named_apart(drives: Sequence[Drive], diagnostics: Diagnostics) -> list[Drive]:
     """Drives that share a name get their folders in front of it, as in `monday_front`. The others keep theirs."""
     counts = Counter(name for drive in drives for name in drive.names)
     places = [_place(drive.segments[0]) if isinstance(drive, Route) else drive.source for drive in drives]
@@ -207,7 +209,7 @@ def _named_apart(drives: Sequence[Drive], notes: Notes) -> list[Drive]:
         taken.update(renamed.names)
         named.append(renamed)
     if changed := [new.names[0] for old, new in zip(drives, named, strict=True) if old != new]:
-        notes.assume(f"some drives share a name, so they are named by their paths: {_some(changed)}")
+        diagnostics.assume(f"some drives share a name, so they are named by their paths: {_some(changed)}")
     return named
 
 
@@ -217,7 +219,7 @@ def _renamed(drive: Drive, label: str) -> Drive:
     return Route(tuple(replace(segment, route=label) for segment in drive.segments))
 
 
-def _tell_of_logs_beside(videos: Sequence[Path], notes: Notes) -> None:
+def _tell_of_logs_beside(videos: Sequence[Path], diagnostics: Diagnostics) -> None:
     """A plain video is replayed without a log, which its owner may not expect."""
     by_folder = defaultdict(list)
     for video in videos:
@@ -228,7 +230,7 @@ def _tell_of_logs_beside(videos: Sequence[Path], notes: Notes) -> None:
         # A download's name begins with its segment's, and belongs only with a video whose name does too.
         paired = [(log, video) for log in logs for video in own if video.name.startswith(log.rpartition("--")[0])]
         if paired:
-            notes.warn(
+            diagnostics.warn(
                 f"{folder / paired[0][0]} is not used for {_some(sorted({video.name for _, video in paired}))}; "
                 f"a log is read only if it is named like {RLOGS[0]}, and its video {NARROW_VIDEOS[0]} (in any format)"
             )
@@ -236,23 +238,27 @@ def _tell_of_logs_beside(videos: Sequence[Path], notes: Notes) -> None:
         if sidecars := [
             name for name in names if Path(name).stem in stems and Path(name).suffix.lower() in _SIDECAR_SUFFIXES
         ]:
-            notes.warn(f"{folder}: modeld does not read {_some(sidecars)}, so takes no speed from there (see --speed)")
+            diagnostics.warn(
+                f"{folder}: modeld does not read {_some(sidecars)}, so takes no speed from there (see --speed)"
+            )
 
 
 def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
 
 
-def _runs(ordered: Sequence[Segment], notes: Notes) -> Iterator[Route]:
+def _runs(ordered: Sequence[Segment], diagnostics: Diagnostics) -> Iterator[Route]:
     filmed = [segment for segment in ordered if segment.find((*NARROW_VIDEOS, *WIDE_VIDEOS))]
     if all(segment.is_output for segment in ordered):
         return
     for segment in ordered:
         if segment not in filmed:
-            notes.warn(f"{segment.name} has no road video, so it is left out")
+            diagnostics.warn(f"{segment.name} has no road video, so it is left out")
     for before, after in pairwise(ordered if filmed else ()):
         if (after.number or 0) - (before.number or 0) > 1:
-            notes.warn(f"segments are missing between {before.name} and {after.name}; the history starts afresh there")
+            diagnostics.warn(
+                f"segments are missing between {before.name} and {after.name}; the history starts afresh there"
+            )
     for _, run in groupby(enumerate(filmed), key=lambda item: (item[1].number or 0) - item[0]):
         yield Route(tuple(segment for _, segment in run))
 
@@ -265,15 +271,15 @@ def _is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113 (False, not an error, in a folder that cannot be read)
 
 
-def _find(source: str, notes: Notes) -> Sequence[Segment | Clip]:
+def _find(source: str, diagnostics: Diagnostics) -> Sequence[Segment | Clip]:
     if re.match(r"\w+://", source):
         return [Clip(source)]
     path = _absolute(source)
     if not os.path.isdir(path):  # noqa: PTH112 (False, not an error, for a name that is too long)
-        return [_named_file(path)] if os.path.exists(path) else _named_range(source, notes)  # noqa: PTH110
-    files = list(_walk(path, notes))
+        return [_named_file(path)] if os.path.exists(path) else _named_range(source, diagnostics)  # noqa: PTH110
+    files = list(_walk(path, diagnostics))
     if skipped := [str(file.relative_to(path)) for file in files if not _is_known(file)]:
-        notes.assume(f"{source}: skipping {_some(skipped)}; if one is a video, name it as a source")
+        diagnostics.assume(f"{source}: skipping {_some(skipped)}; if one is a video, name it as a source")
     if not (found := _group(files)):
         raise InputError(f"{source} holds no segment and no video; name a segment, a route or a video file")
     return found
@@ -285,10 +291,10 @@ def _is_known(path: Path) -> bool:
     return bool(_identify(path)) or path.suffix.lower() in _VIDEO_SUFFIXES or path.name in (RECEIPT, LOCK)
 
 
-def _walk(folder: Path, notes: Notes, depth: int = _MAX_DEPTH) -> Iterator[Path]:
+def _walk(folder: Path, diagnostics: Diagnostics, depth: int = _MAX_DEPTH) -> Iterator[Path]:
     """Hidden files and comma2k19's arrays are left out, and anything else that is gets a warning."""
     if not os.access(folder, os.R_OK | os.X_OK):
-        notes.warn(f"{folder} is skipped, because you may not read it")
+        diagnostics.warn(f"{folder} is skipped, because you may not read it")
         return
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or (path.name in _COMMA2K19_FOLDERS and (folder / "video.hevc").exists()):
@@ -296,15 +302,15 @@ def _walk(folder: Path, notes: Notes, depth: int = _MAX_DEPTH) -> Iterator[Path]
         if _is_file(path):
             yield path
         elif not os.path.isdir(path):  # noqa: PTH112
-            notes.warn(
+            diagnostics.warn(
                 f"{path} is skipped, because it is {'a broken link' if path.is_symlink() else 'not a plain file'}"
             )
         elif path.is_symlink() and folder.resolve().is_relative_to(path.resolve()):
-            notes.warn(f"{path} is skipped, because it links back to a folder that it is in")
+            diagnostics.warn(f"{path} is skipped, because it links back to a folder that it is in")
         elif depth:
-            yield from _walk(path, notes, depth - 1)
+            yield from _walk(path, diagnostics, depth - 1)
         else:
-            notes.warn(f"{path} is skipped, because it lies too deep; name it as a source")
+            diagnostics.warn(f"{path} is skipped, because it lies too deep; name it as a source")
 
 
 def _identify(path: Path) -> tuple[str, int | None, str] | None:
@@ -348,9 +354,9 @@ def _named_file(path: Path) -> Segment | Clip:
     return segment.without(set(kinds) - {identity[2]})
 
 
-def _named_range(source: str, notes: Notes) -> list[Segment]:
+def _named_range(source: str, diagnostics: Diagnostics) -> list[Segment]:
     """`ROUTE`, `ROUTE--N`, `ROUTE/N` or `ROUTE/A:B`, each perhaps with `/r`, `/q` or `/a`."""
-    if not (match := _RANGE.fullmatch(source)) or not (segments := _route_named(match["route"], notes)):
+    if not (match := _RANGE.fullmatch(source)) or not (segments := _route_named(match["route"], diagnostics)):
         raise InputError(f"{source} does not exist, as a file, a folder or a route")
     numbers = range(max(segment.number or 0 for segment in segments) + 1)
     bounds = [int(bound) if bound else None for bound in (match["one"] or match["cut"] or ":").split(":")]
@@ -361,7 +367,7 @@ def _named_range(source: str, notes: Notes) -> list[Segment]:
     return found
 
 
-def _route_named(name: str, notes: Notes) -> list[Segment]:
+def _route_named(name: str, diagnostics: Diagnostics) -> list[Segment]:
     """Looks beside the name, then where openpilot keeps its drives. A device's folders lack the dongle id."""
     path = user_path(name)
     log_id = _DONGLE.sub("", path.name)
@@ -374,7 +380,9 @@ def _route_named(name: str, notes: Notes) -> list[Segment]:
     )
     for folder in [*beside, *(roots if beside[-1] == Path() else ())]:
         entries = sorted(entry for entry in folder.iterdir() if log_id in entry.name) if os.path.isdir(folder) else []  # noqa: PTH112
-        found = _group(file for entry in entries for file in (_walk(entry, notes, 1) if entry.is_dir() else [entry]))
+        found = _group(
+            file for entry in entries for file in (_walk(entry, diagnostics, 1) if entry.is_dir() else [entry])
+        )
         if segments := [item for item in found if isinstance(item, Segment) and _DONGLE.sub("", item.route) == log_id]:
             return segments
     return []

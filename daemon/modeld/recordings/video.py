@@ -19,7 +19,7 @@ from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 
 from modeld.core.nv12 import Image, Nv12, Size
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics
 from modeld.util.errors import InputError, first_line
 
 MAX_SIDE_PX = 4096
@@ -54,7 +54,7 @@ class Display(NamedTuple):
     """Of the result, in square pixels."""
 
 
-class Picture(NamedTuple):
+class DecodedPicture(NamedTuple):
     position: int
     time_s: float
     timed: bool
@@ -72,8 +72,10 @@ class Extent(NamedTuple):
 class Video:
     """`source` is a file, a V4L2 device or a URL. With `size`, every picture is scaled to it. Tracks count from 1."""
 
-    def __init__(self, source: Path | str, notes: Notes, size: Size | None = None, track: int | None = None) -> None:
-        self._source, self._notes, self._size = source, notes, size
+    def __init__(
+        self, source: Path | str, diagnostics: Diagnostics, size: Size | None = None, track: int | None = None
+    ) -> None:
+        self._source, self._diagnostics, self._size = source, diagnostics, size
         webcam = isinstance(source, Path) and source.is_char_device()
         # The prefix keeps FFmpeg from reading a colon or a bar in a file's name as a protocol.
         address = f"file:{source}" if isinstance(source, Path) and not webcam else str(source)
@@ -100,7 +102,7 @@ class Video:
         self.upright_size: Size = (0, 0)
         """The size of the source's pictures as a player shows them. It is known once one has been decoded."""
 
-    def pictures(self, *, by_packet: bool = False, start: int = 0) -> Iterator[Picture]:
+    def pictures(self, *, by_packet: bool = False, start: int = 0) -> Iterator[DecodedPicture]:
         """With `by_packet`, a raw stream's positions count packets, so that a damaged one does not shift the rest.
 
         Such a stream is decoded only from the keyframe before position `start`.
@@ -108,7 +110,7 @@ class Video:
         stream, raw = self._stream, self._container.format.name in _RAW_FORMATS
         step_s = 1 / float((stream.codec_context.framerate if raw else stream.guessed_rate) or _DEFAULT_RATE_HZ)
         if raw and not by_packet:
-            self._notes.assume(f"{self._source} carries no times; taking it as {1 / step_s:g} frames a second")
+            self._diagnostics.assume(f"{self._source} carries no times; taking it as {1 / step_s:g} frames a second")
         by_packet = by_packet and raw and not stream.codec_context.has_b_frames
         # AVI stores no presentation times. With B-frames, those that FFmpeg makes up are out of order.
         by_dts = self._container.format.name == "avi"
@@ -120,13 +122,13 @@ class Video:
             start_s = time_s if start_s is None else start_s
             if coded_size != (coded_size := (frame.width, frame.height)):
                 display = self._display(frame)
-            yield Picture(position, time_s, not raw, frame, display)
+            yield DecodedPicture(position, time_s, not raw, frame, display)
         if start_s is None:
             raise InputError(_missing_index(self._source) or f"{self._source} holds no picture that can be decoded")
         if (length_s := time_s - start_s) + step_s < (self.duration_s or 0) - _END_SLACK_S and not raw:
             self._damaged(f"its pictures end after {length_s:.1f} of {self.duration_s:.1f} s")
 
-    def image(self, picture: Picture) -> Image:
+    def image(self, picture: DecodedPicture) -> Image:
         assert self._size is not None
         display, layout = picture.display, Nv12.packed(*self._size)
         pixels = np.empty(layout.used_bytes, np.uint8)
@@ -176,7 +178,7 @@ class Video:
         if wanted is not None and wanted not in known:
             raise InputError(f"{self._source} has no usable video track {wanted} ({listing}); choose another --track")
         if wanted is None and len(tracks) > 1:
-            self._notes.warn(
+            self._diagnostics.warn(
                 f"{self._source} has {len(tracks)} video tracks ({listing}); using track {usable[0]} (see --track)"
             )
         return tracks[wanted or usable[0]]
@@ -187,7 +189,7 @@ class Video:
             stored = frame.side_data.get(SideData.DISPLAYMATRIX)
             self._matrix = struct.unpack_from("9i", cast(bytes, stored)) if stored else (1, 0, 0, 0, 1)
             if stored and 1 < frame.rotation % 90 < 89 and abs(frame.rotation) <= 180:
-                self._notes.warn(
+                self._diagnostics.warn(
                     f"{self._source} asks for a rotation of {frame.rotation} degrees; using the nearest quarter turn"
                 )
         # The matrix takes (x, y) to (a x + c y, b x + d y).
@@ -208,7 +210,7 @@ class Video:
             self.upright_size, scale = size, min(1, MAX_SIDE_PX / max(size))
             self._size = self._size or _even(width * scale, height * scale)
         elif size != self.upright_size:
-            self._notes.warn(
+            self._diagnostics.warn(
                 f"{self._source} changes size from {self.upright_size[0]}x{self.upright_size[1]} to {width}x{height}; "
                 "fitting those pictures into the first size, and assuming the same field of view"
             )
@@ -251,7 +253,7 @@ class Video:
     def _damaged(self, cause: str) -> None:
         if not self._warned:
             self._warned = True
-            self._notes.warn(f"{self._source} is damaged ({cause}); using the pictures that can be decoded")
+            self._diagnostics.warn(f"{self._source} is damaged ({cause}); using the pictures that can be decoded")
 
 
 def extent_of(path: Path) -> Extent:
@@ -263,7 +265,7 @@ def extent_of(path: Path) -> Extent:
 
 @lru_cache(1024)
 def _extent(path: Path, _modified_ns: int) -> Extent:
-    with suppress(InputError), closing(Video(path, Notes())) as video:
+    with suppress(InputError), closing(Video(path, Diagnostics())) as video:
         return video.extent()
     return Extent()
 

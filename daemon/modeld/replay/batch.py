@@ -10,26 +10,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modeld.recordings.drives import OUT_OF_RANGE
-from modeld.recordings.notes import Notes
+from modeld.recordings.base import Diagnostics, DriveFrame
+from modeld.recordings.reader import OUT_OF_RANGE
 from modeld.recordings.sources import Clip, Drive
-from modeld.recordings.ticks import DriveFrame
-from modeld.replay.pieces import Split, pieces_of
-from modeld.replay.pool import Abandoned, LocalPool, Pool
-from modeld.replay.ray_setup import connected
-from modeld.replay.receipts import Keys, Receipt, digest, program_digest, read_receipt
-from modeld.replay.worker import Job, Order, Outcomes, Worker
+from modeld.replay.job import Job, JobRunner, Order, Outcomes, Split, tasks_of
+from modeld.replay.pool import Abandoned, LocalPool, Pool, connected
+from modeld.replay.receipts import Receipt, ReceiptKeys, digest, program_digest, read_receipt
 from modeld.util.errors import InputError, ModeldError
 
 log = logging.getLogger(__name__)
 
-Outcoming = Generator[tuple[str, Receipt | Notes], None, None]
+Outcoming = Generator[tuple[str, Receipt | Diagnostics], None, None]
 Progress = Callable[[str, float], None]
 """Takes a segment's name, and how many segments are done."""
 
 
 @dataclass(frozen=True)
-class Spread:
+class BatchOptions:
     """How the work is to be shared out."""
 
     jobs: int | None = None
@@ -79,58 +76,66 @@ def check_drives(drives: Sequence[Drive], out: Path) -> None:
         raise InputError(f"{blocked} cannot be a folder, because a file is in the way; choose another --out")
 
 
-def run_batch(job: Job[Any], drives: Sequence[Drive], spread: Spread, notes: Notes, progress: Progress) -> Batch:
+def run_batch(
+    job: Job[Any], drives: Sequence[Drive], options: BatchOptions, diagnostics: Diagnostics, progress: Progress
+) -> Batch:
     """A segment that fails is logged, and does not stop the others."""
-    with _pool(job, spread) as pool:
-        choices = {role: choice.placed(pool.device if pool else "auto") for role, choice in job.choices.items()}
-        batch = Batch(job := replace(job, out=job.out.absolute(), choices=choices))
-        exact = spread.exact or job.calibrates  # a calibrator remembers minutes
+    with _pool(job, options) as pool:
+        specs = {role: spec.placed(pool.device if pool else "auto") for role, spec in job.specs.items()}
+        batch = Batch(job := replace(job, out=job.out.absolute(), specs=specs))
+        exact = options.exact or job.calibrates  # a calibrator remembers minutes
         split = Split.ROUTES if exact else Split.SEGMENTS if pool else Split.RUNS
-        recipe = digest(job.recipe)
-        orders = [order for drive in drives for order in _orders(batch, drive, recipe, split, notes, redo=spread.redo)]
+        key_parts = digest(job.key_parts)
+        orders = [
+            order
+            for drive in drives
+            for order in _orders(batch, drive, key_parts, split, diagnostics, redo=options.redo)
+        ]
         if batch.skipped:
             log.info("skipping %d segments that are finished; --redo does them again", len(batch.skipped))
         if orders:
-            outcomes = _in_pool(batch, orders, pool) if pool else _here(batch, orders, notes, progress)
+            outcomes = _in_pool(batch, orders, pool) if pool else _here(batch, orders, diagnostics, progress)
             with closing(outcomes):
                 for name, outcome in outcomes:
-                    _gather(batch, name, outcome, notes)
+                    _gather(batch, name, outcome, diagnostics)
                     progress(name, len(batch.receipts) + len(batch.failures))
     return batch
 
 
 @contextmanager
-def _pool(job: Job[Any], spread: Spread) -> Iterator[Pool | None]:
-    if spread.ray is None:
-        yield LocalPool(spread.jobs) if spread.jobs and spread.jobs > 1 else None
+def _pool(job: Job[Any], options: BatchOptions) -> Iterator[Pool | None]:
+    if options.ray is None:
+        yield LocalPool(options.jobs) if options.jobs and options.jobs > 1 else None
         return
-    for options in (choice.options for choice in job.choices.values()):
-        if numbered := next((name for name in (options.device, options.warp_device) if name and ":" in name), None):
+    for engine in (spec.options for spec in job.specs.values()):
+        if numbered := next((name for name in (engine.device, engine.warp_device) if name and ":" in name), None):
             raise InputError(f"Ray chooses each worker's GPU, so the device cannot be {numbered}; leave out the number")
-    with connected(spread.ray):
+    with connected(options.ray):
         from modeld.replay.ray_pool import RayPool
 
-        yield RayPool(spread.jobs, job.out.absolute())
+        yield RayPool(options.jobs, job.out.absolute())
 
 
-def _orders(batch: Batch, drive: Drive, recipe: str, split: Split, notes: Notes, *, redo: bool) -> list[Order]:
-    job, keys = batch.job, Keys(recipe, drive)
+def _orders(
+    batch: Batch, drive: Drive, key_parts: str, split: Split, diagnostics: Diagnostics, *, redo: bool
+) -> list[Order]:
+    job, keys = batch.job, ReceiptKeys(key_parts, drive)
     for at, name in enumerate(() if redo else drive.names):
         if (receipt := read_receipt(job.out / name)) and keys.fit(receipt, at, exact=split is Split.ROUTES):
             batch.skipped.add(name)
-            _gather(batch, name, receipt, notes)
-    return [Order(piece, keys) for piece in pieces_of(drive, batch.skipped, split)]
+            _gather(batch, name, receipt, diagnostics)
+    return [Order(task, keys) for task in tasks_of(drive, batch.skipped, split)]
 
 
-def _here(batch: Batch, orders: Sequence[Order], notes: Notes, progress: Progress) -> Outcoming:
+def _here(batch: Batch, orders: Sequence[Order], diagnostics: Diagnostics, progress: Progress) -> Outcoming:
     done, last = float(len(batch.skipped)), None
 
-    def on_tick(tick: DriveFrame) -> None:
+    def on_frame(frame: DriveFrame) -> None:
         nonlocal done, last
-        done = (done if tick.segment == last else math.ceil(done)) + 1 / (1 + (tick.expected_frames or math.inf))
-        progress(last := tick.segment, done)
+        done = (done if frame.segment == last else math.ceil(done)) + 1 / (1 + (frame.expected_frames or math.inf))
+        progress(last := frame.segment, done)
 
-    with closing(Worker(batch.job, program_digest(), None, notes, on_tick)) as worker:
+    with closing(JobRunner(batch.job, program_digest(), None, diagnostics, on_frame)) as worker:
         started_s = time.monotonic()
         for order in orders:
             yield from worker(order).items()
@@ -138,9 +143,9 @@ def _here(batch: Batch, orders: Sequence[Order], notes: Notes, progress: Progres
 
 
 def _in_pool(batch: Batch, orders: Sequence[Order], pool: Pool) -> Outcoming:
-    started_s, on_gpu = time.monotonic(), any(choice.needs_gpu for choice in batch.job.choices.values())
-    make = partial(Worker, batch.job, program_digest())
-    with closing(pool.run(make, orders, lambda order: ", ".join(order.piece.names), on_gpu=on_gpu)) as results:
+    started_s, on_gpu = time.monotonic(), any(spec.needs_gpu for spec in batch.job.specs.values())
+    make = partial(JobRunner, batch.job, program_digest())
+    with closing(pool.run(make, orders, lambda order: ", ".join(order.task.names), on_gpu=on_gpu)) as results:
         for order, result in results:
             batch.crashed |= isinstance(result, Abandoned)
             yield from (_abandoned(order, result) if isinstance(result, Abandoned) else result).items()
@@ -149,19 +154,19 @@ def _in_pool(batch: Batch, orders: Sequence[Order], pool: Pool) -> Outcoming:
 
 def _abandoned(order: Order, abandoned: Abandoned) -> Outcomes:
     outcomes: Outcomes = {}
-    for name in order.piece.names:
-        outcomes[name] = notes = Notes()
-        notes.failure = (
+    for name in order.task.names:
+        outcomes[name] = diagnostics = Diagnostics()
+        diagnostics.failure = (
             f"{name} was given up: {abandoned.reason}; check for free memory, or try it alone without --jobs"
         )
     return outcomes
 
 
-def _gather(batch: Batch, name: str, outcome: Receipt | Notes, notes: Notes) -> None:
+def _gather(batch: Batch, name: str, outcome: Receipt | Diagnostics, diagnostics: Diagnostics) -> None:
     for text in outcome.assumptions:
-        notes.assume(text)
+        diagnostics.assume(text)
     for text in outcome.warnings:
-        notes.warn(text)
+        diagnostics.warn(text)
     if isinstance(outcome, Receipt):
         batch.receipts[name] = outcome
     elif outcome.failure:

@@ -17,8 +17,8 @@ import capnp
 import numpy as np
 
 from modeld.bus.inputs import input_service
+from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import stream_log
-from modeld.recordings.notes import Notes
 from modeld.replay.log_writer import is_ours
 from modeld.util.errors import InputError, printable
 from modeld_msgs import SERVICES, MessageError, decode, schema, service_of
@@ -64,7 +64,7 @@ def _paths(field: Any) -> Iterator[str]:
 
 
 def records_of(
-    logs: Mapping[str, Sequence[Path]], services: Sequence[str], fields: Sequence[str], notes: Notes
+    logs: Mapping[str, Sequence[Path]], services: Sequence[str], fields: Sequence[str], diagnostics: Diagnostics
 ) -> Iterator[Record]:
     """From each segment's first usable log. If there are several segments, each record names its own.
 
@@ -73,16 +73,16 @@ def records_of(
     errors = []
     for name, paths in logs.items():
         for path in paths:
-            messages = stream_log(path, notes)
+            messages = stream_log(path, diagnostics)
             try:
                 first = next(messages)
             except InputError as error:
                 if path == paths[-1]:
                     errors.append(str(error))
                 else:
-                    notes.warn(f"{error}; going on without it")
+                    diagnostics.warn(f"{error}; going on without it")
                 continue
-            for record in records(chain([first], messages), services, fields, notes):
+            for record in records(chain([first], messages), services, fields, diagnostics):
                 yield record | {"segment": printable(name)} if len(logs) > 1 else record
             break
     if errors:
@@ -90,7 +90,7 @@ def records_of(
 
 
 def records(
-    messages: Iterator[bytes], services: Sequence[str], fields: Sequence[str], notes: Notes
+    messages: Iterator[bytes], services: Sequence[str], fields: Sequence[str], diagnostics: Diagnostics
 ) -> Iterator[Record]:
     """With `fields`, only messages that have one of them. A service without a schema here has no `data`."""
     ours = False
@@ -107,10 +107,10 @@ def records(
             record = {"logMonoTime": event.logMonoTime, "service": service, "valid": event.valid}
             data = None if service == "unknown" else _plain(getattr(event, slot))
         except (MessageError, capnp.KjException, UnicodeDecodeError):
-            notes.warn("some messages are damaged, and are left out")
+            diagnostics.warn("some messages are damaged, and are left out")
             continue
         if data is None and services:
-            notes.warn(f"modeld has no schema for the content of {service}, so only its times are shown")
+            diagnostics.warn(f"modeld has no schema for the content of {service}, so only its times are shown")
         if not fields:
             yield record if data is None else record | {"data": data}
         elif picked := {field: value for field in fields if (value := _pick(data, _steps(field))) is not None}:

@@ -11,7 +11,8 @@ from modeld.bus.video import Encoding
 from modeld.bus.video_codec import VideoSender
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
-from modeld.recordings.ticks import DriveFrame, Logged, Shot
+from modeld.core.pairing import Frame
+from modeld.recordings.base import DriveFrame, InputEvent
 
 _LEAD_IN_S, _LEAD_IN_ROUNDS = 1.0, 10
 """Subscribers take up to half a second to connect, and a daemon then maps the buffers."""
@@ -21,8 +22,8 @@ _MAX_LIVE_LAG_NS = 200_000_000
 _MAX_PAUSE_NS = 2_000_000_000
 
 
-def _shots(tick: DriveFrame) -> tuple[Shot, ...]:
-    return *tick.shots, *tick.driver_shots[-1:]
+def _camera_frames(frame: DriveFrame) -> tuple[Frame, ...]:
+    return *frame.cameras, *frame.driver_frames[-1:]
 
 
 class Feeder:
@@ -35,29 +36,28 @@ class Feeder:
         self._offset_ns = 0
         """From the recording's clock to ours. Messages keep the recording's times."""
 
-    def play(self, ticks: Iterable[DriveFrame]) -> Generator[DriveFrame, None, None]:
+    def play(self, frames: Iterable[DriveFrame]) -> Generator[DriveFrame, None, None]:
         """Plays one drive, as one run of a camera server. Yields each tick once it is out."""
         self._latest.clear()
         with ExitStack() as stack:
             camera, layouts, segment = None, dict[Stream, Nv12](), None
-            for tick in ticks:
+            for frame in frames:
                 wanted = {
-                    shot.frame.stream: self._layout(shot.image.layout.width, shot.image.layout.height)
-                    for shot in _shots(tick)
+                    each.stream: self._layout(each.layout.width, each.layout.height) for each in _camera_frames(frame)
                 }
                 # Within a segment, a missing wide frame is only a dropped frame.
                 if camera is None or (
-                    wanted != layouts and (tick.segment != segment or wanted.keys() - layouts.keys())
+                    wanted != layouts and (frame.segment != segment or wanted.keys() - layouts.keys())
                 ):
                     stack.close()
                     camera = self._camera(stack, layouts := wanted)
-                    self._lead_in(tick)
-                segment = tick.segment
-                if tick.live and time.monotonic_ns() - (tick.pair.main.eof_ns + self._offset_ns) > _MAX_LIVE_LAG_NS:
+                    self._lead_in(frame)
+                segment = frame.segment
+                if frame.live and time.monotonic_ns() - (frame.pair.main.eof_ns + self._offset_ns) > _MAX_LIVE_LAG_NS:
                     self._offset_ns += _MAX_LATE_NS  # if the source's clock is merely slow, this catches up with it
                     continue
-                self._play(tick, camera)
-                yield tick
+                self._play(frame, camera)
+                yield frame
             time.sleep(_LEAD_IN_S / 4)  # a daemon may still be about to read the last frame
 
     def _camera(self, stack: ExitStack, layouts: dict[Stream, Nv12]) -> CameraServer | VideoSender:
@@ -66,34 +66,34 @@ class Feeder:
             return VideoSender(sockets, layouts, self._encoding)
         return stack.enter_context(CameraServer(sockets, layouts))
 
-    def _lead_in(self, tick: DriveFrame) -> None:
-        self._offset_ns = time.monotonic_ns() - tick.pair.main.eof_ns + (0 if tick.live else int(_LEAD_IN_S * 1e9))
-        self._latest |= {event.service: (0, event.data) for event in tick.events}
+    def _lead_in(self, frame: DriveFrame) -> None:
+        self._offset_ns = time.monotonic_ns() - frame.pair.main.eof_ns + (0 if frame.live else int(_LEAD_IN_S * 1e9))
+        self._latest |= {event.service: (0, event.data) for event in frame.events}
         for _ in range(_LEAD_IN_ROUNDS):
             for service, (_, data) in self._latest.items():
                 self._publishers[service].send(data)
             time.sleep(_LEAD_IN_S / _LEAD_IN_ROUNDS)
 
-    def _play(self, tick: DriveFrame, camera: CameraServer | VideoSender) -> None:
-        for frame, image in _shots(tick):
-            camera.next_image(frame.stream).fill(*image.layout.planes(image.pixels))
+    def _play(self, frame: DriveFrame, camera: CameraServer | VideoSender) -> None:
+        for each in _camera_frames(frame):
+            camera.next_image(each.stream).fill(*each.layout.planes(each.image.pixels))
 
-        eof_ns = tick.pair.main.eof_ns
+        eof_ns = frame.pair.main.eof_ns
         early_ns = eof_ns + self._offset_ns - time.monotonic_ns()
         # After a stall, carry on from now: a burst would make the daemon drop frames.
-        if early_ns > _MAX_PAUSE_NS or (early_ns < -_MAX_LATE_NS and not tick.live):
+        if early_ns > _MAX_PAUSE_NS or (early_ns < -_MAX_LATE_NS and not frame.live):
             self._offset_ns -= early_ns
         # A daemon that starts late must still learn what was said only once.
         stale = [
-            Logged(0, name, data) for name, (sent_ns, data) in self._latest.items() if eof_ns - sent_ns > _REPEAT_NS
+            InputEvent(0, name, data) for name, (sent_ns, data) in self._latest.items() if eof_ns - sent_ns > _REPEAT_NS
         ]
-        for event in [*stale, *tick.events]:
+        for event in [*stale, *frame.events]:
             self._wait_until(event.time_ns)
             self._publishers[event.service].send(event.data)
             self._latest[event.service] = eof_ns, event.data
         self._wait_until(eof_ns)
-        for frame, _ in _shots(tick):
-            camera.announce(frame.stream, frame.frame_id, frame.sof_ns, frame.eof_ns)
+        for each in _camera_frames(frame):
+            camera.announce(each.stream, each.frame_id, each.sof_ns, each.eof_ns)
 
     def _wait_until(self, recorded_ns: int) -> None:
         time.sleep(max(0, recorded_ns + self._offset_ns - time.monotonic_ns()) / 1e9)

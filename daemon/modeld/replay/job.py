@@ -1,77 +1,339 @@
-"""What `modeld replay` makes of a segment: its log, and perhaps a video."""
+"""A model and the way to run it, as data from which any process can load it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import chain
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, replace
+from enum import Enum, auto
+from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 from modeld.core.calibrator import Calibrator
-from modeld.recordings.notes import Notes
-from modeld.recordings.sources import OVERLAY, Clip, Drive
-from modeld.replay.choice import caption_of
-from modeld.replay.lockstep import Model, Moment, monitor_driver, run_model
-from modeld.replay.log_writer import LOG_NAME, log_writer
-from modeld.replay.video_writer import video_writer
-from modeld.replay.worker import Job, Unusable
-from modeld_msgs import decode
+from modeld.engines.base import EngineOptions
+from modeld.engines.cuda import driver
+from modeld.engines.devices import Target, check_device, choose_target, hardware_name
+from modeld.engines.factory import open_engine, target_for
+from modeld.models.contract import Contract
+from modeld.models.model_files import SAMPLE
+from modeld.models.reader import read_contract
+from modeld.recordings.base import ALL_FRAMES, Diagnostics, DriveFrame, ReadOptions
+from modeld.recordings.reader import OutOfRange, read_frames
+from modeld.recordings.route import LeadIn, find_lead_in
+from modeld.recordings.sources import Clip, Drive, Route
+from modeld.replay.pool import limited_cores
+from modeld.replay.receipts import (
+    Receipt,
+    ReceiptKeys,
+    hashes,
+    input_files,
+    library_versions,
+    program_digest,
+    write_receipt,
+)
+from modeld.replay.steps import Model, Step, steps_of
+from modeld.settings import Settings
+from modeld.util.errors import InputError, first_line
+from modeld.util.files import source_digest
 
-ROAD, CABIN = "road", "cabin"
-"""The roles of the driving and the driver-monitoring model."""
-_HOLD_FRAMES = 40
-"""A qlog of 2023 kept one `modelV2` in forty. Each is drawn until the next."""
+
+def caption_of(contract: Contract) -> str:
+    return f"{contract.name}: {contract.toy}" if contract.toy else contract.name
 
 
 @dataclass(frozen=True)
-class Replay(Job[Moment]):
-    video: bool = False
-    recorded: bool = False
-    """Whether the video shows the log's own `modelV2`."""
+class ModelSpec:
+    files: tuple[Path, ...]
+    """Empty for `sample`, which each installation keeps in a place of its own."""
+    contract: Contract
+    options: EngineOptions
+
+    @classmethod
+    def of(cls, contract: Contract, options: EngineOptions) -> Self:
+        check_device(options)
+        files = tuple(network.path.absolute() for network in contract.networks)
+        return cls(() if files == (SAMPLE,) else files, contract, options)
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Once it is placed."""
+        return self.options.device != "CPU" or (self.options.warp_device or "CPU").upper() not in ("CPU", "AUTO")
+
+    @property
+    def key_parts(self) -> Sequence[object]:
+        """All that can change a result, once it is placed. A device counts by its kind, and not by its number."""
+        options, contract = self.options, self.contract
+        warp = choose_target(replace(options, engine="auto", device=options.warp_device or options.device))
+        targets = Target(options.engine, options.device), warp
+        engine = asdict(options) | {"home": None, "device": list(map(_hardware, targets)), "warp_device": None}
+        if options.engine != "onnxruntime" or warp.device != "CPU":
+            engine["tuned"] = hashes(sorted((options.home / "tuned").glob("*.json")))
+            engine["tinygrad"] = source_digest(_tinygrad_folder(), without="autogen")  # it may be a fork's checkout
+        return contract.name, contract.sha256, asdict(contract.behaviour), engine
+
+    def placed(self, auto: str = "auto") -> Self:
+        """With its engine and device decided. `auto` is the device to take if it names none."""
+        options = self.options
+        if check_device(options) == "AUTO" and options.engine != "onnxruntime":
+            options = replace(options, device=auto)
+        engine, device = target_for(self.contract, options)
+        return replace(self, options=replace(options, engine=engine, device=device))
+
+    @contextmanager
+    def open(self, cores: int | None) -> Iterator[Model]:
+        contract = read_contract(*self.files or [SAMPLE], behaviour=str(self.contract.behaviour))
+        if contract.sha256 != self.contract.sha256:
+            raise InputError(f"{contract.networks[0].path} is not the file that the command read; start again")
+        with limited_cores(cores if self.options.engine == "onnxruntime" else None):
+            engine = open_engine(contract, self.options)
+        with closing(engine):
+            yield Model(contract, engine)
+
+
+def _hardware(target: Target) -> str:
+    if (ordinal := target.cuda_ordinal) is None:
+        return hardware_name(target).rpartition(" cores of ")[2].partition(":")[0]
+    return driver.architecture(ordinal) if ordinal < driver.device_count() else "CUDA"  # only Ray's nodes have one
+
+
+def _tinygrad_folder() -> Path:
+    spec = find_spec("tinygrad")
+    return Path(spec.origin).parent if spec and spec.origin else Path("tinygrad")
+
+
+# From drives to pieces of work.
+
+
+class Split(Enum):
+    SEGMENTS = auto()
+    RUNS = auto()
+    """Of consecutive unfinished segments, since one worker would gain nothing from more."""
+    ROUTES = auto()
+
+
+@dataclass(frozen=True)
+class Task:
+    drive: Drive
+    wanted: tuple[int, ...]
+    """The places in the drive of the segments to write."""
+    exact: bool
+    """Whether it starts at the drive's first frame, however far back that is."""
+
+    @property
+    def names(self) -> list[str]:
+        names = self.drive.names
+        return [names[at] for at in self.wanted]
+
+
+def tasks_of(drive: Drive, finished: Collection[str], split: Split) -> Iterator[Task]:
+    unfinished = [at for at, name in enumerate(drive.names) if name not in finished]
+
+    def group(item: tuple[int, int]) -> int:
+        rank, at = item
+        return {Split.SEGMENTS: at, Split.RUNS: at - rank, Split.ROUTES: 0}[split]
+
+    for _, run in groupby(enumerate(unfinished), group):
+        yield Task(drive, tuple(at for _, at in run), split is Split.ROUTES)
+
+
+# Loads a job's models once, and then does one piece of work after another.
+
+
+_IGNORED_SETTINGS = {
+    # Each model's own recipe covers these.
+    *("model", "driver_model", "behaviour", "engine", "device", "warp_device", "home"),
+    # Only the daemon, the store and the bus read these.
+    *("manager", "swap_while_engaged", "probation", "fallback", "fallback_engine", "fallback_device", "spare_worker"),
+    *("step_deadline", "load_deadline", "fault_seconds", "fault_files", "latency_budget", "params_root"),
+    *("cores", "realtime_priority", "metrics_port", "fork_manager", "check_interval", "download_timeout"),
+    *("catalog", "bundle_catalog", "repositories", "mirrors", "lfs_servers"),
+    *("transport", "bus", "remote_camera", "port_scheme", "renamed_services", "ports"),
+}
+"""A change to any other setting makes a rerun start again, so a new setting is safe without being listed."""
+
+
+class UnusableSegment(InputError):
+    """A segment lacks what the job needs."""
+
+
+class HasFrame(Protocol):
+    @property
+    def frame(self) -> DriveFrame: ...
+
+
+Item = TypeVar("Item", bound=HasFrame)
+
+
+@dataclass(frozen=True)
+class Job(ABC, Generic[Item]):
+    """What is to be made of each segment. It is plain data, so that it can be sent to a worker."""
+
+    out: Path
+    """It gets a folder for each segment."""
+    settings: Settings
+    read_options: ReadOptions
+    specs: Mapping[str, ModelSpec]
+    """The models, by their role."""
+
+    @property
+    def key_parts(self) -> Mapping[str, object]:
+        """All that decides the results, except the input files. A subclass's fields are part of it."""
+        return vars(self) | {
+            "out": None,
+            "settings": self.settings.model_dump(exclude=_IGNORED_SETTINGS),
+            "read_options": asdict(self.read_options),
+            "specs": {role: spec.key_parts for role, spec in self.specs.items()},
+            "job": type(self).__name__,
+            "program": program_digest(),
+            "libraries": library_versions(),
+        }
 
     @property
     def calibrates(self) -> bool:
-        return self.settings.calibrate and ROAD in self.choices
+        return self.settings.calibrate and bool(self.specs)
 
+    @abstractmethod
     def run(
-        self, moments: Iterator[Moment], models: Mapping[str, Model], calibrator: Calibrator | None, notes: Notes
-    ) -> Iterator[Moment]:
-        if ROAD in models:
-            moments = run_model(moments, models[ROAD], self.settings, calibrator, notes)
-        return monitor_driver(moments, models[CABIN], self.settings, notes) if CABIN in models else moments
+        self,
+        steps: Iterator[Step],
+        models: Mapping[str, Model],
+        calibrator: Calibrator | None,
+        diagnostics: Diagnostics,
+    ) -> Iterator[Item]:
+        """One item for each moment, those of the lead-in included."""
 
-    def write(self, drive: Drive, items: Iterator[Moment], notes: Notes) -> list[Path]:
-        first = next(items)
-        name, outputs = first.tick.segment, first.tick.recorded.outputs
-        log, video = self.out / name / LOG_NAME, self.out / name / OVERLAY
-        if self.recorded and not any("modelV2" in messages for messages in outputs.values()):
-            raise Unusable(
-                f"{name} has no recorded modelV2 to draw; that needs an rlog, or a qlog from before mid 2024"
-            )
-        if CABIN in self.choices and isinstance(drive, Clip):
-            notes.warn(f"{name} is a plain video, so there is no driver camera to monitor")
-        with ExitStack() as files:
-            write_log = write_video = None
-            if self.choices:
-                starts, ends = name == drive.names[0], name == drive.names[-1]
-                write_log = files.enter_context(log_writer(log, first, starts_route=starts, ends_route=ends))
-            if self.video or self.recorded:
-                write_video = files.enter_context(video_writer(video, first, self.settings.intrinsics))
-            elif video.exists():
-                notes.warn(f"{video} is from an earlier run; --video redraws it")
-            for moment in chain([first], items):
-                if write_log:
-                    write_log(moment)
-                if write_video:
-                    write_video(moment, *self._shown(moment))
-        return [path for path, write in ((log, write_log), (video, write_video)) if write]
+    @abstractmethod
+    def write(self, drive: Drive, items: Iterator[Item], diagnostics: Diagnostics) -> list[Path]:
+        """One segment's files. Raises `Unusable` if there can be none."""
 
-    def _shown(self, moment: Moment) -> tuple[Any | None, str]:
-        if ROAD in self.choices and not self.recorded:
-            model = decode(moment.outputs[0]).modelV2 if moment.outputs else None
-            return model, caption_of(self.choices[ROAD].contract)
-        frame_id = moment.tick.pair.main.frame_id
-        for held in range(frame_id, frame_id - _HOLD_FRAMES, -1):
-            if message := moment.tick.recorded.model(held):
-                return decode(message).modelV2, f"recorded: the car's own modelV2 of frame {held}"
-        return None, "recorded: no modelV2 for this frame"
+
+class Order(NamedTuple):
+    task: Task
+    keys: ReceiptKeys
+
+
+Outcomes = dict[str, Receipt | Diagnostics]
+"""By segment. Notes without a failure mean that it has no frame in the range."""
+
+
+class JobRunner:
+    def __init__(
+        self,
+        job: Job[Any],
+        program: str,
+        cores: int | None,
+        diagnostics: Diagnostics | None = None,
+        on_frame: Callable[[DriveFrame], None] = lambda _: None,
+    ) -> None:
+        """`program` is the coordinator's digest. `cores` limits the threads of an engine on the CPU."""
+        if program != program_digest():
+            raise InputError(f"{socket.gethostname()} has another modeld than the command; install the same everywhere")
+        self._job, self._diagnostics, self._on_frame = job, diagnostics, on_frame
+        with ExitStack() as stack:
+            self._models = {role: stack.enter_context(spec.open(cores)) for role, spec in job.specs.items()}
+            self.close = stack.pop_all().close
+
+    def __call__(self, order: Order) -> Outcomes:
+        (task, keys), diagnostics, written = order, Diagnostics(self._diagnostics), dict[str, Receipt]()
+        while task.wanted:
+            try:
+                for name, receipt in self._receipts(task, keys, diagnostics):
+                    write_receipt(self._job.out / name, receipt)
+                    written[name] = receipt
+                break
+            except OSError:
+                raise  # a full disk would fail every other segment too
+            except Exception as error:  # whatever is wrong with one recording, the others go on
+                task = _after_failure(task, error, written, diagnostics)
+        return {
+            name: written.get(name) or self._unwritten(name, diagnostics.for_segment(name)) for name in order.task.names
+        }
+
+    def _unwritten(self, name: str, diagnostics: Diagnostics) -> Diagnostics:
+        found = Diagnostics()
+        found.warnings, found.failure = diagnostics.warnings, diagnostics.failure
+        if not found.failure and self._job.read_options.frames == ALL_FRAMES:
+            found.failure = f"{name} has no video that can be decoded"
+        return found
+
+    def _receipts(self, task: Task, keys: ReceiptKeys, diagnostics: Diagnostics) -> Iterator[tuple[str, Receipt]]:
+        """Yields each once its segment's files are in place."""
+        job, names = self._job, task.drive.names
+        part, lead_in = self._part_to_read(task, diagnostics)
+        calibrator = Calibrator() if job.calibrates else None
+        vehicle = replace(job.settings.vehicle, calibration=None)  # a fixed one comes with the ticks
+        origin = -1 if lead_in.from_start else names.index(part.names[0])
+
+        with closing(self._frames(part, lead_in, diagnostics)) as frames:
+            items = job.run(steps_of(frames, vehicle, calibrator), self._models, calibrator, diagnostics)
+            for name, segment in groupby(items, lambda item: item.frame.segment):
+                if (at := names.index(name)) not in task.wanted:
+                    continue
+                own, frame_ids = diagnostics.for_segment(name), list[int]()
+                try:
+                    files = job.write(task.drive, self._counted(segment, frame_ids), own)
+                except UnusableSegment as error:
+                    own.failure = str(error)
+                    continue
+                if calibrator and not calibrator.count and name == names[-1]:
+                    own.warn(
+                        f"{names[0]}: the model saw no straight, fast driving, so there is no calibration estimate"
+                    )
+                yield (
+                    name,
+                    Receipt(
+                        key=keys.key(at, at - origin),
+                        reach=at - origin,
+                        files=dict(zip((file.name for file in files), hashes(files), strict=True)),
+                        engines=[model.engine.description for model in self._models.values()],
+                        frames=len(frame_ids),
+                        first_frame_id=frame_ids[0],
+                        last_frame_id=frame_ids[-1],
+                        estimated_calibration=calibrator.estimate if calibrator and calibrator.count else None,
+                        assumptions=own.assumptions,
+                        warnings=own.warnings,
+                    ),
+                )
+
+    def _part_to_read(self, task: Task, diagnostics: Diagnostics) -> tuple[Drive, LeadIn]:
+        """All that is read for a piece."""
+        if isinstance(task.drive, Clip):
+            return task.drive, LeadIn()
+        segments, first = task.drive.segments, 0 if task.exact else task.wanted[0]
+        history_steps = max((model.contract.history_steps for model in self._models.values()), default=0)
+        lead_in = (
+            find_lead_in(segments[:first], history_steps, diagnostics) if self._models else LeadIn(from_start=not first)
+        )
+        part = Route((*lead_in.segments, *segments[first : task.wanted[-1] + 1]))
+        # The readers would go on without a file, and the result would pass for that of the whole segment.
+        if absent := next((path for files in input_files(part) for path in files if not path.exists()), None):
+            raise InputError(f"{socket.gethostname()} does not have {absent}; keep it on a path that all nodes see")
+        return part, lead_in
+
+    def _frames(self, part: Drive, lead_in: LeadIn, diagnostics: Diagnostics) -> Generator[DriveFrame, None, None]:
+        """They end quietly, so that the segment being written is kept."""
+        own = diagnostics.for_segment(part.names[0]) if isinstance(part, Clip) else diagnostics
+        try:
+            yield from read_frames(part, self._job.read_options, own, lead_in)
+        except OutOfRange:
+            pass
+        except InputError as error:
+            own.failure = str(error)  # a route's segments have each been given their own
+
+    def _counted(self, items: Iterator[Item], frame_ids: list[int]) -> Iterator[Item]:
+        for item in items:
+            frame_ids.append(item.frame.pair.main.frame_id)
+            yield item
+            self._on_frame(item.frame)
+
+
+def _after_failure(task: Task, error: Exception, written: Collection[str], diagnostics: Diagnostics) -> Task:
+    """Blames the segment that was under way, and returns the rest. An exact piece could not get past it."""
+    names = task.drive.names
+    left = [at for at in task.wanted if names[at] not in written and not diagnostics.for_segment(names[at]).failure]
+    cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
+    for at in (blamed := left if task.exact else left[:1]):
+        diagnostics.for_segment(names[at]).failure = f"{names[at]} could not be replayed: {cause}"
+    return replace(task, wanted=tuple(left[len(blamed) :]))

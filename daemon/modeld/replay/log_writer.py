@@ -11,7 +11,7 @@ import zstandard
 
 from modeld.core.behaviour import STEP_NS
 from modeld.recordings.sources import SEGMENT_FILES
-from modeld.replay.lockstep import Moment
+from modeld.replay.steps import Step
 from modeld.util.errors import InputError
 from modeld.util.files import replacing
 from modeld_msgs import MessageError, decode, encode, service_of, split_log
@@ -43,21 +43,19 @@ def written_by_us(path: Path) -> bool:
 
 
 @contextmanager
-def log_writer(
-    path: Path, first: Moment, *, starts_route: bool, ends_route: bool
-) -> Iterator[Callable[[Moment], None]]:
+def log_writer(path: Path, first: Step, *, starts_route: bool, ends_route: bool) -> Iterator[Callable[[Step], None]]:
     """The file appears only once it is complete."""
-    time_ns = first.tick.pair.main.sof_ns
+    time_ns = first.frame.pair.main.sof_ns
     start = {"version": SIGNATURE + version("modeld"), "deviceType": first.vehicle.device_type}
     head = encode("initData", start, time_ns=time_ns)
     head += encode("sentinel", {"type": "startOfRoute" if starts_route else "startOfSegment"}, time_ns=time_ns)
     with replacing(path) as staged, staged.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as plain:
 
-        def write(moment: Moment) -> None:
+        def write(step: Step) -> None:
             nonlocal time_ns
-            plain.writelines(event.data for event in moment.tick.events if event.service in _KEPT_INPUTS)
-            plain.writelines((*moment.outputs, *moment.driver_states))
-            time_ns = moment.tick.pair.main.eof_ns + STEP_NS
+            plain.writelines(event.data for event in step.frame.events if event.service in _KEPT_INPUTS)
+            plain.writelines((*step.outputs, *step.driver_states))
+            time_ns = step.frame.pair.main.eof_ns + STEP_NS
 
         plain.write(head)
         yield write

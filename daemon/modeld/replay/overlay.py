@@ -1,21 +1,27 @@
 """Draws a `modelV2` over its frame, with the two views that the network sees below it."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice, repeat
+from pathlib import Path
 from typing import Any
 
+import av
 import numpy as np
 from av import VideoFrame
 from PIL import Image as Pillow
 from PIL import ImageDraw, ImageFont
 
 from modeld.core.arrays import Bytes, Doubles
+from modeld.core.behaviour import STEP_S
 from modeld.core.geometry import NARROW_MODEL_FRAME, WIDE_MODEL_FRAME, Pinhole, Rpy, projection, warp_matrix
 from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, CameraIntrinsics, Warp
 from modeld.recordings.recorded import LANE_LINES, leads_of, line_points, path_points
-from modeld.replay.lockstep import Moment
+from modeld.replay.steps import Step
 from modeld.util.errors import printable
+from modeld.util.files import replacing
 
 WIDTH = 1024
 _MAX_HEIGHT = 768
@@ -62,22 +68,22 @@ class Overlay:
             for name, frame in (("narrow", NARROW_MODEL_FRAME), ("wide", WIDE_MODEL_FRAME))
         ]
 
-    def draw(self, moment: Moment, model: Any | None, caption: str) -> Pillow.Image:
-        tick, vehicle = moment.tick, moment.vehicle
-        rpy, shots = vehicle.calibration or (0.0, 0.0, 0.0), (tick.shots[0], tick.shots[-1])
-        cameras = [self._optics.pinhole(shot.frame, vehicle) for shot in shots]
-        picture = rgb(shots[0].image, self._frame_size)
+    def draw(self, step: Step, model: Any | None, caption: str) -> Pillow.Image:
+        frame, vehicle = step.frame, step.vehicle
+        rpy, cameras = vehicle.calibration or (0.0, 0.0, 0.0), (frame.cameras[0], frame.cameras[-1])
+        pinholes = [self._optics.pinhole(each, vehicle) for each in cameras]
+        picture = rgb(cameras[0].image, self._frame_size)
         if model is not None:
-            self._draw_model(ImageDraw.Draw(picture, "RGBA"), model, cameras[0].scaled(*self._frame_size), rpy)
+            self._draw_model(ImageDraw.Draw(picture, "RGBA"), model, pinholes[0].scaled(*self._frame_size), rpy)
 
         canvas = Pillow.new("RGB", self.size)
         canvas.paste(picture, ((WIDTH - picture.width) // 2, 0))
         pen = ImageDraw.Draw(canvas, "RGBA")
-        for left, shot, camera, (name, frame, warp) in zip((0, WIDTH // 2), shots, cameras, self._views, strict=True):
-            canvas.paste(rgb(_unpacked(warp(shot.image, warp_matrix(camera, frame, rpy)))), (left, picture.height))
+        for left, each, camera, (name, view, warp) in zip((0, WIDTH // 2), cameras, pinholes, self._views, strict=True):
+            canvas.paste(rgb(_unpacked(warp(each.image, warp_matrix(camera, view, rpy)))), (left, picture.height))
             self._label(pen, (left + 8, picture.height + 8), f"the network's {name} view")
         self._label(pen, (8, 8), caption)
-        self._label(pen, (8, 34), f"{tick.segment}   frame {tick.pair.main.frame_id}   {vehicle.speed_mps:.1f} m/s")
+        self._label(pen, (8, 34), f"{frame.segment}   frame {frame.pair.main.frame_id}   {vehicle.speed_mps:.1f} m/s")
         return canvas
 
     def _draw_model(self, pen: ImageDraw.ImageDraw, model: Any, camera: Pinhole, rpy: Rpy) -> None:
@@ -126,3 +132,24 @@ def rgb(image: Image, size: tuple[int, int] | None = None) -> Pillow.Image:
     frame = VideoFrame.from_ndarray(np.concatenate(image.layout.planes(image.pixels)), format="nv12")
     width, height = size or (frame.width, frame.height)
     return Pillow.fromarray(frame.to_ndarray(width=width, height=height, format="rgb24"))
+
+
+# Writes an overlay as an MP4 that any player opens.
+
+
+@contextmanager
+def video_writer(
+    path: Path, first: Step, intrinsics: CameraIntrinsics
+) -> Iterator[Callable[[Step, Any | None, str], None]]:
+    """Takes each moment with the `modelV2` to draw and a caption. The file appears only once it is complete."""
+    overlay = Overlay(first.frame.pair.main.layout, intrinsics)
+    with replacing(path) as staged, av.open(f"file:{staged}", "w", "mp4", options={"movflags": "faststart"}) as output:
+        stream = output.add_stream("libx264", round(1 / STEP_S), {"preset": "veryfast", "crf": "22"})
+        stream.width, stream.height = overlay.size
+
+        def write(step: Step, model: Any | None, caption: str) -> None:
+            picture = np.asarray(overlay.draw(step, model, caption))
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+
+        yield write
+        output.mux(stream.encode(None))

@@ -16,7 +16,16 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.actor_pool import ActorPool
 
-from modeld.replay.pool import ATTEMPTS, Abandoned, Result, Task, TaskRunner, WorkerFactory, retry_or_abandon, unwrap
+from modeld.replay.pool import (
+    ATTEMPTS,
+    Abandoned,
+    AnyResult,
+    AnyTask,
+    TaskRunner,
+    WorkerFactory,
+    retry_or_abandon,
+    unwrap,
+)
 from modeld.util.errors import InputError, ModeldError, first_line
 
 _WAIT_LOG_INTERVAL_S = 30
@@ -38,8 +47,13 @@ class RayPool:
         self.device = "cuda" if self._gpus else "cpu"
 
     def run(
-        self, make: WorkerFactory[Task, Result], tasks: Sequence[Task], name: Callable[[Task], str], *, on_gpu: bool
-    ) -> Generator[tuple[Task, Result | Abandoned], None, None]:
+        self,
+        make: WorkerFactory[AnyTask, AnyResult],
+        tasks: Sequence[AnyTask],
+        name: Callable[[AnyTask], str],
+        *,
+        on_gpu: bool,
+    ) -> Generator[tuple[AnyTask, AnyResult | Abandoned], None, None]:
         if not self._cpus or (on_gpu and not self._gpus):
             kind, remedy = ("GPU", ", or use --device cpu") if self._cpus else ("CPU", "")
             raise InputError(f"the Ray cluster has no {kind}; add a node with one{remedy}")
@@ -152,7 +166,7 @@ def _cause(error: RayError) -> str:
     return f"died ({first_line(error).rstrip('.')})"
 
 
-def _on_node(marker: Path, make: WorkerFactory[Task, Result], cores: int) -> Callable[[Task], Result]:
+def _on_node(marker: Path, make: WorkerFactory[AnyTask, AnyResult], cores: int) -> Callable[[AnyTask], AnyResult]:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # as the command does; an actor does not inherit it
     if not marker.exists():
         raise InputError(f"{socket.gethostname()} does not share {marker.parent}; choose an --out that all nodes see")

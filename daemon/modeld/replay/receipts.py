@@ -16,7 +16,7 @@ from pydantic import Field
 import modeld
 import modeld_msgs
 from modeld.core.geometry import Rpy
-from modeld.recordings.comma2k19 import ARRAYS
+from modeld.recordings.logs import ARRAYS
 from modeld.recordings.sources import RECEIPT, Clip, Drive
 from modeld.util.documents import Document, parse_json, read_limited, validated
 from modeld.util.errors import InputError
@@ -41,11 +41,11 @@ class Receipt(Document):
     warnings: list[str]
 
 
-class Keys:
+class ReceiptKeys:
     """For one drive's segments, from the inputs as they are now."""
 
-    def __init__(self, recipe: str, drive: Drive) -> None:
-        self._recipe = recipe
+    def __init__(self, key_parts: str, drive: Drive) -> None:
+        self._recipe = key_parts
         inputs = zip(drive.names, input_files(drive), strict=True)
         self._inputs = ["start", *(digest([name, *map(_fingerprint, files)]) for name, files in inputs)]
 

@@ -17,9 +17,9 @@ from modeld.core.geometry import OS, Pinhole, Rpy, Stream
 from modeld.core.nv12 import Image
 from modeld.devtools.demo.render import render
 from modeld.devtools.demo.scene import ABSENT_M, CAMERA_HEIGHT_M, SPEED_MPS, Scene, demo_scene
+from modeld.recordings.base import DriveFrame, InputEvent
+from modeld.recordings.frame_index import FrameMeta
 from modeld.recordings.sources import NARROW_VIDEOS, WIDE_VIDEOS
-from modeld.recordings.stamps import Stamp
-from modeld.recordings.ticks import DriveFrame, Logged, Shot
 from modeld.replay.log_writer import LOG_NAME, SIGNATURE, check_destination, written_by_us
 from modeld.util.files import replacing
 from modeld.util.memory import process_pool
@@ -41,7 +41,7 @@ def _render_all(cameras: Sequence[Pinhole], scene: Scene) -> list[Image]:
     return [render(scene, camera, MOUNTING) for camera in cameras]
 
 
-def road_ticks(scenes: Sequence[Scene]) -> Iterator[DriveFrame]:
+def road_frames(scenes: Sequence[Scene]) -> Iterator[DriveFrame]:
     """Frame ids count the scenes from 0. They are rendered on every core."""
     cameras = [
         {
@@ -60,12 +60,12 @@ def road_ticks(scenes: Sequence[Scene]) -> Iterator[DriveFrame]:
     }
     with process_pool("modeld.renderer") as pool:
         for frame_id, images in enumerate(pool.map(partial(_render_all, list(CAMERAS.values())), scenes)):
-            stamp = Stamp.ending(frame_id, (frame_id + 1) * STEP_NS)
-            events = [Logged.made(stamp.sof_ns, *message) for message in car.items()] if frame_id % 5 == 0 else []
+            stamp = FrameMeta.ending(frame_id, (frame_id + 1) * STEP_NS)
+            events = [InputEvent.made(stamp.sof_ns, *message) for message in car.items()] if frame_id % 5 == 0 else []
             yield DriveFrame(
                 NAME,
                 events,
-                tuple(Shot.of(stream, stamp, image) for stream, image in zip(CAMERAS, images, strict=True)),
+                tuple(stamp.frame(stream, image) for stream, image in zip(CAMERAS, images, strict=True)),
             )
 
 
@@ -112,7 +112,7 @@ def record(folder: Path, frames: int) -> Iterator[None]:
 
 
 def logged_events(frame_id: int) -> Iterator[bytes]:
-    scene, stamp = demo_scene(frame_id * STEP_S), Stamp.ending(frame_id, (frame_id + 1) * STEP_NS)
+    scene, stamp = demo_scene(frame_id * STEP_S), FrameMeta.ending(frame_id, (frame_id + 1) * STEP_NS)
     # The car turns with the road, less what it turns away from the road's direction.
     yaw_rate = SPEED_MPS * scene.curvature - (demo_scene((frame_id + 1) * STEP_S).heading - scene.heading) / STEP_S
     frame = {"frameId": frame_id, "timestampSof": stamp.sof_ns, "timestampEof": stamp.eof_ns}

@@ -21,12 +21,12 @@ from modeld.devtools.demo.scene import Scene
 from modeld.devtools.private_daemon import private_daemon
 from modeld.engines.devices import choose_target
 from modeld.engines.jit.toolchain import has_clang, prepare_tinygrad
+from modeld.recordings.base import DriveFrame
 from modeld.recordings.sources import OVERLAY
-from modeld.recordings.ticks import DriveFrame
 from modeld.replay.feed import Feeder
-from modeld.replay.lockstep import moments_of
 from modeld.replay.log_writer import LOG_NAME, log_writer
-from modeld.replay.video_writer import video_writer
+from modeld.replay.overlay import video_writer
+from modeld.replay.steps import steps_of
 from modeld.settings import Settings
 from modeld.util.errors import ModeldError
 from modeld_msgs import Bus, decode
@@ -88,7 +88,7 @@ class Player:
     def __init__(self, daemon: subprocess.Popen[bytes], bus: Bus, daemon_log: Path) -> None:
         self._daemon, self._bus, self._daemon_log = daemon, bus, daemon_log
 
-    def play(self, ticks: Sequence[DriveFrame], results: Results) -> Iterator[int]:
+    def play(self, frames: Sequence[DriveFrame], results: Results) -> Iterator[int]:
         """Sends the frames at 20 Hz, and yields how many are done."""
         with Sockets(self._bus) as sockets:
             feeder = Feeder(sockets, padded=False)
@@ -103,8 +103,8 @@ class Player:
                 ]
 
             while not received():  # a drive of one frame, until the daemon has compiled and answers
-                list(feeder.play(ticks[:1]))
-            with closing(feeder.play(ticks)) as played:
+                list(feeder.play(frames[:1]))
+            with closing(feeder.play(frames)) as played:
                 for count, _ in enumerate(played):
                     for message in received():
                         results.add(*message)
@@ -131,16 +131,16 @@ def start_daemon(settings: Settings, model: Path, out: Path) -> Iterator[Player]
         yield Player(daemon, bus, path)
 
 
-def save(ticks: Sequence[DriveFrame], results: Results, caption: str, out: Path) -> Iterator[None]:
+def save(frames: Sequence[DriveFrame], results: Results, caption: str, out: Path) -> Iterator[None]:
     """Writes the log and the overlay. Yields after each frame."""
-    moments = moments_of(ticks, VehicleState())
-    first = next(moments)
+    steps = steps_of(frames, VehicleState())
+    first = next(steps)
     with (
         log_writer(out / LOG_NAME, first, starts_route=True, ends_route=True) as write_log,
         video_writer(out / OVERLAY, first, CameraIntrinsics()) as write_video,
     ):
-        for moment in chain([first], moments):
-            received = results.messages.get(moment.tick.pair.main.frame_id, {})
-            write_log(moment._replace(outputs=tuple(received[service] for service in _SERVICES if service in received)))
-            write_video(moment, decode(received["modelV2"]).modelV2 if "modelV2" in received else None, caption)
+        for step in chain([first], steps):
+            received = results.messages.get(step.frame.pair.main.frame_id, {})
+            write_log(step._replace(outputs=tuple(received[service] for service in _SERVICES if service in received)))
+            write_video(step, decode(received["modelV2"]).modelV2 if "modelV2" in received else None, caption)
             yield

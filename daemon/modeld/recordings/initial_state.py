@@ -9,8 +9,8 @@ from modeld.bus.inputs import apply_event
 from modeld.core.geometry import Pinhole, Rpy, Stream, camera_set
 from modeld.core.inputs import VehicleState
 from modeld.core.nv12 import Size
-from modeld.recordings.notes import Notes
-from modeld.recordings.ticks import Footage, Logged, Shot
+from modeld.core.pairing import Frame
+from modeld.recordings.base import Diagnostics, InputEvent, ReadOptions
 from modeld_msgs import decode
 
 ASSUMED_FOV_DEG = 70.0
@@ -18,16 +18,16 @@ ASSUMED_SPEED_MPS = 20.0
 _SLOW_SERVICES = ("deviceState", "liveCalibration", "carParams", "liveDelay", "driverMonitoringState", "carState")
 
 
-def with_flags(events: Iterable[Logged], footage: Footage) -> Iterator[Logged]:
+def with_overrides(events: Iterable[InputEvent], options: ReadOptions) -> Iterator[InputEvent]:
     """Each flag replaces its own value in the logged messages. Their other values stay."""
     for event in events:
-        if event.service == "liveCalibration" and footage.calibration:
+        if event.service == "liveCalibration" and options.calibration:
             continue  # as in the daemon, a fixed calibration replaces the whole message
-        if event.service == "liveCalibration" and (footage.pitch_rad, footage.yaw_rad) != (None, None):
+        if event.service == "liveCalibration" and (options.pitch_rad, options.yaw_rad) != (None, None):
             apply_event(vehicle := VehicleState(), event.service, event.data)
-            changed: dict[str, object] = {"rpyCalib": _angles(footage, vehicle.calibration)}
-        elif event.service == "carState" and footage.speed_mps is not None:
-            changed = {"vEgo": footage.speed_mps}
+            changed: dict[str, object] = {"rpyCalib": _angles(options, vehicle.calibration)}
+        elif event.service == "carState" and options.speed_mps is not None:
+            changed = {"vEgo": options.speed_mps}
         else:
             yield event
             continue
@@ -36,78 +36,85 @@ def with_flags(events: Iterable[Logged], footage: Footage) -> Iterator[Logged]:
         yield event._replace(data=message.to_bytes())
 
 
-def _angles(footage: Footage, rpy: Rpy | None) -> list[float]:
-    given = None, footage.pitch_rad, footage.yaw_rad
+def _angles(options: ReadOptions, rpy: Rpy | None) -> list[float]:
+    given = None, options.pitch_rad, options.yaw_rad
     return [angle if flag is None else flag for angle, flag in zip(rpy or (0.0, 0.0, 0.0), given, strict=True)]
 
 
-def opening_events(
+def initial_events(
     name: str,
-    logged: Sequence[Logged],
-    shots: Sequence[Shot],
+    logged: Sequence[InputEvent],
+    cameras: Sequence[Frame],
     source_size: Size,
-    footage: Footage,
-    notes: Notes,
+    options: ReadOptions,
+    diagnostics: Diagnostics,
     *,
     comma: bool,
-) -> list[Logged]:
+) -> list[InputEvent]:
     """`logged` is all that the first segment holds, its most trusted first. `comma`: a comma device recorded it."""
-    time_ns = shots[0].frame.sof_ns
+    time_ns = cameras[0].sof_ns
     # Slow services are first logged after the first frames, which would otherwise go without.
-    first: dict[str, Logged] = {}
+    first: dict[str, InputEvent] = {}
     vehicle = VehicleState()
     for event in reversed(logged):
         if event.service in ("deviceState", "roadCameraState"):
             apply_event(vehicle, event.service, event.data)
         first[event.service] = event
-    slow = with_flags((first[service] for service in _SLOW_SERVICES if service in first), footage)
+    slow = with_overrides((first[service] for service in _SLOW_SERVICES if service in first), options)
     events = {event.service: event._replace(time_ns=time_ns) for event in slow}
 
     def say(service: str, **fields: object) -> None:
-        events[service] = Logged.made(time_ns, service, fields)
+        events[service] = InputEvent.made(time_ns, service, fields)
 
     say("deviceState", deviceType=vehicle.device_type)
     say("roadCameraState", sensor=vehicle.sensor)
-    say("modeldOptics", cameras=_declared(name, vehicle, shots[0], source_size, footage, notes, comma=comma))
+    say("modeldOptics", cameras=_declared(name, vehicle, cameras[0], source_size, options, diagnostics, comma=comma))
 
     if "liveCalibration" not in events:
-        if (footage.calibration, footage.pitch_rad, footage.yaw_rad) == (None, None, None):
-            notes.assume(
+        if (options.calibration, options.pitch_rad, options.yaw_rad) == (None, None, None):
+            diagnostics.assume(
                 f"{name}: no calibration; assuming a level camera that looks straight ahead (see --pitch, --yaw)"
             )
-        say("liveCalibration", rpyCalib=_angles(footage, footage.calibration), calStatus="calibrated")
+        say("liveCalibration", rpyCalib=_angles(options, options.calibration), calStatus="calibrated")
     if "carState" not in events:
-        if footage.speed_mps is None:
-            notes.assume(f"{name}: no speed; assuming {ASSUMED_SPEED_MPS:g} m/s (see --speed)")
-        say("carState", vEgo=ASSUMED_SPEED_MPS if footage.speed_mps is None else footage.speed_mps)
-    if len(shots) == 1:
-        present, absent = ("narrow", "wide") if shots[0].frame.stream is Stream.NARROW else ("wide", "narrow")
-        notes.assume(f"{name}: no {absent} camera; the {present} one feeds both of the model's views")
+        if options.speed_mps is None:
+            diagnostics.assume(f"{name}: no speed; assuming {ASSUMED_SPEED_MPS:g} m/s (see --speed)")
+        say("carState", vEgo=ASSUMED_SPEED_MPS if options.speed_mps is None else options.speed_mps)
+    if len(cameras) == 1:
+        present, absent = ("narrow", "wide") if cameras[0].stream is Stream.NARROW else ("wide", "narrow")
+        diagnostics.assume(f"{name}: no {absent} camera; the {present} one feeds both of the model's views")
     return list(events.values())
 
 
 def _declared(
-    name: str, vehicle: VehicleState, main: Shot, source_size: Size, footage: Footage, notes: Notes, *, comma: bool
+    name: str,
+    vehicle: VehicleState,
+    main: Frame,
+    source_size: Size,
+    options: ReadOptions,
+    diagnostics: Diagnostics,
+    *,
+    comma: bool,
 ) -> list[dict[str, float]]:
     width, height = source_size
-    if (focal_px := footage.focal_for(width)) is None:
+    if (focal_px := options.focal_for(width)) is None:
         if comma:
-            cameras = camera_set(vehicle.device_type, vehicle.sensor, main.frame.layout.width, main.frame.layout.height)
+            known = camera_set(vehicle.device_type, vehicle.sensor, main.layout.width, main.layout.height)
             reason = (
                 "as the log says"
                 if (vehicle.device_type, vehicle.sensor) != ("unknown",) * 2
                 else "assumed from the frame's shape"
             )
-            notes.assume(f"{name}: intrinsics of the {cameras.name}, {reason}, scaled to {width}x{height}")
+            diagnostics.assume(f"{name}: intrinsics of the {known.name}, {reason}, scaled to {width}x{height}")
             return []
-        focal_px = Footage(fov_deg=ASSUMED_FOV_DEG).focal_for(width) or 0
-        notes.assume(
+        focal_px = ReadOptions(fov_deg=ASSUMED_FOV_DEG).focal_for(width) or 0
+        diagnostics.assume(
             f"{name}: no intrinsics; assuming a field of view {ASSUMED_FOV_DEG:g} degrees wide (see --fov, --focal)"
         )
-    camera = Pinhole.centred(width, height, focal_px).scaled(main.frame.layout.width, main.frame.layout.height)
+    camera = Pinhole.centred(width, height, focal_px).scaled(main.layout.width, main.layout.height)
     return [
         {
-            "stream": int(main.frame.stream),
+            "stream": int(main.stream),
             "width": camera.width,
             "height": camera.height,
             "focalX": camera.fx,

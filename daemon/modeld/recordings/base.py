@@ -1,29 +1,54 @@
-"""What every source becomes: one tick for each frame of the main camera."""
+"""What was assumed about a recording, and what was wrong with it."""
 
+import logging
 import math
-import queue
-import sys
-import threading
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from modeld.core.geometry import Rpy, Stream
-from modeld.core.nv12 import Image, Nv12, Size
+from modeld.core.geometry import Rpy
+from modeld.core.nv12 import Nv12, Size
 from modeld.core.pairing import Frame, FramePair
 from modeld.recordings.recorded import Recorded
-from modeld.recordings.stamps import Stamp
 from modeld.util.errors import InputError
 from modeld_msgs import encode
 
+log = logging.getLogger(__name__)
+
+
+class Diagnostics:
+    """Each note is logged the first time that it is made."""
+
+    def __init__(self, parent: "Diagnostics | None" = None) -> None:
+        """With a parent, it passes its notes on to that."""
+        self.assumptions: list[str] = []
+        self.warnings: list[str] = []
+        self.failure: str | None = None
+        """Why a segment cannot be replayed at all."""
+        self._parent, self._segments = parent, dict[str, Diagnostics]()
+
+    def for_segment(self, segment: str) -> "Diagnostics":
+        """Those on one segment, which are kept with its results."""
+        return self._segments.setdefault(segment, Diagnostics(self))
+
+    def assume(self, text: str) -> None:
+        if text not in self.assumptions:
+            self.assumptions.append(text)
+            self._parent.assume(text) if self._parent else log.info("%s", text)
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self._parent.warn(text) if self._parent else log.warning("%s", text)
+
+
+# What every source becomes: one tick for each frame of the main camera.
+
+
 ALL_FRAMES = range(2**32)
-_PREFETCH = 2
-
-Item = TypeVar("Item")
 
 
-class Logged(NamedTuple):
+class InputEvent(NamedTuple):
     """A message for one of the daemon's input services."""
 
     time_ns: int
@@ -31,40 +56,31 @@ class Logged(NamedTuple):
     data: bytes
 
     @classmethod
-    def made(cls, time_ns: int, service: str, fields: Mapping[str, Any]) -> "Logged":
+    def made(cls, time_ns: int, service: str, fields: Mapping[str, Any]) -> "InputEvent":
         return cls(time_ns, service, encode(service, fields, time_ns=time_ns))
-
-
-class Shot(NamedTuple):
-    frame: Frame
-    image: Image
-
-    @classmethod
-    def of(cls, stream: Stream, stamp: Stamp, image: Image) -> "Shot":
-        return cls(Frame(stream, image.layout, *stamp, pixels=image.pixels), image)
 
 
 class DriveFrame(NamedTuple):
     segment: str
-    events: list[Logged]
+    events: list[InputEvent]
     """Those since the previous tick that were logged before this frame ended."""
-    shots: tuple[Shot, ...]
+    cameras: tuple[Frame, ...]
     """The main camera's, then the wide camera's if that is another."""
     recorded: Recorded = Recorded()
     """From the whole segment's log."""
     expected_frames: int | None = None
     """In the whole segment."""
     live: bool = False
-    driver_shots: tuple[Shot, ...] = ()
+    driver_frames: tuple[Frame, ...] = ()
     """Those since the previous tick."""
 
     @property
     def pair(self) -> FramePair:
-        return FramePair(self.shots[0].frame, self.shots[-1].frame)
+        return FramePair(self.cameras[0], self.cameras[-1])
 
 
 @dataclass(frozen=True)
-class Footage:
+class ReadOptions:
     """What the user says about a source, which counts over what it says itself, and which part to read."""
 
     fov_deg: float | None = None
@@ -98,36 +114,3 @@ class Footage:
 
     def focal_for(self, width: int) -> float | None:
         return self.focal_px if self.fov_deg is None else width / 2 / math.tan(math.radians(self.fov_deg) / 2)
-
-
-def prefetched(items: Generator[Item, None, None]) -> Generator[Item, None, None]:
-    """Runs the generator a few items ahead, on a thread. Decoding releases the GIL, so it overlaps other work."""
-    ready: queue.Queue[tuple[Item] | BaseException | None] = queue.Queue(_PREFETCH)
-    abandoned = threading.Event()
-
-    def produce() -> None:
-        try:
-            with closing(items):
-                for item in items:
-                    if abandoned.is_set():
-                        break
-                    ready.put((item,))
-            ready.put(None)
-        except BaseException as error:
-            ready.put(error)
-
-    def consume() -> Iterator[Item]:
-        while isinstance(entry := ready.get(), tuple):
-            yield entry[0]
-        ready.put(None)  # so that a second call ends too
-        if entry and not abandoned.is_set():
-            raise entry
-
-    threading.Thread(target=produce, daemon=True).start()
-    try:
-        yield from consume()
-    finally:
-        abandoned.set()
-        if not sys.is_finalizing():  # by then the thread no longer runs
-            for _ in consume():  # frees the thread, and waits until it has closed its files
-                pass

@@ -11,8 +11,7 @@ from modeld.core.inputs import VehicleState
 from modeld.core.pairing import FramePair
 from modeld.engines.base import Engine, LocalExecutor
 from modeld.models.contract import Contract
-from modeld.recordings.notes import Notes
-from modeld.recordings.ticks import DriveFrame, Logged
+from modeld.recordings.base import Diagnostics, DriveFrame, InputEvent
 from modeld.session import DriverSession, Output, RoadSession
 from modeld.settings import Settings
 
@@ -27,10 +26,10 @@ class Model(NamedTuple):
     engine: Engine
 
 
-class Moment(NamedTuple):
+class Step(NamedTuple):
     """A tick, with what was known when its frame ended."""
 
-    tick: DriveFrame
+    frame: DriveFrame
     vehicle: VehicleState
     """The same object for every tick, so it holds only until the next."""
     outputs: tuple[bytes, ...] = ()
@@ -41,47 +40,49 @@ class Moment(NamedTuple):
     finite: bool = True
 
 
-def moments_of(
-    ticks: Iterable[DriveFrame], vehicle: VehicleState, calibrator: Calibrator | None = None
-) -> Iterator[Moment]:
+def steps_of(
+    frames: Iterable[DriveFrame], vehicle: VehicleState, calibrator: Calibrator | None = None
+) -> Iterator[Step]:
     """With a calibrator, the recording's calibration only gives the starting point."""
-    for tick in ticks:
+    for frame in frames:
         if calibrator and vehicle.calibration:
-            estimate = Logged.made(tick.pair.main.sof_ns, "liveCalibration", {"rpyCalib": list(vehicle.calibration)})
-            others = [event for event in tick.events if event.service != "liveCalibration"]
-            tick = tick._replace(events=[*others, estimate])
-        for event in tick.events:
+            estimate = InputEvent.made(
+                frame.pair.main.sof_ns, "liveCalibration", {"rpyCalib": list(vehicle.calibration)}
+            )
+            others = [event for event in frame.events if event.service != "liveCalibration"]
+            frame = frame._replace(events=[*others, estimate])
+        for event in frame.events:
             apply_event(vehicle, event.service, event.data)
-        yield Moment(tick, vehicle)
+        yield Step(frame, vehicle)
 
 
-class Stepper:
+class ModelRunner:
     """Turns a session's outputs into the messages of a log."""
 
-    def __init__(self, model: Model, settings: Settings, notes: Notes) -> None:
-        self._executor, self._notes = LocalExecutor(model.engine), notes
+    def __init__(self, model: Model, settings: Settings, diagnostics: Diagnostics) -> None:
+        self._executor, self._diagnostics = LocalExecutor(model.engine), diagnostics
         self._session = RoadSession(model.contract, self._executor, settings.intrinsics)
         self._messages = Messages(model.contract, with_raw=settings.raw_predictions)
         self._output: Output | None = None
         self._last_id: int | None = None
         self._since_gap = 0
 
-    def step(self, moment: Moment) -> Moment:
-        session, tick, pair, began_ns = self._session, moment.tick, moment.tick.pair, time.monotonic_ns()
-        moment = moment._replace(filled=self._is_filled(pair.main.frame_id))
-        self._output = output = session.step(pair, moment.vehicle)
+    def step(self, step: Step) -> Step:
+        session, frame, pair, began_ns = self._session, step.frame, step.frame.pair, time.monotonic_ns()
+        step = step._replace(filled=self._is_filled(pair.main.frame_id))
+        self._output = output = session.step(pair, step.vehicle)
         if session.skipped:
-            self._warn(tick, f"the frame after each gap has no output, as in behaviour {session.contract.behaviour}")
-            return moment
+            self._warn(frame, f"the frame after each gap has no output, as in behaviour {session.contract.behaviour}")
+            return step
         if not output:
-            self._warn(tick, "the model's output was not finite; such frames are left out and empty the history")
-            return moment._replace(finite=False)
+            self._warn(frame, "the model's output was not finite; such frames are left out and empty the history")
+            return step._replace(finite=False)
         (started_ns, finished_ns), decoded_ns = self._executor.marks_ns, time.monotonic_ns()
         stamp_ns = pair.main.eof_ns + _PUBLISHED_AFTER_NS
         outputs = [bytes(data) for _, data in self._messages.outputs(output, stamp_ns, (decoded_ns - started_ns) / 1e9)]
         # There is no camera to wait for, and no worker to wake.
         marks = began_ns, began_ns, started_ns, started_ns, finished_ns, finished_ns, decoded_ns, time.monotonic_ns()
-        return moment._replace(outputs=(*outputs, bytes(self._messages.timing(output, stamp_ns, marks))))
+        return step._replace(outputs=(*outputs, bytes(self._messages.timing(output, stamp_ns, marks))))
 
     def calibrate(self, calibrator: Calibrator | None, vehicle: VehicleState) -> None:
         """From the last step's odometry. It changes the world, so call it once that step's moment has been used."""
@@ -95,29 +96,29 @@ class Stepper:
         self._last_id, self._since_gap = frame_id, self._since_gap + 1
         return self._session.history.full and self._since_gap > self._session.history.needed
 
-    def _warn(self, tick: DriveFrame, text: str) -> None:
-        self._notes.about(tick.segment).warn(f"{tick.segment}: {text}")
+    def _warn(self, frame: DriveFrame, text: str) -> None:
+        self._diagnostics.for_segment(frame.segment).warn(f"{frame.segment}: {text}")
 
 
 def run_model(
-    moments: Iterable[Moment], model: Model, settings: Settings, calibrator: Calibrator | None, notes: Notes
-) -> Iterator[Moment]:
-    stepper = Stepper(model, settings, notes)
-    for moment in moments:
-        yield stepper.step(moment)
-        stepper.calibrate(calibrator, moment.vehicle)
+    steps: Iterable[Step], model: Model, settings: Settings, calibrator: Calibrator | None, diagnostics: Diagnostics
+) -> Iterator[Step]:
+    runner = ModelRunner(model, settings, diagnostics)
+    for step in steps:
+        yield runner.step(step)
+        runner.calibrate(calibrator, step.vehicle)
 
 
-def monitor_driver(moments: Iterable[Moment], model: Model, settings: Settings, notes: Notes) -> Iterator[Moment]:
+def monitor_driver(steps: Iterable[Step], model: Model, settings: Settings, diagnostics: Diagnostics) -> Iterator[Step]:
     session = DriverSession(model.contract, LocalExecutor(model.engine))
-    for moment in moments:
+    for step in steps:
         states = []
-        for frame, _ in moment.tick.driver_shots:
+        for frame in step.frame.driver_frames:
             started_s = time.monotonic()
-            if output := session.step(FramePair(frame, frame), moment.vehicle):
+            if output := session.step(FramePair(frame, frame), step.vehicle):
                 times = frame.eof_ns + _PUBLISHED_AFTER_NS, time.monotonic() - started_s
                 states.append(driver_state(output, *times, with_raw=settings.raw_predictions))
             else:
-                name = moment.tick.segment
-                notes.about(name).warn(f"{name}: driver frames whose output was not finite are left out")
-        yield moment._replace(driver_states=tuple(states))
+                name = step.frame.segment
+                diagnostics.for_segment(name).warn(f"{name}: driver frames whose output was not finite are left out")
+        yield step._replace(driver_states=tuple(states))

@@ -9,6 +9,9 @@ from statistics import median_low
 from typing import NamedTuple
 
 from modeld.core.behaviour import STEP_NS
+from modeld.core.geometry import Stream
+from modeld.core.nv12 import Image
+from modeld.core.pairing import Frame
 
 READOUT_NS = 18_000_000
 """From a frame's start to its end, where a recording does not say."""
@@ -21,17 +24,22 @@ _JITTER_NS = 5_000_000
 _TS_WRAP_NS = 2**33 / 90_000 * 1e9  # MPEG-TS counts 90 kHz in 33 bits
 
 
-class Stamp(NamedTuple):
+class FrameMeta(NamedTuple):
     frame_id: int
     sof_ns: int
     eof_ns: int
 
     @classmethod
-    def ending(cls, frame_id: int, eof_ns: int, sof_ns: int = 0) -> "Stamp":
+    def ending(cls, frame_id: int, eof_ns: int, sof_ns: int = 0) -> "FrameMeta":
         return cls(frame_id, sof_ns or max(eof_ns - READOUT_NS, 0), eof_ns)
 
-    def later(self, frames: int) -> "Stamp":
-        return Stamp(*(max(0, value + frames * step) for value, step in zip(self, (1, STEP_NS, STEP_NS), strict=True)))
+    def later(self, frames: int) -> "FrameMeta":
+        return FrameMeta(
+            *(max(0, value + frames * step) for value, step in zip(self, (1, STEP_NS, STEP_NS), strict=True))
+        )
+
+    def frame(self, stream: Stream, image: Image) -> Frame:
+        return Frame(stream, image.layout, *self, pixels=image.pixels)
 
 
 class IndexEntry(NamedTuple):
@@ -39,14 +47,14 @@ class IndexEntry(NamedTuple):
 
     segment: int
     position: int
-    stamp: Stamp
+    meta: FrameMeta
     logged_ns: int
 
 
-class Stamps:
+class FrameIndex:
     """Positions that the log does not describe continue at 20 Hz from the nearest earlier one that it does."""
 
-    def __init__(self, known: Mapping[int, Stamp], count: int | None = None, doubts: Sequence[str] = ()) -> None:
+    def __init__(self, known: Mapping[int, FrameMeta], count: int | None = None, doubts: Sequence[str] = ()) -> None:
         self._known, self._positions = known, sorted(known)
         self.count = count
         """How many pictures the log says that there are."""
@@ -55,15 +63,15 @@ class Stamps:
 
     @classmethod
     def indexed(
-        cls, index: Sequence[IndexEntry], states: Mapping[int, Stamp], pictures: Callable[[], int]
-    ) -> "Stamps | None":
+        cls, index: Sequence[IndexEntry], states: Mapping[int, FrameMeta], pictures: Callable[[], int]
+    ) -> "FrameIndex | None":
         """`states` are the camera's, by frame id. `pictures` counts the video's. None if the index is of no use."""
         if not index:
             return None
         ((segment, _),) = Counter(entry.segment for entry in index).most_common(1)
         own = [entry for entry in index if entry.segment == segment]  # a neighbour's may stray in at the ends
         entries = {entry.position: entry for entry in own}
-        if 2 * len(entries) < len({entry.stamp.frame_id for entry in own}):  # the logger left the positions unset
+        if 2 * len(entries) < len({entry.meta.frame_id for entry in own}):  # the logger left the positions unset
             return None
         positions, doubts = sorted(entries), []
         lowest, listed, stride = positions[0], positions[-1] + 1, _stride(positions)
@@ -74,7 +82,7 @@ class Stamps:
             doubts.append(f"its index starts at picture {lowest}, so ids and inputs may be {_frames(off)} off")
         if lost := max(
             (
-                entries[after].stamp.frame_id - entries[before].stamp.frame_id - (after - before)
+                entries[after].meta.frame_id - entries[before].meta.frame_id - (after - before)
                 for before, after in pairwise(positions)
                 if after - before > 1
             ),
@@ -85,25 +93,25 @@ class Stamps:
             )
         state_ids = sorted(states)
 
-        def timed(entry: IndexEntry) -> Stamp:
-            frame_id = entry.stamp.frame_id
-            if entry.stamp.eof_ns:
-                return entry.stamp
+        def timed(entry: IndexEntry) -> FrameMeta:
+            frame_id = entry.meta.frame_id
+            if entry.meta.eof_ns:
+                return entry.meta
             if state_ids:  # a qlog has only some, and those at a boundary may be in the next segment's log
                 nearest = state_ids[max(bisect_right(state_ids, frame_id) - 1, 0)]
                 if abs(frame_id - nearest) <= _MAX_STRIDE:
                     return states[nearest].later(frame_id - nearest)
             if LOGGED_TIMES not in doubts:
                 doubts.append(LOGGED_TIMES)
-            return Stamp.ending(frame_id, entry.logged_ns)
+            return FrameMeta.ending(frame_id, entry.logged_ns)
 
         known = {position - skipped: timed(entry) for position, entry in entries.items()}
         return cls(known, listed - skipped if stride == 1 else None, doubts)
 
     @classmethod
     def unindexed(
-        cls, states: Mapping[int, Stamp], pictures: int, clock_s: float | None, start_ns: int | None
-    ) -> "Stamps":
+        cls, states: Mapping[int, FrameMeta], pictures: int, clock_s: float | None, start_ns: int | None
+    ) -> "FrameIndex":
         """From camera states alone. `clock_s` is the video's own first time, and `start_ns` a guess at it."""
         ids = sorted(states)
         first, stride = states[ids[0]], _stride(ids) if len(ids) > 1 else _QLOG_STRIDE
@@ -123,12 +131,12 @@ class Stamps:
             )
         return cls({frame_id - ids[0] + (ahead or 0): states[frame_id] for frame_id in ids}, doubts=doubts)
 
-    def __getitem__(self, position: int) -> Stamp:
+    def __getitem__(self, position: int) -> FrameMeta:
         nearest = self._positions[max(bisect_right(self._positions, position) - 1, 0)]
         return self._known[nearest].later(position - nearest)
 
 
-def _frames_ahead(state: Stamp, clock_s: float | None) -> int | None:
+def _frames_ahead(state: FrameMeta, clock_s: float | None) -> int | None:
     """How many pictures come before a state's, if the video has the camera's own times, as `qcamera.ts` does."""
     if clock_s is None:
         return None

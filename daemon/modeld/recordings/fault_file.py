@@ -22,7 +22,7 @@ _INPUTS = ("warps", "desire", "traffic_convention", "action_t", "lateral_control
 _WORLD = {field.name for field in fields(VehicleState)} - {"declared_cameras"}  # the warps say all about the cameras
 
 
-class Subject(Document):
+class FailedModel(Document):
     """The model that failed."""
 
     name: str
@@ -33,7 +33,7 @@ class Subject(Document):
     history_steps: int = Field(ge=0)
 
 
-class Moment(NamedTuple):
+class FaultStep(NamedTuple):
     frame_id: int
     eof_ns: int
     vehicle: VehicleState
@@ -44,12 +44,12 @@ class Moment(NamedTuple):
     """None if the network was skipped, or never finished."""
 
 
-class Recording(NamedTuple):
-    model: Subject
+class FaultRecording(NamedTuple):
+    model: FailedModel
     reason: str
     from_empty: bool
     """Whether the worker's history was empty at the first moment."""
-    moments: Sequence[Moment]
+    steps: Sequence[FaultStep]
 
 
 class _Step(Document):
@@ -62,13 +62,13 @@ class _Step(Document):
 
 class _Header(Document):
     format: Literal[1] = 1
-    model: Subject
+    model: FailedModel
     reason: str
     from_empty: bool
     steps: list[_Step] = Field(min_length=1)
 
 
-def write_recording(path: Path, recording: Recording) -> None:
+def write_recording(path: Path, recording: FaultRecording) -> None:
     model, reason, from_empty, moments = recording
     steps = [
         _Step(
@@ -88,7 +88,7 @@ def write_recording(path: Path, recording: Recording) -> None:
         np.savez_compressed(file, **arrays)
 
 
-def read_recording(path: Path) -> Recording:
+def read_recording(path: Path) -> FaultRecording:
     try:
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > _MAX_BYTES:
@@ -101,7 +101,7 @@ def read_recording(path: Path) -> Recording:
         raise InputError(f"{path} is not a sound fault recording: {first_line(error)}; copy it again") from error
 
 
-def _recording(arrays: dict[str, Any]) -> Recording:
+def _recording(arrays: dict[str, Any]) -> FaultRecording:
     if missing := sorted({"header", "warped", "outputs", *_INPUTS} - arrays.keys()):
         raise InputError(f"it has no {missing[0]}")
     content = parse_json(arrays["header"].tobytes())
@@ -118,5 +118,5 @@ def _recording(arrays: dict[str, Any]) -> Recording:
         for name, value in zip(_INPUTS, values, strict=True):
             getattr(inputs, name)[:] = value
         world = worlds.validate_python(step.world)
-        moments.append(Moment(step.frame_id, step.eof_ns, world, step.skipped, inputs, frames, output))
-    return Recording(header.model, header.reason, header.from_empty, moments)
+        moments.append(FaultStep(step.frame_id, step.eof_ns, world, step.skipped, inputs, frames, output))
+    return FaultRecording(header.model, header.reason, header.from_empty, moments)
