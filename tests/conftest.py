@@ -9,7 +9,7 @@ import pytest
 
 from modeld.devtools.standin import save_standin
 from modeld.engines.cuda.driver import device_count
-from modeld.engines.jit.toolchain import prepare_tinygrad
+from modeld.engines.devices import prepare_tinygrad
 from modeld_msgs import Bus
 from tests.support.comma import private_prefix
 from tests.support.frames import SMALL_CAMERAS

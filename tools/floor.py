@@ -16,11 +16,11 @@ from modeld.core.synthetic import synthetic_steps
 from modeld.core.warp import Warp
 from modeld.devtools.bench import LAYOUT
 from modeld.engines.cuda.build import prepare_nvrtc
-from modeld.engines.cuda.driver import Graph, architecture
-from modeld.engines.cuda.plan import Region
-from modeld.engines.factory import open_engine
-from modeld.engines.fused.launches import for_the_gpu
-from modeld.engines.jit.internals import Compiler
+from modeld.engines.cuda.driver import CudaGraph, architecture
+from modeld.engines.cuda.engine import Region
+from modeld.engines.cuda.kernels.build import for_the_gpu
+from modeld.engines.registry import open_engine
+from modeld.engines.tinygrad.internals import KernelCompiler
 from modeld.models.reader import read_contract
 from modeld.settings import load_settings
 
@@ -42,13 +42,13 @@ def main() -> None:
     engine = open_engine(contract, load_settings({"device": "cuda"}, os.environ).engine_options)
     gpu, plan, step = engine._gpu, engine._plan, engine._graphs["step"]
     prepare_nvrtc(0)
-    probes = Compiler.for_cuda(architecture(0)).from_source(for_the_gpu(_PROBES))
+    probes = KernelCompiler.for_cuda(architecture(0)).from_source(for_the_gpu(_PROBES))
 
-    def seconds(graph: Graph) -> float:
+    def seconds(graph: CudaGraph) -> float:
         return statistics.median(gpu.time(graph) for _ in range(_RUNS))
 
     def probe(name: str, blocks: int, address: int, count: int = 1) -> float:
-        graph, function = Graph(overlapping=gpu.can_overlap), gpu.load(probes, name)[1]
+        graph, function = CudaGraph(overlapping=gpu.can_overlap), gpu.load(probes, name)[1]
         for position in range(count):
             graph.add(function, (blocks, 1, 1), (_THREADS, 1, 1), [address], [position - 1] if position else [])
         graph.instantiate()

@@ -243,7 +243,7 @@ def _check_in_child(path: Path, behaviour: str, options: EngineOptions | None) -
 
     contract = read_contract(path, behaviour=behaviour, driver=False, home=options.home if options else None)
     if options:
-        from modeld.engines.factory import build
+        from modeld.engines.registry import build
 
         try:
             build(contract, options)

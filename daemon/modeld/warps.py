@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from modeld.core import driver, geometry
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import ROAD_VIEW, View
-from modeld.engines.apart import open_warp
 from modeld.engines.devices import choose_target
+from modeld.engines.registry import open_warp
 from modeld.settings import load_settings
 from modeld.util.errors import InputError, ModeldError
 

@@ -126,4 +126,4 @@ def test_an_installed_copy_works_outside_the_checkout(tmp_path, source):
         run("site/bin/modeld", "bench", "--model", "m.onnx", "--against", "onnxruntime")
     assert "clone modeld's repository" in refusal.value.stderr
     run("site/bin/modeld", "compile", "sample", "--device", "cpu")
-    assert list((tmp_path / "site").glob("modeld/engines/jit/tuned/CUDA-sm_90-*.json"))
+    assert list((tmp_path / "site").glob("modeld/engines/tinygrad/tuned/CUDA-sm_90-*.json"))

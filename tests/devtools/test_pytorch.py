@@ -5,7 +5,7 @@ import pytest
 
 from modeld.core.synthetic import head_errors, synthetic_steps
 from modeld.devtools.bench import LAYOUT
-from modeld.engines.ort import OrtEngine
+from modeld.engines.ort.engine import OrtEngine
 from modeld.models.reader import read_contract
 from modeld.settings import Settings
 

@@ -11,7 +11,7 @@ from modeld.core.inputs import VehicleState
 from modeld.core.warp import CameraIntrinsics
 from modeld.devtools.demo.drive import lane_error_m, lead_error, road_frames
 from modeld.devtools.demo.scene import demo_scene, map_numbers, random_scenes
-from modeld.engines.ort import OrtEngine
+from modeld.engines.ort.engine import OrtEngine
 from modeld.models.contract import Family
 from modeld.models.model_files import SAMPLE
 from modeld.models.reader import read_contract

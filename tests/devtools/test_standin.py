@@ -11,7 +11,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from modeld.devtools.standin import LAYOUTS, build_standin, save_standin
-from modeld.engines.ort import OrtEngine
+from modeld.engines.ort.engine import OrtEngine
 from modeld.models.contract import TOY_KEY
 from modeld.models.model_files import SAMPLE
 from modeld.models.reader import read_contract

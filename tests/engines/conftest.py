@@ -3,8 +3,8 @@ import contextlib
 import pytest
 
 from modeld.engines.base import EngineOptions
-from modeld.engines.factory import open_engine
-from modeld.engines.jit.portable import PortableEngine, capture
+from modeld.engines.registry import open_engine
+from modeld.engines.tinygrad.engine import TinygradEngine, capture
 from modeld.models.contract import Contract
 from modeld.models.reader import read_contract
 from tests.support.frames import SMALL_CAMERAS
@@ -25,7 +25,7 @@ def engine_for(home, long):
             """Unless `built` or `--long`, the CPU's JIT is captured in this process, which takes a quarter as long."""
             contract = model if isinstance(model, Contract) else read_contract(model)
             if target == "jit-cpu" and not (built or long):
-                return PortableEngine(contract, "CPU", capture(contract, "CPU", lambda kernel: kernel.ast)[0])
+                return TinygradEngine(contract, "CPU", capture(contract, "CPU", lambda kernel: kernel.ast)[0])
             options = ({} if long or target == "jit-cuda" else {"cameras": SMALL_CAMERAS}) | options
             engine = open_engine(contract, EngineOptions(home, *TARGETS[target], **options))
             return stack.enter_context(contextlib.closing(engine))

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from modeld.core.synthetic import synthetic_steps
-from modeld.engines.jit.portable import PortableEngine, capture
-from modeld.engines.jit.trace import Trace
-from modeld.engines.ort import OrtEngine
+from modeld.engines.ort.engine import OrtEngine
+from modeld.engines.tinygrad.engine import TinygradEngine, capture
+from modeld.engines.tinygrad.step import Trace
 from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract
 from modeld.util.errors import InputError
@@ -63,7 +63,7 @@ def test_the_real_architecture_on_the_gpu(engine_for, standin, stateful, kernels
 def test_the_real_architecture_on_the_cpu(standin, long):
     """As captured, since a build's validation would add two more drives at a third of a second a step."""
     contract = read_contract(standin("small"))
-    engine = PortableEngine(contract, "CPU", capture(contract, "CPU", lambda kernel: kernel.ast)[0])
+    engine = TinygradEngine(contract, "CPU", capture(contract, "CPU", lambda kernel: kernel.ast)[0])
     assert_agree(engine, OrtEngine(contract), contract, CPU, 150 if long else 9)
 
 

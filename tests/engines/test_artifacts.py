@@ -8,11 +8,10 @@ import threading
 import numpy as np
 import pytest
 
-from modeld.engines.artifacts import cache, receipt
-from modeld.engines.artifacts.cache import Shelf
-from modeld.engines.artifacts.pack import Pack, PackWriter
-from modeld.engines.artifacts.receipt import recipe
-from modeld.engines.artifacts.validation import BrokenModel, Rejected, Run, check_reference, judge
+from modeld.engines.compiling import cache
+from modeld.engines.compiling.artifact import ArtifactReader, ArtifactWriter
+from modeld.engines.compiling.cache import ArtifactCache, recipe
+from modeld.engines.compiling.validation import BrokenModel, TrialOutputs, ValidationFailed, check_reference, judge
 from modeld.models.model_files import ChunkedFile
 from modeld.models.reader import read_contract
 from modeld.util.errors import ModeldError
@@ -20,20 +19,20 @@ from modeld.util.errors import ModeldError
 RECIPE = {"format": 2, "tinygrad": "0.14.0", "arguments": {"floats": [39]}}
 
 
-class Workshop:
+class FakeBuilds:
     def __init__(self, home):
-        self.home, self.builds = home, 0
+        self.home, self.count = home, 0
 
     def take(self, recipe=RECIPE, *, made=None, chunked=False, during=lambda: None):
         """The number of the build that is handed out."""
 
         def build(descriptor, previous):
-            self.builds += 1
-            os.write(descriptor, bytes([self.builds]) * 10_000)
+            self.count += 1
+            os.write(descriptor, bytes([self.count]) * 10_000)
             during()
             return {**(made or recipe), "chunked": chunked}
 
-        with Shelf(self.home, "m.onnx", "ab" * 32, "CPU").take(recipe, build, lambda _: []).file as file:
+        with ArtifactCache(self.home, "m.onnx", "ab" * 32, "CPU").take(recipe, build, lambda _: []).file as file:
             assert file.map().tobytes() == file[:1] * 10_000
             return file[:1][0]
 
@@ -46,8 +45,8 @@ class Workshop:
 
 
 @pytest.fixture
-def workshop(tmp_path):
-    return Workshop(tmp_path)
+def builds(tmp_path):
+    return FakeBuilds(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -58,15 +57,15 @@ def workshop(tmp_path):
         ({"arguments": {}}, "arguments: floats was [39] and is now null"),
     ],
 )
-def test_a_mismatch_names_both_sides_and_replaces_the_build(workshop, caplog, change, both_sides):
-    assert [workshop.take(), workshop.take(), workshop.take(RECIPE | change), workshop.take(RECIPE | change)] == [
+def test_a_mismatch_names_both_sides_and_replaces_the_build(builds, caplog, change, both_sides):
+    assert [builds.take(), builds.take(), builds.take(RECIPE | change), builds.take(RECIPE | change)] == [
         1,
         1,
         2,
         2,
     ]
     assert both_sides in caplog.text
-    assert len(workshop.files()) == 2
+    assert len(builds.files()) == 2
 
 
 @pytest.mark.parametrize(
@@ -82,23 +81,23 @@ def test_a_mismatch_names_both_sides_and_replaces_the_build(workshop, caplog, ch
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_damaged_artifact_is_rebuilt_and_never_handed_out(workshop, caplog, pattern, content, cause):
-    workshop.take()
-    workshop.one(pattern).unlink() if content is None else workshop.one(pattern).write_bytes(content)
-    assert workshop.take() == 2
+def test_a_damaged_artifact_is_rebuilt_and_never_handed_out(builds, caplog, pattern, content, cause):
+    builds.take()
+    builds.one(pattern).unlink() if content is None else builds.one(pattern).write_bytes(content)
+    assert builds.take() == 2
     assert cause in caplog.text
 
 
-def test_a_build_that_does_not_fit_is_not_tried_again(workshop):
+def test_a_build_that_does_not_fit_is_not_tried_again(builds):
     with pytest.raises(ModeldError, match=r'does not fit either: tinygrad was "9" and is now "0\.14\.0"'):
-        workshop.take(made=RECIPE | {"tinygrad": "9"})
-    assert workshop.builds == 1
+        builds.take(made=RECIPE | {"tinygrad": "9"})
+    assert builds.count == 1
 
 
 @pytest.mark.parametrize("failing", range(5))
-def test_a_failure_at_any_point_keeps_the_previous_artifact(workshop, monkeypatch, failing):
-    workshop.take()
-    before, calls = workshop.files(), iter(range(99))
+def test_a_failure_at_any_point_keeps_the_previous_artifact(builds, monkeypatch, failing):
+    builds.take()
+    before, calls = builds.files(), iter(range(99))
 
     def fail_in_turn(*_):
         if next(calls) == failing:
@@ -107,32 +106,32 @@ def test_a_failure_at_any_point_keeps_the_previous_artifact(workshop, monkeypatc
     monkeypatch.setattr(cache, "CHUNK_BYTES", 8192)
     monkeypatch.setattr(os, "fsync", fail_in_turn)
     with pytest.raises(ModeldError, match=r"No space left.*MODELD_HOME"):
-        workshop.take(RECIPE | {"tinygrad": "1"}, chunked=True, during=fail_in_turn)
-    assert (workshop.files(), workshop.take()) == (before, 1)
+        builds.take(RECIPE | {"tinygrad": "1"}, chunked=True, during=fail_in_turn)
+    assert (builds.files(), builds.take()) == (before, 1)
 
 
-def test_what_a_build_killed_at_its_very_end_left_is_swept(workshop):
-    workshop.take()
-    before = workshop.files()
+def test_what_a_build_killed_at_its_very_end_left_is_swept(builds):
+    builds.take()
+    before = builds.files()
     for name in ("0123.bin", ".receipt.json.1.partial"):
-        workshop.one("*.json").with_name(name).touch()
-    assert (workshop.take(), workshop.files()) == (1, before)
+        builds.one("*.json").with_name(name).touch()
+    assert (builds.take(), builds.files()) == (1, before)
 
 
-def test_chunks_are_mapped_as_one(workshop, monkeypatch):
+def test_chunks_are_mapped_as_one(builds, monkeypatch):
     monkeypatch.setattr(cache, "CHUNK_BYTES", 4096)
-    assert workshop.take(chunked=True) == 1
-    assert workshop.one("*.chunkmanifest").read_text() == "3"
-    workshop.one("*.chunk02of03").unlink()
-    assert workshop.take() == 2
-    assert len(workshop.files()) == 2
+    assert builds.take(chunked=True) == 1
+    assert builds.one("*.chunkmanifest").read_text() == "3"
+    builds.one("*.chunk02of03").unlink()
+    assert builds.take() == 2
+    assert len(builds.files()) == 2
 
 
-def test_two_at_once_build_once(workshop, monkeypatch):
+def test_two_at_once_build_once(builds, monkeypatch):
     waiting, results = threading.Event(), []
-    rival = threading.Thread(target=lambda: results.append(workshop.take()))
+    rival = threading.Thread(target=lambda: results.append(builds.take()))
     monkeypatch.setattr(cache.log, "info", lambda text, *_: text.startswith("waiting") and waiting.set())
-    results.append(workshop.take(during=lambda: (rival.start(), waiting.wait(30))))
+    results.append(builds.take(during=lambda: (rival.start(), waiting.wait(30))))
     rival.join()
     assert (results, waiting.is_set()) == ([1, 1], True)
 
@@ -155,7 +154,7 @@ def spoiled(run, at, factor):
 def test_the_judge(layout):
     contract = read_contract(layout("off-policy"))
     outputs = np.random.default_rng(0).standard_normal((9, contract.output_size), np.float32)
-    good, pose = Run(outputs, outputs[1], {}), contract.heads["pose"]
+    good, pose = TrialOutputs(outputs, outputs[1], {}), contract.heads["pose"]
     noisy, hidden = spoiled(good, pose, 1.1), spoiled(good, range(1576, 1576 + 990), 2)
     assert judge(noisy, noisy, good, contract, 0.2).heads["pose"] == pytest.approx(0.1)
     for runs, cause in (
@@ -165,7 +164,7 @@ def test_the_judge(layout):
         ((good._replace(other_first=outputs[0]), good, good), "same output for different pictures"),
         ((good, spoiled(good, pose, np.nan), good), "non-finite output on the JIT.*--engine onnxruntime"),
     ):
-        with pytest.raises(Rejected, match=cause):
+        with pytest.raises(ValidationFailed, match=cause):
             judge(*runs, contract, 0.02)
     with pytest.raises(BrokenModel, match=r"non-finite output on onnxruntime.*check its export$"):
         check_reference(spoiled(good, pose, np.nan), contract)
@@ -185,34 +184,34 @@ def test_the_judge(layout):
 def test_only_road_pictures_can_fail_a_build(layout, scene, ours, theirs, passes, words):
     contract = read_contract(layout("off-policy"))
     outputs = np.random.default_rng(0).standard_normal((9, contract.output_size), np.float32)
-    build, reference = (Run(outputs, outputs[1], {scene: outputs[:2] * factor}) for factor in (ours, theirs))
+    build, reference = (TrialOutputs(outputs, outputs[1], {scene: outputs[:2] * factor}) for factor in (ours, theirs))
     if passes:
         warnings = judge(build, build, reference, contract, 0.02).warnings
         assert [words in warning for warning in warnings] == [True] * bool(words)
     else:
-        with pytest.raises(Rejected, match=words):
+        with pytest.raises(ValidationFailed, match=words):
             judge(build, build, reference, contract, 0.02)
 
 
 @pytest.mark.parametrize("position", [0, 5000, 9999])
-def test_one_changed_byte_in_any_piece_is_found(workshop, monkeypatch, position):
+def test_one_changed_byte_in_any_piece_is_found(builds, monkeypatch, position):
     monkeypatch.setattr(cache, "_HASHED_BYTES", 3000)
-    workshop.take()
-    with workshop.one("*.bin").open("r+b") as file:
+    builds.take()
+    with builds.one("*.bin").open("r+b") as file:
         os.pwrite(file.fileno(), b"7", position)
-    assert workshop.take() == 2
+    assert builds.take() == 2
 
 
 @pytest.mark.parametrize("staging_bytes", [83, 4096, 1 << 20])
 def test_weights_are_staged_whole_across_chunks(tmp_path, staging_bytes):
     weights = np.random.default_rng(0).integers(0, 256, 10_240, np.uint8)
-    (writer := PackWriter(packed := io.BytesIO())).add(weights)
+    (writer := ArtifactWriter(packed := io.BytesIO())).add(weights)
     writer.finish(b"program")
     for path, span in zip(parts := [tmp_path / "a", tmp_path / "b"], (slice(3333), slice(3333, None)), strict=True):
         path.write_bytes(packed.getvalue()[span])
     device, staging = np.zeros_like(weights), np.empty(staging_bytes, np.uint8)
     with ChunkedFile(parts) as file:
-        for offset, piece in (pack := Pack(file)).staged(staging):
+        for offset, piece in (pack := ArtifactReader(file)).staged(staging):
             assert np.shares_memory(piece, staging)
             device[offset : offset + piece.size] = piece
         np.testing.assert_array_equal(device, weights)
@@ -223,7 +222,7 @@ def test_weights_are_staged_whole_across_chunks(tmp_path, staging_bytes):
 
 @pytest.mark.parametrize(("name", "counts"), [("a.py", True), ("a.cu", True), ("a.cuh", True), ("a.txt", False)])
 def test_the_recipe_follows_our_source(standin, tmp_path, monkeypatch, name, counts):
-    monkeypatch.setattr(receipt, "_PACKAGE", tmp_path)
+    monkeypatch.setattr(cache, "_PACKAGE", tmp_path)
     for folder in ("core", "models"):
         (tmp_path / folder).mkdir()
     (kernels := tmp_path / "engines" / "kernels").mkdir(parents=True)

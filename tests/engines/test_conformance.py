@@ -8,9 +8,8 @@ import pytest
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, Warp
-from modeld.engines.apart import WarpedApart, open_warp
 from modeld.engines.devices import Target
-from modeld.engines.factory import warm_up
+from modeld.engines.registry import SeparateWarpEngine, open_warp, warm_up
 from tests.support.data import golden
 from tests.support.echo import image_echo
 from tests.support.frames import pattern_image, steps
@@ -95,9 +94,11 @@ def test_warm_up_leaves_no_trace(engine_for, target, standin, stateful):
 )
 def test_the_warp_apart_from_the_network(engine_for, home, echo, target, warp_device):
     apart = engine_for(echo, target, warp_device=warp_device)
-    if not isinstance(apart, WarpedApart):  # with only a CPU, the other engine's warp stands in for another device
+    if not isinstance(
+        apart, SeparateWarpEngine
+    ):  # with only a CPU, the other engine's warp stands in for another device
         other = Target("tinygrad" if target == "onnxruntime" else "onnxruntime", "CPU")
-        apart = WarpedApart(apart, [open_warp(ROAD_VIEW, other, home) for _ in range(2)], "")
+        apart = SeparateWarpEngine(apart, [open_warp(ROAD_VIEW, other, home) for _ in range(2)], "")
     images = pattern_image(Nv12.padded(964, 604), 1), pattern_image(Nv12.packed(640, 480), 2)
     matrices = np.float32([[[1.5, 0, -9], [0, 1.25, 3], [0, 0, 1]], [[1, 0.25, 5], [0, 2, -5], [0, 0, 1]]])
     np.testing.assert_array_equal(warped(apart, *images, matrices), warped(engine_for(echo, target), *images, matrices))

@@ -7,11 +7,11 @@ import pytest
 from modeld.core.nv12 import Image
 from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
-from modeld.engines.cuda.plan import dependencies
+from modeld.engines.cuda.engine import dependencies
+from modeld.engines.cuda.kernels.rules import FusedTrace
 from modeld.engines.devices import choose_target
-from modeld.engines.fused.trace import FusedTrace
-from modeld.engines.jit.trace import Trace
-from modeld.engines.jit.winners import Winners
+from modeld.engines.tinygrad.search import TuningResults
+from modeld.engines.tinygrad.step import Trace
 from modeld.models.reader import read_contract
 from modeld.util.errors import ModeldError
 from tests.support.frames import steps
@@ -32,9 +32,12 @@ def test_a_kernel_waits_only_for_what_it_must():
     ],
 )
 def test_the_shipped_results_cover_the_real_architecture(standin, tmp_path, kind, stateful, tracing):
-    winners, trace = Winners(tmp_path, "CUDA-sm_90"), tracing(read_contract(standin(kind, stateful=stateful)), "CUDA")
+    tuned, trace = (
+        TuningResults(tmp_path, "CUDA-sm_90"),
+        tracing(read_contract(standin(kind, stateful=stateful)), "CUDA"),
+    )
     assert len(trace.searchable) > 50
-    assert [key for key in trace.searchable if key not in winners] == [], "see docs/kernels.md on searching again"
+    assert [key for key in trace.searchable if key not in tuned] == [], "see docs/kernels.md on searching again"
 
 
 def in_shared_memory(image):

@@ -3,9 +3,9 @@
 import onnx
 import pytest
 
-from modeld.engines.fused.trace import FusedTrace
-from modeld.engines.jit.winners import Winners
-from modeld.engines.ort import OrtEngine
+from modeld.engines.cuda.kernels.rules import FusedTrace
+from modeld.engines.ort.engine import OrtEngine
+from modeld.engines.tinygrad.search import TuningResults
 from modeld.models.reader import read_contract
 from tests.engines.test_agreement import GPU, assert_agree
 
@@ -25,9 +25,9 @@ def exported(request, tmp_path):
 
 
 def test_the_shipped_results_cover_it(exported, tmp_path):
-    keys, winners = FusedTrace(exported, "CUDA").searchable, Winners(tmp_path, "CUDA-sm_90")
+    keys, tuned = FusedTrace(exported, "CUDA").searchable, TuningResults(tmp_path, "CUDA-sm_90")
     assert {key.partition("-")[0] for key in keys} >= {"product", "depthwise", "norm", "attention"}
-    assert [key for key in keys if key not in winners] == []
+    assert [key for key in keys if key not in tuned] == []
 
 
 @pytest.mark.gpu

@@ -15,11 +15,10 @@ from modeld.core.synthetic import synthetic_steps
 from modeld.core.warp import CameraIntrinsics
 from modeld.devtools.standin import LAYOUTS
 from modeld.engines.base import LocalExecutor
-from modeld.engines.jit.internals import default_device
-from modeld.engines.jit.memory import upload
-from modeld.engines.jit.network import Graph
-from modeld.engines.jit.sliceable import Sliceable
-from modeld.engines.ort import OrtEngine, open_session
+from modeld.engines.ort.engine import OrtEngine, open_session
+from modeld.engines.tinygrad.engine import upload
+from modeld.engines.tinygrad.internals import default_device
+from modeld.engines.tinygrad.network import OnnxGraph, Sliceable
 from modeld.models.contract import Family, Network, NetworkRole, SourceFile
 from modeld.models.graph import load_graph
 from modeld.models.model_files import ChunkedFile
@@ -120,7 +119,7 @@ def test_commas_real_network_gives_the_same_numbers_through_our_loader(device):
     name, pixels = declared.input[0].name, np.random.default_rng(0).uniform(-1, 1, (1, 76800)).astype(np.float32)
     (expected,) = open_session(load_graph(network)).run(None, {name: pixels})
     with default_device(device):
-        graph = Graph(load_graph(network), lambda array: upload(array, device), float32=True)
+        graph = OnnxGraph(load_graph(network), lambda array: upload(array, device), float32=True)
         ours = graph({name: Sliceable.of(upload(pixels, device))})(declared.output[0].name).whole().numpy()
     print(f"largest difference {abs(ours - expected).max():.2g} in outputs of up to {abs(expected).max():.2g}")
     assert expected.std() > 0.1
@@ -130,10 +129,10 @@ def test_commas_real_network_gives_the_same_numbers_through_our_loader(device):
 _LOAD = """
 import re, sys
 from pathlib import Path
-from modeld.engines.artifacts.compiler import Compiler, Variant
+from modeld.engines.compiling.compiler import Compiler, Variant
 from modeld.engines.base import EngineOptions
 from modeld.engines.devices import Target
-from modeld.engines.factory import warm_up
+from modeld.engines.registry import warm_up
 from modeld.models.reader import read_contract
 
 contract = read_contract(Path(sys.argv[1]))

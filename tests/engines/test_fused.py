@@ -11,18 +11,16 @@ from onnx.helper import make_node
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Nv12
 from modeld.core.synthetic import head_errors, synthetic_steps
-from modeld.engines.artifacts.compiler import Compiler, Variant, can_fuse
-from modeld.engines.artifacts.pack import PackWriter
 from modeld.engines.base import EngineOptions
+from modeld.engines.compiling.artifact import ArtifactWriter
+from modeld.engines.compiling.compiler import Compiler, Variant, can_fuse
+from modeld.engines.cuda.kernels.build import KernelSource, as_opts, chain, for_the_gpu, plan_of
+from modeld.engines.cuda.kernels.rules import FusedTrace
+from modeld.engines.cuda.kernels.specs import Extent, Matrix, matrix_of
 from modeld.engines.devices import Target
-from modeld.engines.fused.addressing import Matrix, matrix_of
-from modeld.engines.fused.build import as_opts, plan_of
-from modeld.engines.fused.kernels import Extent
-from modeld.engines.fused.launches import Part, chain, for_the_gpu
-from modeld.engines.fused.trace import FusedTrace
-from modeld.engines.jit.network import in_numpy
-from modeld.engines.jit.winners import Winners
-from modeld.engines.ort import OrtEngine
+from modeld.engines.ort.engine import OrtEngine
+from modeld.engines.tinygrad.network import in_numpy
+from modeld.engines.tinygrad.search import TuningResults
 from modeld.models.reader import read_contract
 from tests.support.cuda_on_cpu import emulated_engine, needs_compiler
 from tests.support.frames import pattern_image
@@ -47,10 +45,10 @@ def handwritten(trace):
 
 
 def with_random_tilings(trace, home, seed):
-    winners, choose = Winners(home, "CUDA-sm_90"), random.Random(seed).choice
+    tuned, choose = TuningResults(home, "CUDA-sm_90"), random.Random(seed).choice
     for kernel in handwritten(trace):
-        winners.save(kernel.key, as_opts(choose(kernel.tilings())))
-    return winners
+        tuned.save(kernel.key, as_opts(choose(kernel.tilings())))
+    return tuned
 
 
 def assert_preserved(engine, contract):
@@ -92,7 +90,7 @@ def test_every_pattern_keeps_its_outputs_on_the_gpu(patterns, trace, tmp_path, s
 def test_the_real_architecture_keeps_its_outputs(standin, tmp_path):
     contract = read_contract(standin("small"))
     engines = (
-        emulated_engine(contract, FusedTrace(contract, "CUDA"), Winners(tmp_path, "CUDA-sm_90")),
+        emulated_engine(contract, FusedTrace(contract, "CUDA"), TuningResults(tmp_path, "CUDA-sm_90")),
         OrtEngine(contract),
     )
     given = synthetic_steps(contract.view, [(964, 604)], 6)
@@ -110,7 +108,7 @@ def test_the_kernels_compile_for_ampere(trace, tmp_path):
             yield (tmp_path / "launch.cubin").read_bytes()
 
     with (tmp_path / "pack").open("wb") as file:
-        plan = plan_of(trace, "sm_87", Winners(tmp_path, "CUDA-sm_87"), PackWriter(file), compile_all)
+        plan = plan_of(trace, "sm_87", TuningResults(tmp_path, "CUDA-sm_87"), ArtifactWriter(file), compile_all)
     assert {program.code[:4] for program in plan.programs} == {b"\x7fELF"}
 
 
@@ -118,9 +116,9 @@ def test_the_kernels_compile_for_ampere(trace, tmp_path):
 def test_a_failed_build_falls_back_to_the_general_kernels(standin, tmp_path, monkeypatch, caplog):
     """Every process that it starts finds activations that are wrong."""
     (tmp_path / "sitecustomize.py").write_text(
-        "from modeld.engines.fused import launches\n"
-        "right = launches.for_the_gpu\n"
-        "launches.for_the_gpu = lambda source: right(source).replace('x < 0 ? 0 : x', 'x')"
+        "from modeld.engines.cuda.kernels import build\n"
+        "right = build.for_the_gpu\n"
+        "build.for_the_gpu = lambda source: right(source).replace('x < 0 ? 0 : x', 'x')"
         ".replace('expf(-x)', 'expf(x)')\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
@@ -161,20 +159,22 @@ def test_axes_that_are_an_attribute_may_come_in_any_order(axes):
 
 
 def test_independent_kernels_share_a_launch_with_the_longest_chain_first():
-    parts = [Part("", Extent(1, threads), 1) for threads in (32, 32, 256, 1024, 32)]
+    parts = [KernelSource("", Extent(1, threads), 1) for threads in (32, 32, 256, 1024, 32)]
     assert chain([[], [0], [0], [0], [2]], parts) == [[0], [3], [2, 1], [4]]
 
 
 def test_a_stored_tiling_that_no_longer_fits_is_passed_over(tmp_path):
     contract = read_contract(patterns_model(tmp_path / "one.onnx", {"patches": CASES["patches"]}))
-    trace, winners = FusedTrace(contract, "CUDA"), Winners(tmp_path, "CUDA-sm_90")
+    trace, tuned = FusedTrace(contract, "CUDA"), TuningResults(tmp_path, "CUDA-sm_90")
 
     def programs():
         with (tmp_path / "pack").open("wb") as file:
-            return plan_of(trace, "sm_90", winners, PackWriter(file), lambda sources: map(str.encode, sources)).programs
+            return plan_of(
+                trace, "sm_90", tuned, ArtifactWriter(file), lambda sources: map(str.encode, sources)
+            ).programs
 
     unsearched, (kernel,) = programs(), handwritten(trace)
-    winners.save(kernel.key, as_opts(kernel.tilings()[1]))
+    tuned.save(kernel.key, as_opts(kernel.tilings()[1]))
     assert programs() != unsearched
-    winners.save(kernel.key, as_opts({"tiles_down": 99}))
+    tuned.save(kernel.key, as_opts({"tiles_down": 99}))
     assert programs() == unsearched

@@ -7,11 +7,10 @@ import onnx
 import pytest
 
 from modeld.devtools.standin.builder import Builder
-from modeld.engines.jit.internals import default_device
-from modeld.engines.jit.memory import upload
-from modeld.engines.jit.network import Graph
-from modeld.engines.jit.sliceable import Sliceable
-from modeld.engines.ort import open_session
+from modeld.engines.ort.engine import open_session
+from modeld.engines.tinygrad.engine import upload
+from modeld.engines.tinygrad.internals import default_device
+from modeld.engines.tinygrad.network import OnnxGraph, Sliceable
 from modeld.models.families import TensorSpec
 from modeld.models.graph import Loaded
 from tests.support.data import reference
@@ -64,7 +63,7 @@ def test_the_jits_graph_agrees_with_onnxruntime(opset):
     x = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
     (expected,) = open_session(Loaded(medley(opset), {})).run(None, {"x": x})
     with default_device("CPU"):
-        graph = Graph(Loaded(medley(opset), {}), lambda array: upload(array, "CPU"), float32=True)
+        graph = OnnxGraph(Loaded(medley(opset), {}), lambda array: upload(array, "CPU"), float32=True)
         ours = graph({"x": Sliceable.of(upload(x, "CPU"))})("y").whole().numpy()
     np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)
 

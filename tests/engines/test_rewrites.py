@@ -7,11 +7,9 @@ import pytest
 from modeld.core.synthetic import head_errors, synthetic_steps
 from modeld.core.warp import Warp
 from modeld.devtools.standin.builder import Builder
-from modeld.engines import ort
-from modeld.engines.cpu.draft import Draft
-from modeld.engines.cpu.image_queues import unqueue_images
-from modeld.engines.cpu.patterns import apply_patterns
-from modeld.engines.ort import OrtEngine, open_session
+from modeld.engines.ort import engine as ort
+from modeld.engines.ort.engine import OrtEngine, open_session
+from modeld.engines.ort.rewrites import EditableGraph, apply_patterns, unqueue_images
 from modeld.models.families import TensorSpec
 from modeld.models.graph import Loaded, load_graph
 from modeld.models.reader import read_contract
@@ -30,8 +28,8 @@ BYTES = TensorSpec((1, 2, 3), "uint8")
 
 def fired_on(make, x):
     """The patterns that fire, once the outputs have proved to be the same."""
-    fired = apply_patterns(draft := Draft(Loaded(make(), {})))
-    (ours,), (plain,) = (open_session(form).run(None, {"x": x}) for form in (draft.finished(), Loaded(make(), {})))
+    fired = apply_patterns(editable := EditableGraph(Loaded(make(), {})))
+    (ours,), (plain,) = (open_session(form).run(None, {"x": x}) for form in (editable.finished(), Loaded(make(), {})))
     assert (ours.shape, plain.std() > 0) == (plain.shape, True)
     np.testing.assert_allclose(ours, plain, rtol=1e-5, atol=1e-5)
     return fired
@@ -153,7 +151,7 @@ def queued(path, pick, size):
 )
 def test_an_image_queue(tmp_path, caplog, pick, size, ages):
     (network,) = (contract := queued(tmp_path / "queued.onnx", pick, size)).networks
-    fed = unqueue_images(Draft(load_graph(network)), network, open_session)
+    fed = unqueue_images(EditableGraph(load_graph(network)), network, open_session)
     assert [spec.depth for spec in fed.inputs] == ages if ages else fed is network
     ours, plain = OrtEngine(contract, rewritten=True), OrtEngine(contract)
     for number, step in enumerate(steps(9)):
@@ -179,8 +177,8 @@ def test_each_family_agrees_with_its_plain_graph(layout, name, caplog):
 
 def test_every_rewrite_fires_on_the_real_architecture(standin, long):
     (network,) = (contract := read_contract(standin("small"))).networks
-    assert len(set(apply_patterns(draft := Draft(load_graph(network))))) == 5
-    assert "state_img_q" not in [spec.name for spec in unqueue_images(draft, network, open_session).inputs]
+    assert len(set(apply_patterns(editable := EditableGraph(load_graph(network))))) == 5
+    assert "state_img_q" not in [spec.name for spec in unqueue_images(editable, network, open_session).inputs]
     assert worst_error(contract, 150 if long else 6) < 1e-5
 
 

@@ -5,9 +5,8 @@ import shlex
 import numpy as np
 import pytest
 
-from modeld.engines.jit.search import Search, Space
-from modeld.engines.jit.tune import _Contest
-from modeld.engines.jit.winners import Winners, report_tuning
+from modeld.engines.compiling.tuning import _KernelSearch
+from modeld.engines.tinygrad.search import Search, Space, TuningResults, warn_if_untuned
 from modeld.models.reader import read_contract
 
 
@@ -37,31 +36,31 @@ def test_it_ends_when_the_space_does():
 
 
 def test_a_fast_wrong_kernel_never_wins():
-    class Rig:
+    class KernelTimer:
         def results(self, binary):
             return [np.full(4, binary["value"])]
 
         def time(self, binary):
             return binary["seconds"]
 
-    contest = _Contest(None, {"value": 1.0, "seconds": 9}, Search([Space((2,), ())], 9, ""), Rig())
+    active = _KernelSearch(None, {"value": 1.0, "seconds": 9}, Search([Space((2,), ())], 9, ""), KernelTimer())
     for name, value, seconds in (("right", 1.001, 5), ("wrong", 1.2, 1), ("nan", np.nan, 1), ("slow", 1.0, 7)):
-        contest.judge(name, {"value": value, "seconds": seconds})
-    assert (contest.best, contest.best_s) == ("right", 5)
+        active.judge(name, {"value": value, "seconds": seconds})
+    assert (active.best, active.best_s) == ("right", 5)
 
 
 def test_results_are_kept_and_count_over_shipped_ones(tmp_path):
-    winners = Winners(tmp_path, "CUDA-sm_90")
-    key, before = next(iter(winners._shipped)), winners.digest
-    winners.save(key, (("LOCAL", 0, 3),))
-    again = Winners(tmp_path, "CUDA-sm_90")
+    tuned = TuningResults(tmp_path, "CUDA-sm_90")
+    key, before = next(iter(tuned._shipped)), tuned.digest
+    tuned.save(key, (("LOCAL", 0, 3),))
+    again = TuningResults(tmp_path, "CUDA-sm_90")
     assert (again.get(key), again.searched_here(key)) == ((("LOCAL", 0, 3),), True)
     assert again.digest != before
 
 
 def test_the_suggested_search_is_of_the_same_files_and_behaviour(layout, caplog):
     policy, vision = sorted(layout("split-2025-09").iterdir())
-    report_tuning(1, 3, read_contract(vision, behaviour="frame_skip=2"), "CUDA", "CUDA-sm_87")
+    warn_if_untuned(1, 3, read_contract(vision, behaviour="frame_skip=2"), "CUDA", "CUDA-sm_87")
     assert shlex.split(caplog.text.split("`")[1])[5:] == [
         str(vision),
         str(policy),
@@ -71,7 +70,7 @@ def test_the_suggested_search_is_of_the_same_files_and_behaviour(layout, caplog)
 
 
 def test_a_general_build_suggests_searching_its_own_kernels(standin, caplog):
-    report_tuning(1, 3, read_contract(standin()), "CUDA", "CUDA-sm_87", general=True)
+    warn_if_untuned(1, 3, read_contract(standin()), "CUDA", "CUDA-sm_87", general=True)
     assert "`MODELD_KERNELS=general modeld compile --tune" in caplog.text
 
 
@@ -79,7 +78,7 @@ def test_a_general_build_suggests_searching_its_own_kernels(standin, caplog):
     "content", ["", "[]", json.dumps({"format": 1, "kernels": {"k": [[1]]}}), '{"format": 9, "kernels": {}}']
 )
 def test_damaged_results_are_reported_and_passed_over(tmp_path, caplog, content):
-    (path := Winners(tmp_path, "X").path).parent.mkdir()
+    (path := TuningResults(tmp_path, "X").path).parent.mkdir()
     path.write_text(content)
-    assert "k" not in Winners(tmp_path, "X")
+    assert "k" not in TuningResults(tmp_path, "X")
     assert str(path) in caplog.text

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from modeld.engines import devices
-from modeld.engines.artifacts.cache import Shelf
-from modeld.engines.artifacts.compiler import Compiler, Variant
 from modeld.engines.base import EngineOptions
+from modeld.engines.compiling.cache import ArtifactCache
+from modeld.engines.compiling.compiler import Compiler, Variant
 from modeld.engines.cuda import driver, toolkit
 from modeld.engines.cuda.driver import Version
 from modeld.engines.cuda.toolkit import NoCompiler, Toolkit, choose, find_toolkit, refused_code, use_toolkit
 from modeld.engines.devices import Target
-from modeld.engines.factory import open_engine, target_for
+from modeld.engines.registry import open_engine, target_for
 from modeld.models.reader import read_contract
 from modeld.monitor import machine_checks
 from modeld.settings import Settings
@@ -139,7 +139,9 @@ def test_a_cached_build_needs_no_compiler_but_a_driver_that_is_new_enough(bare, 
         rest |= {"validation": {"error": 0, "warnings": []}, "kernels": {"tuned": 0, "searchable": 0}}
         return compiler._recipe() | rest
 
-    Shelf(tmp_path, "", contract.sha256, "CUDA-fused").take(compiler._recipe(), build, lambda _: []).file.close()
+    ArtifactCache(tmp_path, "", contract.sha256, "CUDA-fused").take(
+        compiler._recipe(), build, lambda _: []
+    ).file.close()
     assert target_for(contract, options) == gpu
     compiler.artifact().file.close()
     monkeypatch.setattr(driver, "version", lambda: Version(11, 8))

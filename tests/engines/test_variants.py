@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 
 from modeld.core.synthetic import head_errors
-from modeld.engines.artifacts import compiler
-from modeld.engines.artifacts.compiler import Compiler, Variant
-from modeld.engines.artifacts.validation import BrokenModel, trial_run
 from modeld.engines.base import EngineOptions
+from modeld.engines.compiling import compiler
+from modeld.engines.compiling.compiler import Compiler, Variant
+from modeld.engines.compiling.validation import BrokenModel, trial_run
+from modeld.engines.cuda.kernels.rules import FusedTrace
 from modeld.engines.devices import Target
-from modeld.engines.factory import open_engine
-from modeld.engines.fused.trace import FusedTrace
-from modeld.engines.jit import arguments, step
-from modeld.engines.jit.arguments import Precision
-from modeld.engines.jit.winners import Winners
-from modeld.engines.ort import OrtEngine, RangeFinder
+from modeld.engines.ort.engine import OrtEngine, RangeFinder
+from modeld.engines.registry import open_engine
+from modeld.engines.tinygrad import arguments, step
+from modeld.engines.tinygrad.arguments import Precision
+from modeld.engines.tinygrad.search import TuningResults
 from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract
 from tests.support.cuda_on_cpu import emulated_engine
@@ -56,7 +56,7 @@ def options(request, tmp_path, monkeypatch):
     if request.param == "cpu":
         for module in (arguments, step, compiler):
             monkeypatch.setattr(module, "is_float32", lambda _, precision=arguments.AS_STORED: precision.everywhere)
-        monkeypatch.setattr(compiler, "in_fresh_process", lambda _, function, *descriptors: function())
+        monkeypatch.setattr(compiler, "call_in_subprocess", lambda _, function, *descriptors: function())
     return EngineOptions(tmp_path, "tinygrad", request.param, cameras=CAMERAS)
 
 
@@ -109,4 +109,4 @@ def test_hand_written_kernels_stay_around_the_large_values(tmp_path):
     trial_run(finder := RangeFinder(contract), contract, CAMERAS)
     trace = FusedTrace(contract, "CUDA", Precision(values=finder.large_values))
     assert sum(trace.handwritten(call) is not None for call in trace.graphs["step"]) == 2
-    assert worst_error(emulated_engine(contract, trace, Winners(tmp_path, "CUDA-sm_90")), contract) < 5e-3
+    assert worst_error(emulated_engine(contract, trace, TuningResults(tmp_path, "CUDA-sm_90")), contract) < 5e-3

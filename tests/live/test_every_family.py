@@ -11,7 +11,7 @@ from modeld.core.geometry import Stream
 from modeld.core.inputs import VehicleState
 from modeld.core.nv12 import Nv12
 from modeld.engines.base import LocalExecutor
-from modeld.engines.ort import OrtEngine
+from modeld.engines.ort.engine import OrtEngine
 from modeld.live.driver_monitor import wait_ns
 from modeld.models.reader import read_contract
 from modeld.recordings.base import Diagnostics

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from modeld.engines.ort import OrtEngine
+from modeld.engines.ort.engine import OrtEngine
 from modeld.models.graph import load_graph
 from modeld.models.reader import read_contract
 from modeld.util.errors import InputError, ModeldError

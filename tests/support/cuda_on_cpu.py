@@ -11,12 +11,11 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from modeld.engines.artifacts.pack import Pack, PackWriter
+from modeld.engines.compiling.artifact import ArtifactReader, ArtifactWriter
 from modeld.engines.cuda import engine
 from modeld.engines.cuda.driver import address_of
-from modeld.engines.fused.build import plan_of
-from modeld.engines.fused.kernels import SOURCES
-from modeld.engines.fused.launches import ENTRY
+from modeld.engines.cuda.kernels.build import ENTRY, plan_of
+from modeld.engines.cuda.kernels.specs import SOURCES
 from modeld.models.model_files import ChunkedFile
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="it needs g++")
@@ -44,14 +43,14 @@ def run(library, number, blocks, threads, shared_bytes, addresses):
     assert library.run_grid(library[f"body{number}"], pointers, blocks, threads, shared_bytes), "shared memory overran"
 
 
-def emulated_engine(contract, trace, winners):
+def emulated_engine(contract, trace, tuned):
     libraries = []
 
     def compile_all(sources):
         libraries.append(compiled(sources))
         return [str(number).encode() for number in range(len(sources))]
 
-    class Graph:
+    class CudaGraph:
         def __init__(self, *, overlapping):
             self.launches = []
 
@@ -66,10 +65,10 @@ def emulated_engine(contract, trace, winners):
                 run(libraries[0], *launch)
 
     with tempfile.NamedTemporaryFile() as file:
-        pack = PackWriter(file)
-        pack.finish(plan_of(trace, "sm_90", winners, pack, compile_all).to_bytes())
-        with ChunkedFile([Path(file.name)]) as joined, mock.patch.multiple(engine, Gpu=_Gpu, Graph=Graph):
-            return engine.CudaEngine(contract, 0, Pack(joined), zero_copy=False)
+        pack = ArtifactWriter(file)
+        pack.finish(plan_of(trace, "sm_90", tuned, pack, compile_all).to_bytes())
+        with ChunkedFile([Path(file.name)]) as joined, mock.patch.multiple(engine, Gpu=_Gpu, CudaGraph=CudaGraph):
+            return engine.CudaEngine(contract, 0, ArtifactReader(joined), zero_copy=False)
 
 
 class _Gpu:

@@ -12,7 +12,7 @@ from modeld.core.nv12 import Nv12
 from modeld.core.pairing import Frame, FramePair
 from modeld.core.warp import ROAD_VIEW, CameraIntrinsics
 from modeld.engines.base import LocalExecutor
-from modeld.engines.ort import OrtEngine
+from modeld.engines.ort.engine import OrtEngine
 from modeld.models.reader import read_contract
 from modeld.session import DriverSession, RoadSession
 from modeld_msgs import decode

@@ -8,27 +8,27 @@ from modeld.core.arrays import Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
 from modeld.devtools.bench import LAYOUT, plain_loop
-from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import Engine
+from modeld.engines.compiling.compiler import architecture
 from modeld.engines.devices import Target
-from modeld.engines.jit.winners import Winners
+from modeld.engines.tinygrad.search import TuningResults
 from modeld.models.contract import Contract
 from modeld.util.memory import process_pool
 
 
 def _jit(contract: Contract, device: str, home: Path) -> Engine:
-    from modeld.engines.jit.internals import Compiler
-    from modeld.engines.jit.portable import PortableEngine, capture
-    from modeld.engines.jit.trace import Trace
+    from modeld.engines.tinygrad.engine import TinygradEngine, capture
+    from modeld.engines.tinygrad.internals import KernelCompiler
+    from modeld.engines.tinygrad.step import Trace
 
     arch = architecture(target := Target("tinygrad", device), home)
-    winners, trace = Winners(home, target.with_architecture(arch)), Trace(contract, device)
-    print(f"searched: {sum(key in winners for key in trace.searchable)} of {len(trace.searchable)} kernels tuned")
-    compiler = Compiler.for_device(device) if target.cuda_ordinal is None else Compiler.for_cuda(arch)
+    tuned, trace = TuningResults(home, target.with_architecture(arch)), Trace(contract, device)
+    print(f"searched: {sum(key in tuned for key in trace.searchable)} of {len(trace.searchable)} kernels tuned")
+    compiler = KernelCompiler.for_device(device) if target.cuda_ordinal is None else KernelCompiler.for_cuda(arch)
     kernels = {call.kernel.key: call.kernel for call in trace.calls}
     with process_pool("modeld.compiler") as pool:
-        codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(winners.get, kernels)), strict=True))
-    return PortableEngine(contract, device, capture(contract, device, lambda kernel: codes[kernel.key])[0])
+        codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(tuned.get, kernels)), strict=True))
+    return TinygradEngine(contract, device, capture(contract, device, lambda kernel: codes[kernel.key])[0])
 
 
 def open_step(contract: Contract, device: str, home: Path) -> plain_loop.Step:

@@ -40,8 +40,8 @@ def compile(
     """Compile and validate a model ahead of time, so that `run` starts from the cache."""
     from dataclasses import replace
 
-    from modeld.engines.artifacts.compiler import Compiler
-    from modeld.engines.factory import target_for
+    from modeld.engines.compiling.compiler import Compiler
+    from modeld.engines.registry import target_for
 
     flags = {"cameras": cameras, "max_error": max_error, "behaviour": behaviour, "engine": engine, "device": device}
     settings = options.settings_from(config, **flags)
@@ -69,8 +69,8 @@ def compile(
 
 
 def _try_onnxruntime(contract: Contract, wanted: EngineOptions) -> None:
-    from modeld.engines.factory import warm_up
-    from modeld.engines.ort import OrtEngine
+    from modeld.engines.ort.engine import OrtEngine
+    from modeld.engines.registry import warm_up
 
     with closing(OrtEngine(contract, rewritten=True)) as engine:
         warm_up(engine, contract.view)
@@ -79,16 +79,14 @@ def _try_onnxruntime(contract: Contract, wanted: EngineOptions) -> None:
 
 
 def _tune(contract: Contract, wanted: EngineOptions, trials: int, *, again: bool) -> None:
-    from modeld.engines.jit.toolchain import prepare_tinygrad
+    from modeld.engines.devices import prepare_tinygrad
 
     prepare_tinygrad(wanted.home)
-    from modeld.engines.tuning import Tuning
+    from modeld.engines.compiling.tuning import Tuning
 
     tuning = Tuning(contract, wanted, again=again)
     done = tuning.total - tuning.remaining
-    log.info(
-        "%d of %d kernels are left to search; results go to %s", tuning.remaining, tuning.total, tuning.winners.path
-    )
+    log.info("%d of %d kernels are left to search; results go to %s", tuning.remaining, tuning.total, tuning.tuned.path)
     with progress_bar() as bar:
         task = bar.add_task("searching", total=tuning.total, completed=done)
         for count, tuned in enumerate(tuning.run(trials), done + 1):

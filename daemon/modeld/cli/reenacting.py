@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from modeld.cli.fetching import fetch_model
-from modeld.engines.factory import open_engine
+from modeld.engines.registry import open_engine
 from modeld.models.model_files import is_stored, model_files
 from modeld.models.reader import read_contract
 from modeld.recordings.fault_file import SUFFIX, read_recording

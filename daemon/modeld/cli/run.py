@@ -44,7 +44,7 @@ def run(
     """Run the daemon: camera frames in, modelV2 out."""
     from setproctitle import setproctitle
 
-    from modeld.engines import head_start
+    from modeld.engines.cuda import early_context
     from modeld.util.process import Child
 
     read_settings = partial(
@@ -73,7 +73,7 @@ def run(
     setproctitle("modeld")
     # The first worker opens the GPU and does its imports while this process does its own.
     gpu = _likely_gpu(config, engine=engine, device=device)
-    open_gpu = None if gpu is None else partial(head_start.begin, gpu)
+    open_gpu = None if gpu is None else partial(early_context.begin, gpu)
     with closing(Child("modeld.live.worker:main", "modeld.spare", before_imports=open_gpu)) as spare:
         gc.disable()  # the loop collects by hand, and until then there is no garbage to find
         from modeld.live import loop

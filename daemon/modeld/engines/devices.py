@@ -2,8 +2,11 @@
 
 import functools
 import logging
+import os
 import platform
 import re
+import shlex
+import shutil
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -15,6 +18,7 @@ from modeld.engines.base import EngineName, EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.toolkit import NoCompiler, find_toolkit
 from modeld.util.errors import InputError, did_you_mean
+from modeld.util.files import replacing
 from modeld.util.memory import core_count
 
 _NOT_PROCESSORS = ("DISK", "NPY", "NULL", "TINYFS")
@@ -110,3 +114,27 @@ def _first_gpu() -> str | None:
     if driver.device_count():
         return "CUDA"
     return next((name for name, file in _DEVICE_FILES.items() if Path(file).exists()), None)
+
+
+# What tinygrad must find in the environment before it is imported.
+
+
+def prepare_tinygrad(home: Path) -> None:
+    """Whatever the user has set stays as it is."""
+    cache = home / "cache"
+    os.environ.setdefault("CACHEDB", str(cache / "tinygrad.db"))
+    if "CC" not in os.environ and not shutil.which("clang") and (zig := _wheel_file("ziglang", "zig")):
+        # tinygrad runs $CC as one word, and zig needs two.
+        with replacing(script := cache / "zig-clang") as staged:
+            staged.write_text(f'#!/bin/sh\nexec {shlex.quote(str(zig))} clang "$@"\n')
+            staged.chmod(0o755)
+        os.environ["CC"] = str(script)
+
+
+def has_clang() -> bool:
+    return shutil.which(os.environ.get("CC", "clang")) is not None
+
+
+def _wheel_file(package: str, name: str) -> Path | None:
+    spec = find_spec(package)
+    return Path(spec.origin).with_name(name) if spec and spec.origin else None

@@ -15,11 +15,11 @@ from dataclasses import replace
 from setproctitle import setproctitle
 
 from modeld.core.nv12 import Image
-from modeld.engines.artifacts.compiler import architecture
 from modeld.engines.base import Engine
+from modeld.engines.compiling.compiler import architecture
 from modeld.engines.cuda.toolkit import NoCompiler
 from modeld.engines.devices import preferred_target
-from modeld.engines.factory import open_with_target, warm_up
+from modeld.engines.registry import open_with_target, warm_up
 from modeld.live import worker_protocol as protocol
 from modeld.models.reader import read_contract
 from modeld.store.operation import Operation

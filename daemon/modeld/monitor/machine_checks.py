@@ -9,11 +9,10 @@ from pathlib import Path
 
 from modeld.bus.inputs import INPUT_PARAMS, apply_car_params, apply_params
 from modeld.bus.params import Params
-from modeld.engines.artifacts.compiler import architecture
+from modeld.engines.compiling.compiler import architecture
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.toolkit import NoCompiler
-from modeld.engines.devices import check_device, hardware_name, preferred_target
-from modeld.engines.jit.toolchain import prepare_tinygrad
+from modeld.engines.devices import check_device, hardware_name, preferred_target, prepare_tinygrad
 from modeld.live.scheduling import PRIORITY_REMEDY, listed
 from modeld.models.reader import read_contract
 from modeld.selection import current_choice

@@ -15,7 +15,7 @@ from modeld.core.calibrator import Calibrator
 from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.devices import Target, check_device, choose_target, hardware_name
-from modeld.engines.factory import open_engine, target_for
+from modeld.engines.registry import open_engine, target_for
 from modeld.models.contract import Contract
 from modeld.models.model_files import SAMPLE
 from modeld.models.reader import read_contract

@@ -28,8 +28,7 @@ from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
 from modeld.core.pairing import FramePair
 from modeld.devtools.bench import LAYOUT
-from modeld.engines.devices import choose_target
-from modeld.engines.jit.toolchain import prepare_tinygrad
+from modeld.engines.devices import choose_target, prepare_tinygrad
 from modeld.live.cameras import Cameras
 from modeld.live.inputs import InputReader
 from modeld.models.contract import Contract
@@ -176,7 +175,7 @@ def main(open_step: Callable[[Contract, str, Path], Step] = _unsearched) -> None
         contract, device = read_contract(Path(settings.model or "")), choose_target(settings.engine_options).device
         prepare_tinygrad(settings.home)
         os.environ["DEV"] = device.partition(":")[0]
-        from modeld.engines.jit.memory import open_device
+        from modeld.engines.tinygrad.engine import open_device
 
         open_device(device)
         step = open_step(contract, device, settings.home)

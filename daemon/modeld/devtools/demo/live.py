@@ -19,8 +19,7 @@ from modeld.core.warp import CameraIntrinsics
 from modeld.devtools.demo.drive import lane_error_m, lead_error
 from modeld.devtools.demo.scene import Scene
 from modeld.devtools.private_daemon import private_daemon
-from modeld.engines.devices import choose_target
-from modeld.engines.jit.toolchain import has_clang, prepare_tinygrad
+from modeld.engines.devices import choose_target, has_clang, prepare_tinygrad
 from modeld.recordings.base import DriveFrame
 from modeld.recordings.sources import OVERLAY
 from modeld.replay.feed import Feeder

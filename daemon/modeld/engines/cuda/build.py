@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
-from modeld.engines.artifacts.pack import ALIGNMENT, PackWriter
 from modeld.engines.base import Built
+from modeld.engines.compiling.artifact import ALIGNMENT, ArtifactWriter
 from modeld.engines.cuda.driver import BadCode, Gpu, architecture
-from modeld.engines.cuda.plan import Launch, Plan, Program, Region, dependencies
+from modeld.engines.cuda.engine import Launch, Plan, Program, Region, dependencies
 from modeld.engines.cuda.toolkit import NoCompiler, Toolkit, refused_code, use_toolkit
-from modeld.engines.jit.arguments import AS_STORED, Precision
-from modeld.engines.jit.internals import Binary, Call, Compiler, View, binary_of
-from modeld.engines.jit.portable import PortableEngine, capture
-from modeld.engines.jit.trace import Trace
-from modeld.engines.jit.winners import Winners
+from modeld.engines.tinygrad.arguments import AS_STORED, Precision
+from modeld.engines.tinygrad.engine import TinygradEngine, capture
+from modeld.engines.tinygrad.internals import Binary, BufferView, Call, KernelCompiler, binary_of
+from modeld.engines.tinygrad.search import TuningResults
+from modeld.engines.tinygrad.step import Trace
 from modeld.models.contract import Contract
 from modeld.util.errors import first_line
 from modeld.util.memory import process_pool
@@ -28,10 +28,10 @@ class Access(NamedTuple):
     written: Sequence[int]
 
 
-class Memory:
+class MemoryLayout:
     """Gives each buffer a region and an offset. The weights go into the pack."""
 
-    def __init__(self, trace: Trace, pack: PackWriter) -> None:
+    def __init__(self, trace: Trace, pack: ArtifactWriter) -> None:
         self.sizes = dict.fromkeys(Region, 0)
         self._weights, self._pack = trace.weights, pack
         self._places: dict[int, tuple[Region, int]] = {}
@@ -43,7 +43,7 @@ class Memory:
             **dict.fromkeys(trace.rings, Region.HISTORY),
         }
 
-    def place(self, view: View) -> tuple[Region, int]:
+    def place(self, view: BufferView) -> tuple[Region, int]:
         if view.buffer in self._weights and view.buffer not in self._places:
             self._places[view.buffer] = Region.WEIGHTS, self._pack.add(self._weights[view.buffer])
         elif view.buffer not in self._places:
@@ -61,7 +61,7 @@ def prepare_nvrtc(ordinal: int) -> Toolkit:
     """Points tinygrad at an NVRTC, and checks that the driver loads a kernel from it. Call it before compiling."""
     toolkit = use_toolkit(ordinal)
     try:
-        code = Compiler.for_cuda(architecture(ordinal)).from_source(_PROBE)
+        code = KernelCompiler.for_cuda(architecture(ordinal)).from_source(_PROBE)
     except Exception as error:  # an incomplete installation, or headers of another version
         detail = next((line.strip() for line in str(error).splitlines() if "error:" in line), first_line(error))
         reason = f"cannot compile for the GPU: {toolkit} fails with the headers in {toolkit.root}/include ({detail})"
@@ -75,24 +75,29 @@ def prepare_nvrtc(ordinal: int) -> Toolkit:
 
 
 def build(
-    contract: Contract, device: str, arch: str, winners: Winners, pack: PackWriter, precision: Precision = AS_STORED
+    contract: Contract,
+    device: str,
+    arch: str,
+    tuned: TuningResults,
+    pack: ArtifactWriter,
+    precision: Precision = AS_STORED,
 ) -> Built:
-    compiler, trace = Compiler.for_cuda(arch), Trace(contract, device, precision=precision)
+    compiler, trace = KernelCompiler.for_cuda(arch), Trace(contract, device, precision=precision)
     kernels = {call.kernel.key: call.kernel for call in trace.calls}
     with process_pool("modeld.compiler") as pool:
-        codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(winners.get, kernels)), strict=True))
+        codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(tuned.get, kernels)), strict=True))
     binaries = {key: binary_of(code) for key, code in codes.items()}
 
-    memory = Memory(trace, pack)
+    memory = MemoryLayout(trace, pack)
     programs = [Program(binary.name, binary.code, binary.grid, binary.block) for binary in binaries.values()]
     graphs = {name: _launches(calls, binaries, memory) for name, calls in trace.graphs.items()}
-    searched = sum(key in winners for key in trace.searchable)
+    searched = sum(key in tuned for key in trace.searchable)
     pack.finish(Plan(programs, graphs, memory.sizes, searched, len(trace.searchable)).to_bytes())
 
-    def in_memory() -> PortableEngine:
+    def in_memory() -> TinygradEngine:
         # The same machine code under tinygrad's own run time, so that any difference is the plan's fault.
         jits, _ = capture(contract, device, lambda kernel: codes[kernel.key], precision)
-        return PortableEngine(contract, device, jits, precision)
+        return TinygradEngine(contract, device, jits, precision)
 
     return Built(in_memory, set(trace.searchable))
 
@@ -104,7 +109,7 @@ def waits_of(calls: Sequence[Call], accesses: Sequence[Access]) -> list[list[int
     )
 
 
-def _launches(calls: Sequence[Call], binaries: dict[str, Binary], memory: Memory) -> list[Launch]:
+def _launches(calls: Sequence[Call], binaries: dict[str, Binary], memory: MemoryLayout) -> list[Launch]:
     own = [binaries[call.kernel.key] for call in calls]
     waits = waits_of(calls, [Access(binary.arguments, binary.written) for binary in own])
     return [

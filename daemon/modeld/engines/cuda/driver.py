@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modeld.core.arrays import Bytes
-from modeld.engines import head_start
+from modeld.engines.cuda import early_context
 from modeld.util.errors import DeviceError, NotPresent
 
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
@@ -104,7 +104,7 @@ class _Edge(ctypes.Structure):
 _ONCE_IT_LETS_NEXT_START = _Edge(from_port=1, kind=1)
 
 
-class Graph:
+class CudaGraph:
     def __init__(self, *, overlapping: bool = False) -> None:
         """With `overlapping`, a kernel may start before those that it comes after have ended, and must wait itself."""
         self._overlapping = overlapping
@@ -169,7 +169,7 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         with _device(ordinal) as device:
-            self._context = head_start.claim(ordinal) or _get(c_void_p, "cuCtxCreate_v2", 0, device)
+            self._context = early_context.claim(ordinal) or _get(c_void_p, "cuCtxCreate_v2", 0, device)
             major = _get(c_int, "cuDeviceGetAttribute", _COMPUTE_MAJOR, device).value
         self.activate()
         self.can_overlap = major >= _FIRST_TO_OVERLAP and hasattr(_library(), "cuGraphAddDependencies_v2")
@@ -236,7 +236,7 @@ class Gpu:
     def unload(self, module: c_void_p) -> None:
         call("cuModuleUnload", module)
 
-    def time(self, graph: Graph) -> float:
+    def time(self, graph: CudaGraph) -> float:
         """The seconds that the graph takes on the device, from the end of the work before it."""
         start, end = (_get(c_void_p, "cuEventCreate", 0) for _ in range(2))
         call("cuEventRecord", start, self.stream)

@@ -1,26 +1,102 @@
-"""Runs a plan. A step writes a few hundred bytes of mapped memory, launches one graph, and waits."""
+"""A compiled step as plain data: machine code, and which kernel runs on which memory after which."""
 
+import base64
+import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Self
 
 import numpy as np
 
 from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import MAX_FRAME_BYTES, Image
-from modeld.engines.artifacts.pack import STAGING_BYTES, Pack
-from modeld.engines.cuda.driver import CudaError, Gpu, Graph
-from modeld.engines.cuda.plan import Plan, Region
-from modeld.engines.jit.arguments import INTEGERS, Clocks, pack_integers
+from modeld.engines.compiling.artifact import STAGING_BYTES, ArtifactReader
+from modeld.engines.cuda.driver import CudaError, CudaGraph, Gpu
+from modeld.engines.tinygrad.arguments import INTEGERS, RingCounters, pack_integers
 from modeld.models.contract import Contract
+
+
+class Region(StrEnum):
+    """Each is one allocation."""
+
+    WEIGHTS = "weights"
+    SCRATCH = "scratch"
+    HISTORY = "history"
+    FLOATS = "floats"
+    INTEGERS = "integers"
+    OUTPUT = "output"
+    FRAMES = "frames"
+    """It starts at address 0, so that a frame's first byte, an integer input, can be anywhere."""
+
+
+@dataclass(frozen=True)
+class Program:
+    name: str
+    code: bytes
+    grid: Sequence[int]
+    block: Sequence[int]
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: int
+    arguments: Sequence[tuple[Region, int]]
+    after: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Plan:
+    programs: list[Program]
+    graphs: dict[str, list[Launch]]
+    sizes: dict[Region, int]
+    searched: int
+    searchable: int
+    fused: bool = False
+    """Each launch itself waits for the one before, so it may start early."""
+
+    def to_bytes(self) -> bytes:
+        return json.dumps(asdict(self), default=lambda code: base64.b64encode(code).decode()).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        fields = json.loads(data)
+        fields["programs"] = [Program(**p | {"code": base64.b64decode(p["code"])}) for p in fields["programs"]]
+        fields["graphs"] = {name: [Launch(**launch) for launch in graph] for name, graph in fields["graphs"].items()}
+        return cls(**fields)
+
+
+def dependencies(accesses: Iterable[tuple[set[Hashable], set[Hashable]]]) -> list[list[int]]:
+    """From what each kernel in turn uses and writes, the fewest earlier kernels that it must wait for."""
+    earlier: list[tuple[set[Hashable], set[Hashable], set[int]]] = []
+    result = []
+    for used, written in accesses:
+        direct: list[int] = []
+        ancestors: set[int] = set()
+        for position, (their_used, their_written, their_ancestors) in reversed(list(enumerate(earlier))):
+            if position not in ancestors and (used & their_written or written & their_used):
+                direct.append(position)
+                ancestors |= their_ancestors | {position}
+        earlier.append((used, written, ancestors))
+        result.append(direct)
+    return result
+
+
+# Runs a plan. A step writes a few hundred bytes of mapped memory, launches one graph, and waits.
+
 
 log = logging.getLogger(__name__)
 
 
 class CudaEngine:
-    def __init__(self, contract: Contract, ordinal: int, pack: Pack, *, zero_copy: bool, overlap: bool = True) -> None:
+    def __init__(
+        self, contract: Contract, ordinal: int, pack: ArtifactReader, *, zero_copy: bool, overlap: bool = True
+    ) -> None:
         gpu, plan = self._gpu, self._plan = Gpu(ordinal), Plan.from_bytes(pack.program)
-        self._zero_copy, self._clocks = zero_copy, Clocks(contract, "CUDA")
+        self._zero_copy, self._counters = zero_copy, RingCounters(contract, "CUDA")
         self._registered: dict[int, tuple[Bytes, int]] = {}
         tuning = f"{plan.searched} of {plan.searchable} kernels tuned"
         kernels = "the tinygrad JIT with hand-written kernels" if plan.fused else "the tinygrad JIT"
@@ -72,7 +148,7 @@ class CudaEngine:
         self._gpu.activate()
         self._gpu.zero(self._bases[Region.HISTORY], self._plan.sizes[Region.HISTORY])
         self._gpu.synchronize()
-        self._clocks.reset()
+        self._counters.reset()
 
     def close(self) -> None:
         self.attach(())
@@ -80,14 +156,14 @@ class CudaEngine:
 
     def _launch(self, name: str, narrow: Image, wide: Image, inputs: StepInputs) -> None:
         """All of this is cold when a frame comes, so it keeps out of NumPy."""
-        gpu, clocks = self._gpu, self._clocks
+        gpu, counters = self._gpu, self._counters
         gpu.activate()
         first = self._locate(narrow, self._staging[0])
         second = first if wide.pixels is narrow.pixels else self._locate(wide, self._staging[1])
         self._floats[:] = inputs.values.data
-        self._integers[:] = pack_integers(first, narrow.layout, second, wide.layout, clocks.runs, clocks.frames)
+        self._integers[:] = pack_integers(first, narrow.layout, second, wide.layout, counters.runs, counters.frames)
         self._graphs[name].launch(gpu.stream)
-        clocks.advance(ran=name == "step")
+        counters.advance(ran=name == "step")
         gpu.synchronize()
 
     def _locate(self, image: Image, staging: int) -> int:
@@ -97,8 +173,8 @@ class CudaEngine:
         self._gpu.upload(staging, image.pixels[: image.layout.used_bytes])
         return staging
 
-    def _instantiate(self, *, overlapping: bool) -> dict[str, Graph]:
-        graphs, programs = {name: Graph(overlapping=overlapping) for name in self._plan.graphs}, self._plan.programs
+    def _instantiate(self, *, overlapping: bool) -> dict[str, CudaGraph]:
+        graphs, programs = {name: CudaGraph(overlapping=overlapping) for name in self._plan.graphs}, self._plan.programs
         functions = [self._gpu.load(program.code, program.name, program.shared_bytes)[1] for program in programs]
         for name, graph in graphs.items():
             for launch in self._plan.graphs[name]:

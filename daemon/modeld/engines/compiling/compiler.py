@@ -1,0 +1,310 @@
+"""From a contract to an engine that runs an accepted artifact.
+
+Compiling happens in a throwaway process, so that the caller keeps neither its memory nor, on CUDA, tinygrad.
+"""
+
+import functools
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from modeld.core.nv12 import Nv12, Size
+from modeld.engines.base import Built, Engine, EngineOptions
+from modeld.engines.compiling.artifact import ArtifactReader, ArtifactWriter
+from modeld.engines.compiling.cache import ArtifactCache, Building, CachedArtifact, Receipt, recipe
+from modeld.engines.compiling.validation import (
+    BrokenModel,
+    TrialOutputs,
+    ValidationFailed,
+    check_reference,
+    default_limit,
+    judge,
+    trial_run,
+)
+from modeld.engines.cuda import driver
+from modeld.engines.cuda.toolkit import NoCompiler, find_toolkit
+from modeld.engines.devices import Target, prepare_tinygrad
+from modeld.engines.tinygrad.arguments import Precision, is_float32
+from modeld.engines.tinygrad.search import TuningResults, warn_if_untuned
+from modeld.models.contract import Contract
+from modeld.models.model_files import ChunkedFile
+from modeld.util.errors import ModeldError, first_line
+from modeld.util.process import become_child, ending
+
+_FIRST_FOR_HANDWRITTEN = 80  # Ampere has the tensor core instruction that they use
+
+log = logging.getLogger(__name__)
+
+
+class Variant(StrEnum):
+    """The ways to build a model, fastest first. The first that passes validation serves."""
+
+    HANDWRITTEN = "hand-written kernels"
+    GENERAL = "general kernels"
+    MIXED = "float32 for large values"
+    FLOAT32 = "float32 throughout"
+
+    @property
+    def widens(self) -> bool:
+        return self in (Variant.MIXED, Variant.FLOAT32)
+
+
+class _Compiled(NamedTuple):
+    recipe: Receipt
+    kernels: dict[str, int]
+    in_memory: TrialOutputs
+    reference: TrialOutputs
+    precision: Precision
+
+
+def architecture(target: Target, home: Path) -> str:
+    if target.cuda_ordinal is not None:
+        return driver.architecture(target.cuda_ordinal)
+    prepare_tinygrad(home)
+    from modeld.engines.tinygrad.engine import open_device
+
+    return open_device(target.device)
+
+
+def can_fuse(target: Target, architecture: str, options: EngineOptions) -> bool:
+    """Whether to try the hand-written kernels."""
+    wanted = options.kernels == "auto" and target.cuda_ordinal is not None
+    return wanted and int(architecture.removeprefix("sm_")) >= _FIRST_FOR_HANDWRITTEN
+
+
+def remarks(receipt: Receipt) -> list[str]:
+    """Why a slower variant serves, and what validation saw but let pass."""
+    lines = [f"not using {entry['variant']}: {entry['reason']}" for entry in receipt["rejected"]]
+    lines += [f"using {receipt['variant']}, the fastest variant that passed validation"] if lines else []
+    return [*lines, *map(str, receipt["validation"]["warnings"])]
+
+
+class Compiler:
+    def __init__(self, contract: Contract, target: Target, options: EngineOptions) -> None:
+        self._contract, self._target, self._options = contract, target, options
+        self._architecture = architecture(target, options.home)
+        self._fuse = can_fuse(target, self._architecture, options)
+        self._tuned = TuningResults(options.home, target.with_architecture(self._architecture))
+        device = f"{target.device}-fused" if self._fuse else target.device
+        self._cache = ArtifactCache(options.home, contract.name, contract.sha256, device)
+        self._reference: TrialOutputs | None = None
+
+    def is_built(self) -> bool:
+        return self._cache.has(self._recipe(), functools.partial(self._demands, exactly=False))
+
+    def artifact(self, *, exactly: bool = False, building: Building = nullcontext) -> CachedArtifact:
+        """From the cache if it fits. With `exactly`, it must also have the options' cameras and form."""
+        contract, (_, device), ordinal = self._contract, self._target, self._target.cuda_ordinal
+
+        def with_compiler() -> AbstractContextManager[object]:
+            if ordinal is not None:
+                find_toolkit(ordinal)
+            return building()
+
+        demands = functools.partial(self._demands, exactly=exactly)
+        checked = self._cache.take(self._recipe(), self._build, demands, with_compiler)
+        for remark in remarks(checked.receipt):
+            log.warning("%s: %s", contract.name, remark)
+        if not Variant(checked.receipt["variant"]).widens:  # a search does not cover their float32 kernels
+            kernels, target = checked.receipt["kernels"], self._tuned.target
+            general = ordinal is not None and not kernels.get("fused")
+            warn_if_untuned(kernels["tuned"], kernels["searchable"], contract, device, target, general=general)
+        return checked
+
+    def load(self, file: ChunkedFile, variant: Variant, *, overlap: bool = True) -> Engine:
+        engine: Engine
+        if (ordinal := self._target.cuda_ordinal) is not None:
+            from modeld.engines.cuda.engine import CudaEngine
+
+            engine = CudaEngine(
+                self._contract, ordinal, ArtifactReader(file), zero_copy=self._options.zero_copy, overlap=overlap
+            )
+        else:
+            prepare_tinygrad(self._options.home)
+            from modeld.engines.tinygrad import engine as portable
+
+            precision = Precision(everywhere=variant is Variant.FLOAT32)  # only that changes the JIT's arguments
+            engine = portable.load(self._contract, self._target.device, ArtifactReader(file), precision)
+        if variant.widens and not is_float32(self._target.device):
+            engine.description += f", with {variant}"
+        return engine
+
+    def _recipe(self) -> Receipt:
+        return recipe(self._contract, self._target.device, self._architecture, self._tuned.digest)
+
+    def _demands(self, receipt: Receipt, *, exactly: bool) -> list[str]:
+        options, error, found = self._options, float(receipt["validation"]["error"]), []
+        int(receipt["kernels"]["tuned"]), int(receipt["kernels"]["searchable"])  # raise now if they are damaged
+        Variant(receipt["variant"]), remarks(receipt)
+        if receipt["nvrtc"] and receipt["nvrtc"][0] > (supported := driver.version()).major:
+            found.append(f"NVRTC {receipt['nvrtc'][0]} compiled it and the driver now supports only CUDA {supported}")
+        for entry in receipt["rejected"] if exactly and options.max_error is not None else ():
+            if entry["error"] is not None and entry["error"] <= options.max_error:
+                found.append(f"the limit now allows {entry['variant']}")
+        if options.max_error is not None and error > options.max_error:
+            found.append(f"its error was {error:.3g} and the limit is now {options.max_error:g}")
+        if exactly and not set(options.cameras) <= set(tried := _cameras_of(receipt)):
+            found.append(f"it was tried on {_named(tried)} and is now wanted for {_named(options.cameras)}")
+        if exactly and options.chunked is not None and options.chunked != receipt["chunked"]:
+            found.append("it is whole and is now wanted in chunks" if options.chunked else "it is in chunks, not whole")
+        return found
+
+    def _variants(self) -> list[Variant]:
+        if is_float32(self._target.device):
+            return [Variant.FLOAT32]
+        return [variant for variant in Variant if self._fuse or variant is not Variant.HANDWRITTEN]
+
+    def _build(self, descriptor: int, previous: Receipt) -> Receipt:
+        options, variants = _inherit_options(self._options, previous), self._variants()
+        toolkit = None if (ordinal := self._target.cuda_ordinal) is None else find_toolkit(ordinal)
+        rejected: list[dict[str, Any]] = []
+        for variant in variants:
+            try:
+                receipt = self._attempt(descriptor, options, variant)
+                break
+            except ModeldError as error:
+                # Precision mends only wrong results. A model that tinygrad cannot compile at all stays that way.
+                mendable = isinstance(error, ValidationFailed) or variant in (Variant.HANDWRITTEN, Variant.MIXED)
+                if variant is variants[-1] or not mendable or isinstance(error, BrokenModel | NoCompiler):
+                    raise
+                reason = (str(error).rpartition("; ")[0] or str(error)).replace(self._contract.name, "it")
+                rejected.append({"variant": variant, "reason": reason, "error": getattr(error, "error", None)})
+                log.info("the build with %s failed, so a slower one is tried: %s", variant, reason)
+                os.ftruncate(descriptor, os.lseek(descriptor, 0, os.SEEK_SET))
+        return {**receipt, "rejected": rejected, "nvrtc": toolkit and toolkit.version}
+
+    def _attempt(self, descriptor: int, options: EngineOptions, variant: Variant) -> Receipt:
+        start, usual = time.monotonic(), default_limit(float32=is_float32(self._target.device))
+        limit = usual if options.max_error is None else options.max_error
+        compiled = call_in_subprocess("compiler", functools.partial(self._compile, descriptor, variant), descriptor)
+        self._reference = compiled.reference  # the next variant's compiler need not run it again
+        reloaded = call_in_subprocess("validator", functools.partial(self._reload, descriptor, variant), descriptor)
+        errors, warnings = judge(reloaded, compiled.in_memory, compiled.reference, self._contract, limit)
+        log.info("compiled and validated in %.1f s", time.monotonic() - start)
+        validation = {"steps": len(reloaded.outputs), "error": max(errors.values()), "heads": errors}
+        validation |= {"warnings": warnings, "limit": limit, "limit_overridden": options.max_error is not None}
+        return {
+            **compiled.recipe,
+            "source_names": [source.name for source in self._contract.sources],
+            "cameras": [vars(Nv12.padded(*size)) for size in options.cameras],
+            "variant": variant,
+            "float32_values": sorted(name for _, name in compiled.precision.values),
+            "kernels": compiled.kernels | {"fused": self._fuses(variant)},
+            "validation": validation,
+            "chunked": bool(options.chunked),
+        }
+
+    def _fuses(self, variant: Variant) -> bool:
+        return self._fuse and variant in (Variant.HANDWRITTEN, Variant.MIXED)
+
+    def _compile(self, descriptor: int, variant: Variant) -> _Compiled:
+        os.nice(self._options.niceness)
+        prepare_tinygrad(self._options.home)
+        from modeld.engines.cuda.build import build as build_cuda
+        from modeld.engines.cuda.build import prepare_nvrtc
+        from modeld.engines.cuda.kernels.build import build as build_fused
+        from modeld.engines.ort.engine import OrtEngine
+        from modeld.engines.tinygrad.engine import build as build_portable
+        from modeld.engines.tinygrad.step import check_operators
+
+        contract, device, cameras = self._contract, self._target.device, self._options.cameras
+        check_operators(contract)
+        if (ordinal := self._target.cuda_ordinal) is not None:
+            prepare_nvrtc(ordinal)
+        # First, since it refuses in seconds what would fail after minutes.
+        check_reference(reference := self._reference or trial_run(OrtEngine(contract), contract, cameras), contract)
+        precision, arch, tuned = self._precision(variant), self._architecture, self._tuned
+        with os.fdopen(descriptor, "wb", closefd=False) as file:
+            if self._fuses(variant):
+                # The same launches one at a time, so that any difference is a race between them.
+                alone = functools.partial(self._load_staged, descriptor, variant, overlap=False)
+                built = Built(alone, build_fused(contract, device, arch, tuned, ArtifactWriter(file), precision))
+            elif ordinal is None:
+                built = build_portable(contract, device, tuned, ArtifactWriter(file), precision)
+            else:
+                built = build_cuda(contract, device, arch, tuned, ArtifactWriter(file), precision)
+        kernels = {"searchable": len(built.kernels), "tuned": sum(key in tuned for key in built.kernels)}
+        return _Compiled(self._recipe(), kernels, trial_run(built.in_memory(), contract, cameras), reference, precision)
+
+    def _precision(self, variant: Variant) -> Precision:
+        from modeld.engines.ort.engine import RangeFinder
+
+        if variant is not Variant.MIXED:
+            return Precision(everywhere=variant is Variant.FLOAT32)
+        trial_run(finder := RangeFinder(self._contract), self._contract, self._options.cameras)
+        if not finder.large_values:
+            raise ValidationFailed("it has no value near float16's limit")
+        return Precision(values=finder.large_values)
+
+    def _reload(self, descriptor: int, variant: Variant) -> TrialOutputs:
+        os.nice(self._options.niceness)
+        with closing(self._load_staged(descriptor, variant, overlap=True)) as engine:
+            return trial_run(engine, self._contract, self._options.cameras)
+
+    def _load_staged(self, descriptor: int, variant: Variant, *, overlap: bool) -> Engine:
+        with ChunkedFile([Path(f"/proc/self/fd/{descriptor}")]) as file:
+            return self.load(file, variant, overlap=overlap)
+
+
+def _inherit_options(options: EngineOptions, previous: Receipt) -> EngineOptions:
+    """A rebuild, as after an upgrade, keeps what the user once asked of this model and does not now gainsay."""
+    with suppress(LookupError, TypeError, ValueError):
+        if options.chunked is None:
+            options = replace(options, chunked=previous["chunked"] is True)
+        if options.max_error is None and previous["validation"]["limit_overridden"]:
+            options = replace(options, max_error=float(previous["validation"]["limit"]))
+    return options
+
+
+def _cameras_of(receipt: Receipt) -> list[Size]:
+    return [(camera["width"], camera["height"]) for camera in receipt["cameras"]]
+
+
+def _named(sizes: Sequence[Size]) -> str:
+    return ",".join(f"{width}x{height}" for width, height in sizes)
+
+
+# Calls a function in a new interpreter. Both ends are the same program, so pickles carry the call and its result.
+
+
+Result = TypeVar("Result")
+
+
+def call_in_subprocess(job: str, function: Callable[[], Result], *descriptors: int) -> Result:
+    """The child has the descriptors under the same numbers."""
+    command = [sys.executable, "-P", "-m", __name__, job, str(os.getpid())]
+    child = subprocess.run(command, input=pickle.dumps(function), stdout=subprocess.PIPE, pass_fds=descriptors)
+    if child.returncode:
+        raise ModeldError(f"the {job} {ending(child.returncode)}; check for free memory, and the lines above")
+    result: Result = pickle.loads(child.stdout)
+    if isinstance(result, Exception):
+        raise result
+    return result
+
+
+def _main(job: str, parent: str) -> None:
+    become_child(f"modeld.{job}", int(parent))
+    with os.fdopen(os.dup(1), "wb") as answer:
+        os.dup2(2, 1)  # libraries print
+        try:
+            result = pickle.load(sys.stdin.buffer)()
+        except (ModeldError, OSError) as error:
+            result = error
+        except Exception as error:  # tinygrad fails on an odd graph in many ways
+            reason = f"the {job} failed with {type(error).__name__}: {first_line(error)}"
+            result = ModeldError(f"{reason}; --engine onnxruntime needs no compiling")
+        pickle.dump(result, answer)
+    os._exit(0)  # freeing a traced graph piece by piece takes seconds
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -1,0 +1,356 @@
+"""Searches kernels: a pool of processes compiles candidates while this one times them."""
+
+import math
+import signal
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import methodcaller
+from typing import Any, NamedTuple, NoReturn, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from tinygrad import Tensor
+
+from modeld.engines.base import EngineOptions
+from modeld.engines.compiling.compiler import architecture, can_fuse
+from modeld.engines.cuda.build import prepare_nvrtc
+from modeld.engines.cuda.driver import CudaError, CudaGraph, Gpu
+from modeld.engines.cuda.kernels.build import ENTRY, as_opts, for_the_gpu, handwritten_part, joined
+from modeld.engines.cuda.kernels.rules import FusedTrace, Handwritten
+from modeld.engines.cuda.kernels.specs import MAX_WORKSPACE_BYTES
+from modeld.engines.devices import choose_target
+from modeld.engines.tinygrad.internals import Binary, Call, Kernel, KernelCompiler, time_binary
+from modeld.engines.tinygrad.search import Opts, Search, TuningResults
+from modeld.engines.tinygrad.step import Trace
+from modeld.models.contract import Contract
+from modeld.util.memory import core_count, process_pool
+
+_KERNELS_AT_ONCE = 4  # enough to keep the pool busy while each search waits to learn from its results
+_COMPILE_LIMIT_S = 5
+_TOLERANCE = 0.01  # candidates add in different orders; a wrong one is off by far more
+_MIN_GAIN = 0.995
+
+
+class KernelTimer(Protocol):
+    """Runs one kernel's candidates on a device, on the arguments that it was made with."""
+
+    def results(self, binary: Binary) -> list[NDArray[Any]]:
+        """What the candidate writes, starting from the original arguments."""
+
+    def time(self, binary: Binary) -> float:
+        """In seconds; infinite if the device refuses it."""
+
+    def close(self) -> None: ...
+
+
+class Proposer(Protocol):
+    def propose(self) -> Opts | None: ...
+
+    def report(self, opts: Opts, seconds: float) -> None: ...
+
+
+class Tunable(Protocol):
+    """A kernel to search. It is sent to other processes."""
+
+    @property
+    def key(self) -> str: ...
+
+    def compile(self, opts: Opts | None) -> Binary:
+        """With None, as it would be without a search."""
+
+    def search(self, trials: int) -> Proposer: ...
+
+
+@dataclass(frozen=True)
+class GeneratedTunable:
+    """One of tinygrad's kernels."""
+
+    kernel: Kernel
+    compiler: KernelCompiler
+
+    @property
+    def key(self) -> str:
+        return self.kernel.key
+
+    def compile(self, opts: Opts | None) -> Binary:
+        return self.compiler.compile(self.kernel, opts)
+
+    def search(self, trials: int) -> Search:
+        return Search(self.compiler.spaces(self.kernel), trials, seed=self.key)
+
+
+class Tuned(NamedTuple):
+    key: str
+    default_s: float
+    best_s: float
+
+
+class _KernelSearch:
+    """One kernel's search. A candidate only takes the lead if it computes what the unsearched kernel does."""
+
+    def __init__(self, tunable: Tunable, default: Binary, search: Proposer, timer: KernelTimer) -> None:
+        self.tunable, self.proposer, self.timer = tunable, search, timer
+        self._expected = _flat(timer.results(default))
+        self.default_s = self.best_s = timer.time(default)
+        self.best: Opts | None = None
+        self.open = 0
+
+    def judge(self, opts: Opts, binary: Binary | None) -> None:
+        self.open -= 1
+        if binary is None:
+            return
+        if (seconds := self.timer.time(binary)) < self.best_s * _MIN_GAIN:
+            error = np.linalg.norm(_flat(self.timer.results(binary)) - self._expected)
+            if not error <= _TOLERANCE * np.linalg.norm(self._expected):
+                return
+            if (seconds := max(seconds, self.timer.time(binary))) < self.best_s:  # again, in case it was luck
+                self.best, self.best_s = opts, seconds
+        self.proposer.report(opts, seconds)
+
+
+def tune(
+    tunables: Sequence[Tunable],
+    make_timer: Callable[[Tunable], KernelTimer],
+    tuned: TuningResults,
+    trials: int,
+) -> Iterator[Tuned]:
+    """Yields each kernel once its winner is saved."""
+    with process_pool("modeld.compiler") as pool:
+        defaults = pool.map(methodcaller("compile", None), tunables)
+        waiting = zip(tunables, defaults, pool.map(methodcaller("search", trials), tunables), strict=True)
+        proposing: deque[_KernelSearch] = deque()
+        compiling: dict[Future[Binary | None], tuple[_KernelSearch, Opts]] = {}
+        unfinished: list[_KernelSearch] = []
+        remaining = len(tunables)
+        while remaining:
+            while len(compiling) < core_count() + 4:
+                if len(proposing) < _KERNELS_AT_ONCE and (entry := next(waiting, None)):
+                    unfinished.append(_KernelSearch(*entry, make_timer(entry[0])))
+                    proposing.appendleft(unfinished[-1])
+                if not proposing:
+                    break
+                search = proposing.popleft()
+                if (opts := search.proposer.propose()) is not None:
+                    compiling[pool.submit(_try_compile, search.tunable, opts)] = search, opts
+                    search.open += 1
+                    proposing.append(search)
+
+            for future in wait(compiling, return_when=FIRST_COMPLETED).done:
+                search, opts = compiling.pop(future)
+                search.judge(opts, future.result())
+            for search in [search for search in unfinished if not search.open and search not in proposing]:
+                unfinished.remove(search)
+                remaining -= 1
+                search.timer.close()
+                tuned.save(search.tunable.key, search.best)
+                yield Tuned(search.tunable.key, search.default_s, search.best_s)
+
+
+def _try_compile(tunable: Tunable, opts: Opts) -> Binary | None:
+    def discard(*_: object) -> NoReturn:
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, discard)
+    try:
+        signal.alarm(_COMPILE_LIMIT_S)
+        binary = tunable.compile(opts)
+        signal.alarm(0)
+    except Exception:  # tinygrad refuses unsuitable optimisations in many ways
+        signal.alarm(0)
+        return None
+    return binary
+
+
+def random_arguments(call: Call) -> list[NDArray[Any]]:
+    random = np.random.default_rng(0)
+
+    def filled(size: int, dtype: str) -> NDArray[Any]:
+        if dtype.startswith("float"):
+            return (0.3 * random.standard_normal(size, np.float32)).astype(dtype)
+        # Other integers are indices, for which only zero is safe.
+        return random.integers(0, 256, size, np.uint8) if dtype == "uint8" else np.zeros(size, dtype)
+
+    return [filled(view.size, view.dtype) for view in call.arguments]
+
+
+def _flat(arrays: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
+    return np.nan_to_num(np.concatenate(arrays, dtype=np.float64), nan=0, posinf=0, neginf=0)
+
+
+# A hand-written kernel as the subject of a search: its tilings are tried in the order of their promise.
+
+
+class InOrder:
+    def __init__(self, candidates: Iterable[Opts]) -> None:
+        self._left = list(candidates)[::-1]
+
+    def propose(self) -> Opts | None:
+        return self._left.pop() if self._left else None
+
+    def report(self, opts: Opts, seconds: float) -> None:
+        """The order is fixed."""
+
+
+@dataclass(frozen=True)
+class HandwrittenTunable:
+    """Its workspace is one more argument, after those of its call."""
+
+    handwritten: Handwritten
+    arguments: int
+    compiler: KernelCompiler
+
+    @property
+    def key(self) -> str:
+        return self.handwritten.kernel.key
+
+    def compile(self, opts: Opts | None) -> Binary:
+        source, extent = joined([handwritten_part(self.handwritten, self.arguments, opts)])
+        code, arguments = self.compiler.from_source(for_the_gpu(source)), (self.arguments, *range(self.arguments))
+        return Binary(
+            ENTRY, code, (extent.blocks, 1, 1), (extent.threads, 1, 1), arguments, (0,), None, extent.shared_bytes
+        )
+
+    def search(self, trials: int) -> InOrder:
+        return InOrder(map(as_opts, self.handwritten.kernel.tilings()[1 : 1 + trials]))
+
+
+# Times a search's candidates on any tinygrad device.
+
+
+_RUNS = 5
+
+
+class TinygradTimer:
+    def __init__(self, device: str, arguments: Sequence[NDArray[Any]]) -> None:
+        self._device, self._arguments = device, arguments
+        self._tensors = self._upload()
+
+    def results(self, binary: Binary) -> list[NDArray[Any]]:
+        tensors = self._upload()
+        time_binary(self._device, binary, tensors)
+        return [tensors[position].numpy() for position in binary.written]
+
+    def time(self, binary: Binary) -> float:
+        try:
+            return min(time_binary(self._device, binary, self._tensors) for _ in range(_RUNS))
+        except RuntimeError:
+            return math.inf
+
+    def close(self) -> None:
+        self._tensors.clear()
+
+    def _upload(self) -> list[Tensor]:
+        return [Tensor(array.copy(), self._device).realize() for array in self._arguments]
+
+
+# Times a search's candidates as they will run: inside a graph, one after another, on memory that is not in cache.
+#
+# A kernel takes a few microseconds, which is less than the jitter of launching it from Python.
+
+
+_COPIES, _CUDA_RUNS = 8, 3
+_FLUSH_BYTES = 256 << 20  # larger than any cache, and long enough in the writing for the graph to queue behind it
+
+
+class CudaTimer:
+    def __init__(self, gpu: Gpu, arguments: Sequence[NDArray[Any]], cached: Collection[int] = ()) -> None:
+        """All copies of the kernel share the `cached` arguments, as if a kernel before them had just written those."""
+        self._gpu, self._arguments = gpu, arguments
+        self._flush = gpu.allocate(_FLUSH_BYTES)
+        shared = {position: gpu.allocate(arguments[position].nbytes) for position in cached}
+        self._copies = [
+            [shared.get(position) or gpu.allocate(array.nbytes) for position, array in enumerate(arguments)]
+            for _ in range(_COPIES)
+        ]
+        for addresses in self._copies:
+            self._upload(addresses)
+
+    def results(self, binary: Binary) -> list[NDArray[Any]]:
+        addresses, arrays = self._copies[0], self._arguments
+        self._upload(addresses)
+        with self._chain(binary, [addresses]) as graph:
+            graph.launch(self._gpu.stream)
+            return [self._gpu.download(addresses[i], arrays[i].nbytes).view(arrays[i].dtype) for i in binary.written]
+
+    def time(self, binary: Binary) -> float:
+        def run(graph: CudaGraph) -> float:
+            self._gpu.zero(self._flush, _FLUSH_BYTES)
+            return self._gpu.time(graph) / _COPIES
+
+        try:
+            with self._chain(binary, self._copies) as graph:
+                return min(run(graph) for _ in range(_CUDA_RUNS))
+        except CudaError:
+            self._gpu.synchronize()  # raises again if the fault has ruined the context
+            return math.inf
+
+    def close(self) -> None:
+        for address in {self._flush, *(address for addresses in self._copies for address in addresses)}:
+            self._gpu.free(address)
+
+    def _upload(self, addresses: list[int]) -> None:
+        for address, array in zip(addresses, self._arguments, strict=True):
+            self._gpu.upload(address, array.view(np.uint8))
+
+    @contextmanager
+    def _chain(self, binary: Binary, copies: list[list[int]]) -> Iterator[CudaGraph]:
+        (module, function), graph = (
+            self._gpu.load(binary.code, binary.name, binary.shared_bytes),
+            CudaGraph(overlapping=binary.elf is None and self._gpu.can_overlap),
+        )
+        for position, addresses in enumerate(copies):
+            after = [position - 1] if position else []
+            graph.add(
+                function,
+                binary.grid,
+                binary.block,
+                [addresses[i] for i in binary.arguments],
+                after,
+                binary.shared_bytes,
+            )
+        graph.instantiate()
+        yield graph
+        graph.destroy()
+        self._gpu.unload(module)
+
+
+# Sets up a kernel search for a model on a device.
+
+
+class Tuning:
+    """With `again`, shipped results do not count as done. Those searched on this machine always do."""
+
+    def __init__(self, contract: Contract, options: EngineOptions, *, again: bool = False) -> None:
+        target = choose_target(options)
+        arch, self._device = architecture(target, options.home), target.device
+        self._gpu = None
+        if target.cuda_ordinal is not None:
+            prepare_nvrtc(target.cuda_ordinal)
+            self._gpu = Gpu(target.cuda_ordinal)
+        self._compiler = KernelCompiler.for_cuda(arch) if self._gpu else KernelCompiler.for_device(target.device)
+        self._trace = (FusedTrace if can_fuse(target, arch, options) else Trace)(contract, target.device)
+        self.tuned, self._calls = TuningResults(options.home, target.with_architecture(arch)), self._trace.searchable
+        done = self.tuned.searched_here if again else self.tuned.__contains__
+        self._tunables = [self._tunable(call) for key, call in self._calls.items() if not done(key)]
+        self.total, self.remaining = len(self._calls), len(self._tunables)
+
+    def run(self, trials: int) -> Iterator[Tuned]:
+        return tune(self._tunables, self._timer, self.tuned, trials)
+
+    def _tunable(self, call: Call) -> Tunable:
+        if isinstance(self._trace, FusedTrace) and (handwritten := self._trace.handwritten(call)):
+            return HandwrittenTunable(handwritten, len(call.arguments), self._compiler)
+        return GeneratedTunable(call.kernel, self._compiler)
+
+    def _timer(self, tunable: Tunable) -> KernelTimer:
+        arguments = random_arguments(call := self._calls[tunable.key])
+        if not self._gpu:
+            return TinygradTimer(self._device, arguments)
+        if not isinstance(tunable, HandwrittenTunable):
+            return CudaTimer(self._gpu, arguments)
+        results = [position for position, view in enumerate(call.arguments) if view.buffer not in self._trace.weights]
+        workspace = np.zeros(MAX_WORKSPACE_BYTES, np.uint8)
+        return CudaTimer(self._gpu, [*arguments, workspace], cached=[*results, len(arguments)])

@@ -1,0 +1,49 @@
+"""Makes a CUDA context on a thread, while the process is still importing: the driver takes half a second over one.
+
+This module must stay quick to import, so it does without `cuda.driver`, which also reports whatever fails here.
+"""
+
+import ctypes
+import threading
+from contextlib import suppress
+from ctypes import byref, c_int, c_void_p
+
+
+class _ContextThread(threading.Thread):
+    def __init__(self, ordinal: int) -> None:
+        super().__init__(daemon=True)
+        self.ordinal, self.context = ordinal, c_void_p()
+
+    def run(self) -> None:
+        with suppress(OSError):
+            cuda, device, context = _library(), c_int(), c_void_p()
+            failed = cuda.cuInit(0) or cuda.cuDeviceGet(byref(device), self.ordinal)
+            if not (failed or cuda.cuCtxCreate_v2(byref(context), 0, device)):
+                self.context = context
+
+
+_unclaimed: list[_ContextThread] = []
+
+
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def begin(ordinal: int) -> None:
+    _unclaimed.append(attempt := _ContextThread(ordinal))
+    attempt.start()
+
+
+def claim(ordinal: int) -> c_void_p | None:
+    """The context, once, if one was begun on that device. It is not yet current."""
+    if not _unclaimed or _unclaimed[0].ordinal != ordinal:
+        discard()
+        return None
+    (attempt := _unclaimed.pop()).join()
+    return attempt.context or None
+
+
+def discard() -> None:
+    """A context that is not wanted after all must not keep the GPU's memory."""
+    if _unclaimed and (context := claim(_unclaimed[0].ordinal)):
+        _library().cuCtxDestroy_v2(context)

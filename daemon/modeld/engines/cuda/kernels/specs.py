@@ -1,0 +1,318 @@
+"""Finds the strides in a table of positions, so that no rule has to know how an exporter writes its reshapes."""
+
+import hashlib
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Positions = NDArray[np.int32]
+"""For each element of a value, where it lies in its buffer."""
+
+Axes = tuple[tuple[int, int], ...]
+"""Sizes and strides, the fastest first."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Where the elements of a matrix lie. Its rows may run over several axes."""
+
+    start: int
+    rows: Axes
+    column_stride: int
+
+    def in_vectors(self, width: int) -> bool:
+        """Whether every row can be read `width` elements at a time."""
+        strides = (self.start, *(stride for _, stride in self.rows))
+        return self.column_stride == 1 and not any(stride % width for stride in strides)
+
+    @property
+    def expression(self) -> str:
+        """In C, from `row` and `column`."""
+        terms, inner = [str(self.start), f"column * {self.column_stride}"], 1
+        for number, (size, stride) in enumerate(self.rows, 1):
+            terms.append(f"row / {inner}{f' % {size}' if number < len(self.rows) else ''} * {stride}")
+            inner *= size
+        return " + ".join(terms)
+
+
+def matrix_of(positions: Positions) -> Matrix | None:
+    """None if no strides give this two-dimensional table."""
+    rows, columns = _axes(positions[:, 0]), _axes(positions[0])
+    if rows is None or columns is None or len(columns) > 1 or not _rows_alike(positions):
+        return None
+    return Matrix(int(positions[0, 0]), rows, columns[0][1] if columns else 0)
+
+
+def _axes(positions: Positions) -> Axes | None:
+    if len(positions) == 1:
+        return ()
+    stride = int(positions[1] - positions[0])
+    size = int(np.argmax(np.diff(positions) != stride) + 1) if np.ptp(np.diff(positions)) else len(positions)
+    if stride < 0 or len(positions) % size or not _rows_alike(table := positions.reshape(-1, size)):
+        return None
+    return None if (outer := _axes(table[:, 0])) is None else ((size, stride), *outer)
+
+
+def _rows_alike(table: Positions) -> bool:
+    return bool((table - table[:, :1] == table[0] - table[0, 0]).all())
+
+
+# The hand-written kernels as data: what each computes, the ways to divide it among threads, and its source.
+
+
+SOURCES = Path(__file__).parent
+MAX_THREADS = 256
+MAX_SHARED_BYTES = 76 << 10  # every GPU with these tensor cores has it, and Hopper has room for the next launch too
+MAX_WORKSPACE_BYTES = 8 << 20
+VECTOR = 8  # halves in one load
+HEAD_WIDTH, MAX_KEYS, MAX_NORM_COLUMNS = 64, 512, 8192
+PROCESSORS = 132  # Hopper's. It only steers guesses, which a search corrects
+
+Tiling = Mapping[str, int]
+
+
+class Window(NamedTuple):
+    """How a convolution moves over its input."""
+
+    height: int
+    width: int
+    channels: int
+    out_width: int
+    kernel_height: int = 1
+    kernel_width: int = 1
+    stride_down: int = 1
+    stride_across: int = 1
+    pad_top: int = 0
+    pad_left: int = 0
+    padded: bool = False
+
+
+class Extent(NamedTuple):
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    workspace_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class FusedKernel(ABC):
+    file: ClassVar[str]
+    outputs: ClassVar[int] = 1
+    rows: int
+    columns: int
+
+    @abstractmethod
+    def tilings(self) -> list[Tiling]:
+        """The most promising first."""
+
+    @abstractmethod
+    def extent(self, tiling: Tiling) -> Extent: ...
+
+    @property
+    def key(self) -> str:
+        """Of its shape alone, so that a search holds for any weights, formula or order in memory."""
+        return f"{Path(self.file).stem}-{hashlib.sha256(repr(self._sizes).encode()).hexdigest()[:12]}"
+
+    def source(self, tiling: Tiling, formula: str) -> str:
+        lines = [constants_in_c({**self._sizes, **tiling})]
+        lines += [
+            f"DEVICE unsigned {name}_at(unsigned row, unsigned column) {{ return {matrix.expression}; }}"
+            for name, matrix in vars(self).items()
+            if isinstance(matrix, Matrix)
+        ]
+        return "\n".join([*lines, formula, (SOURCES / self.file).read_text()])
+
+    @property
+    def _sizes(self) -> dict[str, int]:
+        windows = (value._asdict() for value in vars(self).values() if isinstance(value, Window))
+        return {name: value for name, value in vars(self).items() if isinstance(value, int)} | next(windows, {})
+
+
+@dataclass(frozen=True)
+class Product(FusedKernel):
+    file = "product.cu"
+    window: Window
+    input: Matrix
+
+    def tilings(self) -> list[Tiling]:
+        ranked = sorted(self._plans(), key=lambda plan: plan.cycles)
+        return [plan.tiling for plan in ranked]
+
+    def extent(self, tiling: Tiling) -> Extent:
+        return _ProductPlan(self, **tiling).extent
+
+    def _plans(self) -> Iterator["_ProductPlan"]:
+        twos = (1, 2, 4, 8)
+        for choice in itertools.product(twos[:3], twos, twos, twos, twos, twos):
+            if not 2 <= choice[2] * choice[3] * choice[4] <= MAX_THREADS // 32:
+                continue
+            plan = _ProductPlan(self, *choice, stages=1)
+            for stages in (stages for stages in range(1, 9) if plan.warp_steps % stages == 0):
+                if (staged := replace(plan, stages=stages)).sensible:
+                    yield staged
+
+
+@dataclass(frozen=True)
+class _ProductPlan:
+    """The arithmetic of product.cu, and a guess at its time."""
+
+    product: Product
+    tiles_down: int
+    tiles_across: int
+    warps_down: int
+    warps_across: int
+    warps_deep: int
+    parts: int
+    stages: int
+
+    @property
+    def tiling(self) -> Tiling:
+        return {name: value for name, value in vars(self).items() if isinstance(value, int)}
+
+    @property
+    def steps(self) -> int:
+        window = self.product.window
+        return _ceil_div(window.kernel_height * window.kernel_width * window.channels, 32)
+
+    @property
+    def warp_steps(self) -> int:
+        return _ceil_div(self.steps, self.warps_deep * self.parts)
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_down * self.warps_across * self.warps_deep
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return min(16 * self.tiles_down * self.warps_down, self.product.rows), 8 * self.tiles_across * self.warps_across
+
+    @property
+    def rounds(self) -> int:
+        return _ceil_div(self.block[0] * self.block[1], 2 * self.threads)
+
+    @property
+    def registers(self) -> int:
+        operands = 4 * (min(2 * self.tiles_down, _ceil_div(self.product.rows, 8)) + self.tiles_across)
+        return 4 * self.tiles_down * self.tiles_across + self.stages * operands + 30
+
+    @property
+    def extent(self) -> Extent:
+        rows, columns = self.block
+        tiles = _ceil_div(self.product.rows, rows) * _ceil_div(self.product.columns, columns)
+        workspace = 1024 + 8 * tiles * self.parts * self.rounds * self.threads if self.parts > 1 else 0
+        return Extent(tiles * self.parts, self.threads, 4 * self.warps_deep * rows * (columns + 8), workspace)
+
+    @property
+    def sensible(self) -> bool:
+        extent, product = self.extent, self.product
+        return (
+            self.registers <= 240
+            and self.rounds <= 16
+            and extent.shared_bytes <= MAX_SHARED_BYTES
+            and extent.workspace_bytes <= MAX_WORKSPACE_BYTES
+            and 8 * self.tiles_down * self.warps_down < max(product.rows, 9)
+            and self.block[1] < 2 * max(product.columns, 9)
+            and self.warps_deep * self.parts < 2 * self.steps
+            and (self.parts == 1 or extent.blocks <= 2 * PROCESSORS)
+        )
+
+    @property
+    def cycles(self) -> float:
+        """Rough figures for Hopper. They only order the candidates."""
+        (rows, columns), warps, blocks = self.block, self.threads // 32, self.extent.blocks
+        each, steps = _ceil_div(blocks, PROCESSORS), warps * self.warp_steps
+        turns = _ceil_div(each, max(1, 65536 // (self.threads * self.registers)))
+        from_l2 = 64 * (rows + columns) * self.warps_deep * self.warp_steps / 32
+        from_l1 = 64 * (min(16 * self.tiles_down, rows) + 8 * self.tiles_across) * steps / 64
+        multiplying = 2 * self.tiles_down * self.tiles_across * steps * max(1, 4 / warps)
+        meeting = self.warps_deep * rows * columns / 16 + 15 * self.rounds * max(warps, 4)
+        waiting = 400 * self.warp_steps / self.stages + 1500 * (self.parts > 1)
+        return each * (max(from_l2, from_l1, multiplying) + meeting) + turns * waiting + blocks
+
+
+@dataclass(frozen=True)
+class Depthwise(FusedKernel):
+    file = "depthwise.cu"
+    outputs = 2
+    window: Window
+    input: Matrix
+    first_size: int = 0
+
+    def tilings(self) -> list[Tiling]:
+        window, sides = self.window, (1, 2, 4, 8, 16)
+        multiplier, found = self.columns // window.channels, []
+        for group, height, width, run in itertools.product((8, 16, 32, 64), sides, sides, sides[:4]):
+            tiling = {"group": group * multiplier, "tile_height": height, "tile_width": width, "run": run}
+            if (
+                window.channels % group
+                or self.rows // window.out_width % height
+                or window.out_width % width
+                or width % run
+            ):
+                continue
+            if (extent := self.extent(tiling)).threads <= MAX_THREADS and extent.shared_bytes <= MAX_SHARED_BYTES:
+                found.append(tiling)
+        return sorted(found, key=self._cycles)
+
+    def extent(self, tiling: Tiling) -> Extent:
+        outputs = tiling["group"] * tiling["tile_height"] * tiling["tile_width"]
+        halves = self._patch(tiling) + (self._patch(tiling, self.first_size - 1) if self.first_size else 0)
+        return Extent(self.rows * self.columns // outputs, outputs // 2 // tiling["run"], 2 * halves)
+
+    def _patch(self, tiling: Tiling, margins: int = 0) -> int:
+        window = self.window
+        height = (tiling["tile_height"] - 1) * window.stride_down + window.kernel_height + margins
+        width = (tiling["tile_width"] - 1) * window.stride_across + window.kernel_width + margins
+        return height * width * tiling["group"] * window.channels // self.columns
+
+    def _cycles(self, tiling: Tiling) -> float:
+        """A guess from the instructions of a thread, and the warps that take turns with its own."""
+        (blocks, threads, *_), window, run = self.extent(tiling), self.window, tiling["run"]
+        reads = window.kernel_height * ((run - 1) * window.stride_across + window.kernel_width)
+        own = 3 * reads + window.kernel_height * window.kernel_width * (3 + 2 * run)
+        staging = self._patch(tiling) / threads * (4 + 2.5 * self.first_size**2)
+        return (own + staging) * max(1.5, _ceil_div(blocks, PROCESSORS) * _ceil_div(threads, 32) / 4) + blocks
+
+
+@dataclass(frozen=True)
+class Norm(FusedKernel):
+    file = "norm.cu"
+    centred: bool
+    input: Matrix
+
+    def tilings(self) -> list[Tiling]:
+        fitting = [lanes for lanes in (256, 128, 64, 32, 16, 8, 4, 2, 1) if 4 * lanes < self.columns <= 32 * lanes]
+        return [{"lanes": lanes, "threads": threads} for lanes in fitting for threads in (128, 256) if lanes <= threads]
+
+    def extent(self, tiling: Tiling) -> Extent:
+        return Extent(_ceil_div(self.rows * tiling["lanes"], tiling["threads"]), tiling["threads"], 64)
+
+
+@dataclass(frozen=True)
+class Attention(FusedKernel):
+    file = "attention.cu"
+    key_count: int
+    queries: Matrix
+    keys: Matrix
+    values: Matrix
+
+    def tilings(self) -> list[Tiling]:
+        return [{"threads": 256}, *([{"threads": 128}] if self.key_count <= MAX_KEYS // 2 else [])]
+
+    def extent(self, tiling: Tiling) -> Extent:
+        blocks = _ceil_div(self.rows, 16) * self.columns // HEAD_WIDTH
+        return Extent(blocks, tiling["threads"], tiling["threads"] // 32 * 16 * 4 * (HEAD_WIDTH + 3))
+
+
+def constants_in_c(values: Mapping[str, int]) -> str:
+    return "\n".join(f"constexpr unsigned {name.upper()} = {value:d};" for name, value in values.items())
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

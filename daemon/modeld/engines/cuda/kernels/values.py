@@ -1,0 +1,218 @@
+"""The element-wise arithmetic that a kernel applies to its result before storing it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+from tinygrad import Tensor, dtypes
+
+from modeld.engines.cuda.kernels.specs import VECTOR, FusedKernel, Matrix, Positions, matrix_of
+from modeld.engines.tinygrad.network import Box, Sliceable, Upload, Value, as_slices
+
+_IN_C = {
+    "Add": "{} + {}",
+    "Sub": "{} - {}",
+    "Mul": "{} * {}",
+    "Div": "{} / {}",
+    "Relu": "relu({})",
+    "Elu": "elu({})",
+    "Sigmoid": "sigmoid({})",
+    "Tanh": "tanhf({})",
+    "Erf": "erff({})",
+    "Gelu": "gelu({})",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    buffer: Tensor
+    matrix: Matrix
+    constant: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Applied:
+    template: str
+    arguments: tuple["Formula", ...]
+
+
+Formula = Operand | Applied
+OWN = Applied("x", ())
+"""The kernel's own result."""
+
+
+def template_of(operator: str, attributes: Mapping[str, Any]) -> str | None:
+    if operator == "Gelu" and attributes.get("approximate") == "tanh":
+        return "gelu_tanh({})"
+    return _IN_C.get(operator) if attributes.get("alpha", 1) == 1 else None
+
+
+def rendered(formula: Formula) -> tuple[str, list[Tensor]]:
+    """The declarations that common.cuh describes, and the buffers that they read."""
+    names: dict[Formula, str] = {}
+    operands: list[Operand] = []
+    steps: list[str] = []
+
+    def name(part: Formula) -> str:
+        if part not in names and isinstance(part, Operand):
+            names[part] = f"__half2float(terms.v{len(operands)})"
+            operands.append(part)
+        elif part not in names and isinstance(part, Applied):
+            value = part.template.format(*map(name, part.arguments))
+            names[part] = f"f{len(steps)}"
+            steps.append(f"const float {names[part]} = {value};")
+        return names[part]
+
+    def fetch(function: str, *, constant: bool) -> str:
+        reads = (f"terms.v{i} = from.p{i}[{x.matrix.expression}];" for i, x in numbered if x.constant == constant)
+        parameters = "Terms& terms, const Operands& from, unsigned row, unsigned column"
+        return f"DEVICE void {function}({parameters}) {{ {' '.join(reads)} }}"
+
+    result, numbered = name(formula), list(enumerate(operands))
+    lines = [
+        f"struct Operands {{ {' '.join(f'const half* p{i};' for i, _ in numbered)} }};",
+        f"struct Terms {{ {' '.join(f'half v{i};' for i, _ in numbered)} }};",
+        fetch("fetch_constants", constant=True),
+        fetch("fetch_results", constant=False),
+        f"DEVICE float finish(float x, const Terms& terms) {{ {' '.join(steps)} return {result}; }}",
+    ]
+    return "\n".join(lines), [operand.buffer for operand in operands]
+
+
+# What rules work with: values about which more is known than how tinygrad would compute them.
+
+
+LaunchKernel = Callable[[FusedKernel, str, Sequence[Tensor]], Sequence[Tensor]]
+"""From a kernel, its formula in C and its inputs to its flat outputs."""
+
+
+class RuleContext(NamedTuple):
+    upload: Upload
+    launch: LaunchKernel
+
+
+class Node(NamedTuple):
+    op: str
+    inputs: Sequence[Value]
+    """Without the optional ones that are left out at the end."""
+    attributes: Mapping[str, Any]
+    opset: int
+    generally: Callable[[Box], Tensor]
+    """Reads its result as tinygrad computes it."""
+
+
+@dataclass(frozen=True, eq=False)
+class PendingKernel:
+    kernel: FusedKernel
+    inputs: Sequence[Tensor]
+    weights: NDArray[Any]
+    context: RuleContext
+    first: "KernelOutput | None" = None
+    """What the kernel computes on its way, and has for a second output."""
+    number: int = field(default_factory=itertools.count().__next__)
+
+
+@dataclass(eq=False)
+class KernelOutput:
+    """Its kernel is launched when something first reads it. Until then, operators can still join its formula."""
+
+    work: PendingKernel
+    formula: Formula = OWN
+
+    @functools.cached_property
+    def buffer(self) -> Tensor:
+        work, (source, operands) = self.work, rendered(self.formula)
+        weights = work.context.upload(work.weights.ravel())
+        own, *others = work.context.launch(work.kernel, source, [*work.inputs, weights, *operands])
+        if work.first and not work.first.launched:
+            work.first.buffer = others[0]
+        return own
+
+    @property
+    def launched(self) -> bool:
+        return "buffer" in vars(self)
+
+
+@dataclass(frozen=True, eq=False)
+class BufferValue(Sliceable):
+    """Halves in a flat buffer."""
+
+    source: KernelOutput | Tensor
+    positions: Positions
+    arrange: Callable[[Tensor], Tensor]
+    """Does to the buffer what has been done to `positions`."""
+
+    @classmethod
+    def at(cls, source: KernelOutput | Tensor, positions: Positions, arrange: Callable[[Tensor], Tensor]) -> Self:
+        return cls(positions.shape, lambda box: arrange(_buffer(source))[as_slices(box)], source, positions, arrange)
+
+    @classmethod
+    def stored_as(cls, source: KernelOutput | Tensor, shape: Sequence[int], order: Sequence[int] = ()) -> Self:
+        """`order` has the axes as they lie in the buffer, the slowest first."""
+        order = order or range(len(shape))
+        stored, back = [shape[axis] for axis in order], np.argsort(order).tolist()
+        positions = np.arange(np.prod(shape), dtype=np.int32).reshape(stored).transpose(back)
+        return cls.at(source, positions, lambda buffer: buffer.reshape(stored).permute(back))
+
+    @classmethod
+    def copy_of(cls, value: Sliceable, order: Sequence[int] = ()) -> Self:
+        """tinygrad may have widened what is float16 in the graph, such as a power with a float32 exponent."""
+        tensor = value.whole().permute(list(order)) if order else value.whole()
+        return cls.stored_as(tensor.half().flatten().contiguous(), value.shape, order)
+
+    @property
+    def buffer(self) -> Tensor:
+        return _buffer(self.source)
+
+    @property
+    def open_result(self) -> KernelOutput | None:
+        """If its kernel is still to be launched, and it has each of that kernel's elements once."""
+        if not isinstance(self.source, KernelOutput) or self.source.launched:
+            return None
+        size = self.source.work.kernel.rows * self.source.work.kernel.columns
+        return self.source if self.positions.size == size and np.bincount(self.positions.ravel()).max() == 1 else None
+
+
+@dataclass(frozen=True, eq=False)
+class Scores(Sliceable):
+    """`scale * queries @ keys + mask`, or with `normalised` its softmax."""
+
+    queries: Sliceable
+    keys: Sliceable
+    mask: NDArray[np.float32]
+    scale: float = 1.0
+    normalised: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Length(Sliceable):
+    """The length of each row of `vectors`, or `floor` if that is more."""
+
+    vectors: Sliceable
+    floor: float = 0.0
+
+
+def is_half(value: Sliceable) -> bool:
+    return isinstance(value, BufferValue) or value.whole().dtype == dtypes.half
+
+
+def rows_of(value: Sliceable, order: Sequence[int] = ()) -> tuple[Tensor, Matrix]:
+    """As a matrix, whose columns are the last axis of `order`: whole vectors. It is copied only if it must be."""
+
+    def matrix(held: BufferValue) -> Matrix | None:
+        positions = held.positions.transpose(order) if order else held.positions
+        return matrix_of(positions.reshape(-1, positions.shape[-1]))
+
+    if isinstance(value, BufferValue) and (found := matrix(value)) and found.in_vectors(VECTOR):
+        return value.buffer, found
+    found = matrix(copy := BufferValue.copy_of(value, order))
+    assert found
+    return copy.buffer, found
+
+
+def _buffer(source: KernelOutput | Tensor) -> Tensor:
+    return source.buffer if isinstance(source, KernelOutput) else source
