@@ -8,7 +8,7 @@ import pytest
 
 from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
-from modeld.cli import following
+from modeld.cli import models as models_command
 from modeld.cli.app import app_for
 from modeld.selection import current_choice
 from modeld.store import keys
@@ -67,9 +67,9 @@ def test_a_choice_that_cannot_be_stored_changes_nothing(hub, monkeypatch, comman
     ],
 )
 def test_wait_follows_every_ending(hub, bus, monkeypatch, state, phase, error):
-    monkeypatch.setattr(following, "_PARKED_S", 0.1)
-    monkeypatch.setattr(following, "_SILENCE_S", 0.2 if phase == "stopped" else 60)
-    monkeypatch.setattr(following, "_UNNOTICED_S", 0.2 if phase == "unseen" else 3)
+    monkeypatch.setattr(models_command, "_PARKED_S", 0.1)
+    monkeypatch.setattr(models_command, "_SILENCE_S", 0.2 if phase == "stopped" else 60)
+    monkeypatch.setattr(models_command, "_UNNOTICED_S", 0.2 if phase == "unseen" else 3)
     with Sockets(bus) as sockets, ThreadPoolExecutor(1) as thread:
         publisher, command = sockets.publisher("modeldStatus"), thread.submit(models, "use", "other", "--wait")
         while not wait([command], 0.02).done:

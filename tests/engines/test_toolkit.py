@@ -18,7 +18,7 @@ from modeld.engines.cuda.toolkit import NoCompiler, Toolkit, choose, find_toolki
 from modeld.engines.devices import Target
 from modeld.engines.registry import open_engine, target_for
 from modeld.models.reader import read_contract
-from modeld.monitor import machine_checks
+from modeld.monitor import doctor
 from modeld.settings import Settings
 
 _NVRTC = """extern "C" {
@@ -148,12 +148,12 @@ def test_a_cached_build_needs_no_compiler_but_a_driver_that_is_new_enough(bare, 
     assert target_for(contract, options).device == "CPU"
 
 
-@pytest.mark.parametrize(("device", "kind"), [("auto", machine_checks.Caution), ("cuda", NoCompiler)])
+@pytest.mark.parametrize(("device", "kind"), [("auto", doctor.Caution), ("cuda", NoCompiler)])
 def test_the_doctor_says_what_to_install(bare, device, kind):
     with pytest.raises(kind, match=r"is not installed; run `pip install '.\[cuda\]'`"):
-        machine_checks.compiler(Settings(device=device))
+        doctor.compiler(Settings(device=device))
 
 
 @pytest.mark.gpu
 def test_the_doctor_loads_a_kernel():
-    assert " compiles for sm_" in machine_checks.compiler(Settings(device="cuda"))
+    assert " compiles for sm_" in doctor.compiler(Settings(device="cuda"))

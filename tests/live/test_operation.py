@@ -23,7 +23,7 @@ from modeld.bus.outputs import OUTPUT_SERVICES
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
 from modeld.live.inputs import changes
-from modeld.monitor.watch import Watch
+from modeld.monitor.status import Watch
 from modeld.settings import Settings
 from tests.support.data import ROOT
 from tests.support.hub import Hub

@@ -8,8 +8,8 @@ import pytest
 from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
 from modeld.engines.cuda.driver import device_count
-from modeld.monitor import bus_checks, machine_checks
-from modeld.monitor.machine_checks import Caution
+from modeld.monitor import doctor
+from modeld.monitor.doctor import Caution
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.operation import Operation
@@ -29,14 +29,14 @@ def settings(tmp_path, bus):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(bus_checks, "_LISTEN_S", 0.01)
+    monkeypatch.setattr(doctor, "_LISTEN_S", 0.01)
 
 
 def test_each_fault_has_a_remedy_and_nothing_is_written(modeld, tmp_path):
     (file := tmp_path / "file").touch()
     places = {"MODELD_HOME": tmp_path / "home", "PARAMS_ROOT": file / "params", "MODELD_BUS": f"ipc://{tmp_path}/b"}
-    doctor = modeld.start("doctor", "--json", "--model", file, "--device", "cuda:99", **places).wait(1)
-    failed = {found["check"]: found for found in json.loads(doctor.output) if found["verdict"] == "failed"}
+    run = modeld.start("doctor", "--json", "--model", file, "--device", "cuda:99", **places).wait(1)
+    failed = {found["check"]: found for found in json.loads(run.output) if found["verdict"] == "failed"}
     assert failed.keys() - {"disk"} == {"gpu", "compiler", "params", "model", "camera", "calibration"}
     assert all(found["detail"] and found["remedy"] for found in failed.values()), failed
     assert list(tmp_path.iterdir()) == [file]
@@ -49,22 +49,22 @@ def test_a_missing_compiler(modeld):
 
 
 def test_the_cpu_is_a_caution_only_if_it_was_not_asked_for(settings):
-    assert machine_checks.gpu(settings(device="cpu")).startswith("onnxruntime on ")
+    assert doctor.gpu(settings(device="cpu")).startswith("onnxruntime on ")
     if not device_count():
         with pytest.raises(Caution, match="none was found"):
-            machine_checks.gpu(settings())
+            doctor.gpu(settings())
 
 
 def test_a_core_that_is_not_there(settings):
     with pytest.raises(Caution, match="core 9999 cannot be used; choose"):
-        machine_checks.scheduling(settings(cores=[min(os.sched_getaffinity(0)), 9999]))
+        doctor.scheduling(settings(cores=[min(os.sched_getaffinity(0)), 9999]))
 
 
 @pytest.mark.parametrize(("key", "text"), [("CameraOffset", "not a number"), ("CarParams", "CarParams is ignored")])
 def test_rubbish_in_the_params(settings, key, text):
     Params(settings().params_root).put(key, b"rubbish")
     with pytest.raises(Caution, match=text):
-        machine_checks.params(settings())
+        doctor.params(settings())
 
 
 def test_a_model_that_is_absent_stored_and_then_damaged(tmp_path):
@@ -72,50 +72,50 @@ def test_a_model_that_is_absent_stored_and_then_damaged(tmp_path):
         hub.add_model("mine", {"driving_supercombo.onnx": b"weights"})
         settings = hub.settings(model="mine")
         with pytest.raises(Caution, match="did you mean mine"):
-            machine_checks.model(hub.settings(model="mien"))
+            doctor.model(hub.settings(model="mien"))
         with pytest.raises(Caution, match="modeld models pull mine"):
-            machine_checks.model(settings)
+            doctor.model(settings)
         entry, store = (
             Catalogs(hub.home, settings.sources).entry("mine", Operation()),
             Store(hub.home, settings.sources),
         )
         store.install(entry, Operation(max_failures=1))
-    assert machine_checks.model(settings) == "mine, which is stored"
-    assert machine_checks.store(settings).endswith("with mine in it")
+    assert doctor.model(settings) == "mine, which is stored"
+    assert doctor.store(settings).endswith("with mine in it")
     flip_bit(store.folder(entry) / "driving_supercombo.onnx")
     with pytest.raises(ModeldError, match=r"mine is damaged.*modeld models verify"):
-        machine_checks.store(settings)
+        doctor.store(settings)
 
 
 def test_a_driver_model_may_be_a_catalogs_as_in_run(settings):
-    with pytest.raises(machine_checks.Caution, match="teaching model"):
-        machine_checks.model(settings(model="sample", driver_model="dmonitoring-0.11.1"))
+    with pytest.raises(doctor.Caution, match="teaching model"):
+        doctor.model(settings(model="sample", driver_model="dmonitoring-0.11.1"))
     with pytest.raises(ModeldError, match=r"cannot read the model absent\.onnx"):
-        machine_checks.model(settings(model="sample", driver_model="absent.onnx"))
+        doctor.model(settings(model="sample", driver_model="absent.onnx"))
 
 
 def test_a_disk_with_too_little_room(settings, monkeypatch):
-    monkeypatch.setattr(machine_checks, "_AMPLE_FREE_BYTES", 1e30)
-    monkeypatch.setattr(machine_checks, "_LEAST_FREE_BYTES", 0)
+    monkeypatch.setattr(doctor, "_AMPLE_FREE_BYTES", 1e30)
+    monkeypatch.setattr(doctor, "_LEAST_FREE_BYTES", 0)
     with pytest.raises(Caution, match="modeld models prune"):
-        machine_checks.disk(settings())
+        doctor.disk(settings())
 
 
 def test_a_port_that_is_taken(settings):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         port = squatter.getsockname()[1]
         with pytest.raises(ModeldError, match=f"cannot publish modelV2: tcp://127.0.0.1:{port} is in use"):
-            bus_checks.ports(settings(bus="tcp://127.0.0.1", ports={"modelV2": port}), None)
+            doctor.ports(settings(bus="tcp://127.0.0.1", ports={"modelV2": port}), None)
         with pytest.raises(ModeldError, match=f"cannot serve metrics on port {port}"):
-            bus_checks.ports(settings(metrics_port=port), None)
-    assert bus_checks.ports(settings(metrics_port=free_port()), None) == "no daemon has them"
+            doctor.ports(settings(metrics_port=port), None)
+    assert doctor.ports(settings(metrics_port=free_port()), None) == "no daemon has them"
 
 
 def test_ports_that_chance_could_take(tmp_path, monkeypatch):
     (tmp_path / "ip_local_port_range").write_text("32768\t60999\n")
     (tmp_path / "ip_local_reserved_ports").write_text("40000-40002,50000\n")
-    monkeypatch.setattr(bus_checks, "_IPV4", tmp_path)
-    assert bus_checks._exposed([8050, 58537, 40001, 50000, 40003]) == [40003, 58537]
+    monkeypatch.setattr(doctor, "_IPV4", tmp_path)
+    assert doctor._exposed([8050, 58537, 40001, 50000, 40003]) == [40003, 58537]
 
 
 def test_a_camera_that_offers_buffers_but_sends_no_frames(bus, impatient):
@@ -124,25 +124,25 @@ def test_a_camera_that_offers_buffers_but_sends_no_frames(bus, impatient):
         Sockets(bus) as sockets,
         pytest.raises(ModeldError, match=r"482x302, but no narrow or wide frame"),
     ):
-        bus_checks.camera(sockets)
+        doctor.camera(sockets)
 
 
 def test_a_remote_camera_is_listened_to(bus, monkeypatch):
-    monkeypatch.setattr(bus_checks, "_LISTEN_S", 0.01)
+    monkeypatch.setattr(doctor, "_LISTEN_S", 0.01)
     with pytest.raises(ModeldError, match="no frames come from ipc"):
-        bus_checks.remote_camera(bus)
-    monkeypatch.setattr(bus_checks, "_LISTEN_S", 60)
+        doctor.remote_camera(bus)
+    monkeypatch.setattr(doctor, "_LISTEN_S", 60)
     with FramePublisher(bus) as camera, ThreadPoolExecutor(1) as pool:
-        found = pool.submit(bus_checks.remote_camera, bus)
+        found = pool.submit(doctor.remote_camera, bus)
         while not wait([found], 0.05).done:
             camera.send(bytes(6), 2, 2)
         assert "frames come from" in found.result()
 
 
 def test_a_calibration_from_the_bus(settings, bus, monkeypatch):
-    monkeypatch.setattr(bus_checks, "_LISTEN_S", 60)
+    monkeypatch.setattr(doctor, "_LISTEN_S", 60)
     with publishing(bus, liveCalibration=[{"rpyCalib": [0, 0.5, 0]}]), Sockets(bus) as sockets:
-        assert bus_checks.calibration(settings(), sockets) == "0.0000,0.5000,0.0000, from liveCalibration"
+        assert doctor.calibration(settings(), sockets) == "0.0000,0.5000,0.0000, from liveCalibration"
     short = publishing(bus, liveCalibration=[{"rpyCalib": [0]}])
     with short, Sockets(bus) as sockets, pytest.raises(ModeldError, match="has 1 values"):
-        bus_checks.calibration(settings(), sockets)
+        doctor.calibration(settings(), sockets)

@@ -13,9 +13,8 @@ import sys
 import pytest
 from rich.console import Console
 
-from modeld.monitor import summary, watch
-from modeld.monitor.screen import screen
-from modeld.monitor.window import Window
+from modeld.monitor import status as monitor
+from modeld.monitor.top import Window, screen
 from modeld_msgs import encode
 from tests.support.processes import TIMEOUT_S
 from tests.support.status import HEALTHY, HOSTILE, MODEL, TIMING, message, publishing
@@ -59,12 +58,12 @@ def test_status_without_a_daemon(modeld):
 
 def test_a_damaged_status_is_ignored_or_shown_but_never_raises():
     sound, generator, verdicts = encode("modeldStatus", HEALTHY, time_ns=0), random.Random(1), set()
-    assert watch.read("modeldStatus", encode("modeldTiming", TIMING)) is None
+    assert monitor.read("modeldStatus", encode("modeldTiming", TIMING)) is None
     for _ in range(500):
         data = bytearray(sound)
         for _ in range(generator.randint(1, 3)):
             data[generator.randrange(len(data))] = generator.randrange(256)
-        verdicts.add((event := watch.read("modeldStatus", bytes(data))) is None)
+        verdicts.add((event := monitor.read("modeldStatus", bytes(data))) is None)
         if event is not None:
             screen(*event, Window())
     assert verdicts == {True, False}
@@ -74,7 +73,7 @@ def test_a_peers_text_stays_text():
     hostile = {"summary": HOSTILE, "lastError": HOSTILE, "models": [{"name": HOSTILE}], "swaps": [{"name": HOSTILE}]}
     assert drawn(hostile).count(r"[bold red]x[/] \x1b[2J") == 4
     status = message("modeldStatus", hostile)
-    assert all(text.isprintable() for _, text in summary.facts(status, 0))
+    assert all(text.isprintable() for _, text in monitor.facts(status, 0))
 
 
 def test_the_window_forgets_and_its_rate_falls_when_frames_stop():

@@ -6,7 +6,7 @@ import threading
 
 from modeld.bus.sockets import Sockets
 from modeld.core.timing import STAGES
-from modeld.monitor.watch import read
+from modeld.monitor.status import read
 from modeld_msgs import encode
 
 HOSTILE = '[bold red]x[/] \x1b[2J"\\\nREADY=1'

@@ -13,25 +13,25 @@ from modeld.cli.terminal import StderrHandler
 from modeld.util.errors import ModeldError
 from modeld.util.logs import logging_to
 
-_COMMANDS = (
-    "demo",
-    "run",
-    "feed",
-    "replay",
-    "compare",
-    "log",
-    "inspect",
-    "compile",
-    "standin",
-    "bench",
-    "status",
-    "top",
-    "doctor",
-    "install-service",
-    "models",
-    "params",
-)
-"""Each is a module of this package, with a function of its own name or, for a group, an `app`."""
+_COMMANDS = {
+    "demo": "demo:demo",
+    "run": "run:run",
+    "feed": "recordings:feed",
+    "replay": "replay:replay",
+    "compare": "replay:compare",
+    "log": "recordings:print_log",
+    "inspect": "model_files:inspect",
+    "compile": "model_files:compile",
+    "standin": "model_files:standin",
+    "bench": "demo:bench",
+    "status": "monitor:status",
+    "top": "monitor:top",
+    "doctor": "monitor:doctor",
+    "install-service": "run:install_service",
+    "models": "models:app",
+    "params": "params:app",
+}
+"""The module of this package that has each command, and its function or group."""
 
 
 def _print_version(wanted: bool) -> None:
@@ -61,11 +61,12 @@ def app_for(arguments: Sequence[str]) -> typer.Typer:
     )
     app.callback()(_root)
     for command in [name for name in arguments[:1] if name in _COMMANDS] or _COMMANDS:
-        module = import_module(f"modeld.cli.{(name := command.replace('-', '_'))}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=command)
+        module, name = _COMMANDS[command].split(":")
+        target = getattr(import_module(f"modeld.cli.{module}"), name)
+        if isinstance(target, typer.Typer):
+            app.add_typer(target, name=command)
         else:
-            app.command()(getattr(module, name))
+            app.command(command)(target)
     return app
 
 

@@ -1,17 +1,32 @@
+"""`modeld models`: the model store, and the choice of model."""
+
 import json
 import logging
+import re
 import sys
+import time
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option, Typer
 
-from modeld.cli.fetching import fetch_model, watched_task
-from modeld.cli.options import BusAddress, Config, Device, Engine, Json, Transport, settings_from
-from modeld.settings import Settings
+from modeld.cli.options import (
+    BusAddress,
+    Config,
+    Device,
+    Engine,
+    Json,
+    Transport,
+    fetch_model,
+    settings_from,
+    watched_task,
+)
+from modeld.cli.terminal import progress_bar
 from modeld.util.errors import InputError, ModeldError, printable
 
 if TYPE_CHECKING:
+    from modeld.live.supervisor import Swap
+    from modeld.settings import Settings
     from modeld.store.catalogs import Catalog
     from modeld.store.entry import Entry, Model
     from modeld.store.store import Store
@@ -120,8 +135,7 @@ def rollback(
     _switch(settings, catalog, previous.model, wait=wait, as_json=as_json)
 
 
-def _switch(settings: Settings, catalog: "Catalog", model: "Model", *, wait: bool, as_json: bool) -> None:
-    from modeld.cli.following import follow
+def _switch(settings: "Settings", catalog: "Catalog", model: "Model", *, wait: bool, as_json: bool) -> None:
     from modeld.models.reader import read_contract
     from modeld.selection import select
     from modeld.store.entry import LocalModel
@@ -169,7 +183,7 @@ class _Finding:
     detail: str = ""
 
 
-def _verify_store(settings: Settings, *, rebuild: bool) -> list[_Finding]:
+def _verify_store(settings: "Settings", *, rebuild: bool) -> list[_Finding]:
     from modeld.selection import current_choice
     from modeld.store.catalogs import Catalogs
     from modeld.store.entry import Entry
@@ -188,7 +202,7 @@ def _verify_store(settings: Settings, *, rebuild: bool) -> list[_Finding]:
     ]
 
 
-def _verify_entry(entry: "Entry", settings: Settings, store: "Store", *, rebuild: bool) -> _Finding:
+def _verify_entry(entry: "Entry", settings: "Settings", store: "Store", *, rebuild: bool) -> _Finding:
     from modeld.selection import check_model
 
     with watched_task() as task, store.hold(entry):
@@ -212,3 +226,60 @@ def prune(as_json: Json = False, config: Config = None) -> None:
     settings = settings_from(config)
     pruned = selection.prune(settings, read_catalog(settings.catalog))
     print(json.dumps(asdict(pruned), indent=2) if as_json else printable(str(pruned)))
+
+
+_SILENCE_S, _PARKED_S = 5, 2
+_UNNOTICED_S = 30
+"""Long enough for a manager that has only just started."""
+
+
+def follow(settings: "Settings", request: str) -> "Swap":
+    """Returns when the request has ended, or is on probation while no frames come."""
+    import zmq
+
+    from modeld.bus.params import Params
+    from modeld.bus.sockets import Sockets, receive
+    from modeld.live.failover import FINAL_PHASES
+    from modeld.live.status import STATUS_SERVICE
+    from modeld.live.supervisor import Swap
+    from modeld.store import keys
+
+    with Sockets(settings.endpoints, listen_only=True) as sockets, progress_bar() as bar:
+        subscriber, poller, row = sockets.subscriber(STATUS_SERVICE), sockets.poller(), bar.add_task("", total=100)
+        poller.register(subscriber, zmq.POLLIN)
+        seen_s = driven_s = time.monotonic()
+        said, params = set(), Params(settings.params_root)
+        while poller.poll(1000 * _SILENCE_S):
+            state, swaps = _read_swaps(receive(subscriber) or b"")
+            driven_s = driven_s if state == "waitingForCamera" else time.monotonic()
+            parked = time.monotonic() - driven_s > _PARKED_S
+            if swap := swaps.get(request):
+                if swap.phase in FINAL_PHASES or (swap.phase == "probation" and parked):
+                    return swap
+                seen_s = time.monotonic()
+                bar.update(row, description=swap.phase, completed=100 * max(swap.progress, 0))
+                stuck = swap.phase == "shadowing" and parked
+                line = f"{swap.phase}: {'waiting for the camera' if stuck else swap.detail}"
+                if (subject := re.sub(r"; next try in \d+ s", "", line)) not in said:
+                    said.add(subject)
+                    log.info("%s", line)
+            elif (active := params.get(keys.ACTIVE_BUNDLE)) and (newer := keys.request_of(active)) != request:
+                if newer in swaps or time.monotonic() - seen_s > _PARKED_S:
+                    return Swap(request, "", "superseded", "a newer request came")  # before the manager saw this one
+            elif time.monotonic() - seen_s > _UNNOTICED_S:
+                raise ModeldError(
+                    "the daemon has not taken up the request, which stays stored as the choice; check that it has "
+                    f"`manager = true` and reads the params in {settings.params_root}"
+                )
+    raise ModeldError(f"no daemon answers on {settings.bus}; the choice is stored, and applies when one starts")
+
+
+def _read_swaps(data: bytes) -> tuple[str, dict[str, "Swap"]]:
+    from modeld.live.status import STATUS_SERVICE
+    from modeld.live.supervisor import Swap
+    from modeld.monitor.status import read
+
+    if not (message := read(STATUS_SERVICE, data)):
+        raise ModeldError(f"what publishes on {STATUS_SERVICE}'s address is not modeld; check --bus")
+    status, _ = message
+    return status.state, {swap.request: Swap(**vars(swap)) for swap in status.swaps}

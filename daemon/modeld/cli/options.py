@@ -1,8 +1,10 @@
-"""Options that several commands share."""
+"""Options that several commands share, and turning them into settings and models."""
 
+import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +15,7 @@ from modeld.util.errors import InputError
 if TYPE_CHECKING:  # `run` starts its worker before it imports these
     from modeld.models.contract import Contract
     from modeld.settings import Settings
+    from modeld.store.operation import Operation
 
 MODEL_HELP = "An ONNX file, a folder that holds one model, a catalog id, or `sample`, a teaching model."
 
@@ -61,7 +64,6 @@ def settings_from(config: Path | None, **flags: Any) -> "Settings":
 
 
 def model_path(settings: "Settings") -> Path:
-    from modeld.cli.fetching import fetch_model
 
     if not settings.model:
         raise InputError(
@@ -72,7 +74,6 @@ def model_path(settings: "Settings") -> Path:
 
 def contract_of(names: Sequence[str], settings: "Settings", flag: str | None, home: Path | None = None) -> "Contract":
     """As in `run`, the settings' behaviour is the driving model's. The `--behaviour` flag counts for any."""
-    from modeld.cli.fetching import fetch_model
     from modeld.models.reader import read_contract
 
     paths = [fetch_model(name, settings) for name in names]
@@ -86,3 +87,44 @@ def parse_frames(text: str | None) -> range:
     if not (frames := range(int(match[1] or 0), int(match[2] or 2**32))):
         raise InputError(f"--frames {text} is empty; STOP must be above FIRST")
     return frames
+
+
+_PATIENCE = 5
+"""Rounds of all sources without progress, about eight seconds if each fails at once. The daemon never gives up."""
+
+log = logging.getLogger(__name__)
+_in_use = ExitStack()
+"""Never closed, so that no other process prunes a model while this one lives."""
+
+
+@contextmanager
+def watched_task() -> Iterator["Operation"]:
+    """Shows a bar in kB on a terminal, and logs each download and each new reason to wait."""
+    from modeld.cli.terminal import progress_bar
+    from modeld.store.operation import Operation, OperationStatus
+
+    said: set[str] = set()
+
+    def report(step: OperationStatus) -> None:
+        total = step.total and step.total // 1000
+        bar.update(row, description=f"{step.phase} {step.subject}", completed=step.done // 1000, total=total)
+        if step.failures and step.error not in said:
+            said.add(step.error)
+            log.warning("%s; trying again", step.error)
+        if step.phase == "fetching" and step.total and step.subject not in said:
+            said.add(step.subject)
+            log.info("fetching %s (%.1f MB)", step.subject, step.total / 1e6)
+
+    with progress_bar() as bar:
+        row = bar.add_task("", total=None)
+        yield Operation(report, _PATIENCE)
+
+
+def fetch_model(name: str, settings: "Settings", *, update: bool = False) -> Path:
+    """The path that `M` means. A catalog's model is verified first, and fetched if need be."""
+    from modeld.store.sources import fetched, local_path
+
+    if path := local_path(name):
+        return path
+    with watched_task() as task:
+        return _in_use.enter_context(fetched(name, settings.home, settings.sources, task, update=update))

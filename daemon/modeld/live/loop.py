@@ -243,7 +243,7 @@ class _Loop:
         if settings.remote_camera:
             relay = start("the remote camera's relay", "modeld.live.relay:main", "modeld.relay", 0, lambda: settings)
         if settings.metrics_port:
-            main = "modeld.monitor.exporter:main"
+            main = "modeld.monitor.metrics:main"
             exporter = start("the metrics' exporter", main, "modeld.metrics", 10, lambda: settings)
         helpers = self._supervisor.manager, self._recorder and self._recorder.child, self._driver, relay, exporter
         return [helper for helper in helpers if helper]

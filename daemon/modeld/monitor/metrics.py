@@ -1,13 +1,20 @@
-"""A daemon's two messages as Prometheus metrics."""
+"""The Prometheus exporter. It is a separate process that subscribes to the bus, so a scraper cannot delay a frame."""
 
+import logging
+import socket
 from collections.abc import Callable, Iterable, Iterator
 
-from prometheus_client import Histogram
+from prometheus_client import CollectorRegistry, Histogram, disable_created_metrics, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from modeld.bus.sockets import Sockets
 from modeld.core.timing import CAUSES, STAGES
-from modeld.monitor.watch import Status, Timing
+from modeld.monitor.status import Status, Timing, Watch
+from modeld.settings import Settings
+from modeld.util.errors import ModeldError
+from modeld.util.logs import logging_to
+from modeld.util.process import BEAT_S, Parent
 from modeld_msgs import schema
 
 _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25)
@@ -91,3 +98,35 @@ def _gauge(name: str, meaning: str, labels: str, samples: Samples) -> Metric:
     for values, value in samples:
         gauge.add_metric(values, value)
     return gauge
+
+
+_HOST = "127.0.0.1"
+_SCRAPE_TIMEOUT_S = 10
+
+log = logging.getLogger(__name__)
+
+
+def _serve(metrics: Metrics, port: int) -> None:
+    disable_created_metrics()  # type: ignore[no-untyped-call]
+    (registry := CollectorRegistry()).register(metrics)
+    socket.setdefaulttimeout(_SCRAPE_TIMEOUT_S)  # or each stalled scraper would keep a thread for good
+    try:
+        server, _ = start_http_server(port, _HOST, registry)
+    except OSError as error:
+        remedy = "free it, or set another `metrics_port`"
+        raise ModeldError(f"cannot serve metrics on port {port}: {error.strerror}; {remedy}") from error
+    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper's time-out is no traceback of ours
+    log.info("serving metrics at http://%s:%d/metrics", _HOST, port)
+
+
+@logging_to(logging.StreamHandler())
+def main(loop: Parent) -> None:
+    if not isinstance(settings := loop.receive()[0], Settings) or not settings.metrics_port:
+        return
+    with Sockets(settings.endpoints) as sockets:
+        watch = Watch(sockets)
+        _serve(metrics := Metrics(lambda: watch.status), settings.metrics_port)
+        while True:
+            loop.beat()
+            for timing in watch.listen(BEAT_S):
+                metrics.observe(timing)

@@ -1,5 +1,10 @@
-"""What `modeld top` draws. Whatever comes from the bus goes in as `Text`, in which markup means nothing."""
+"""What `modeld top` draws. Text from the bus is wrapped in `Text`, so that it is never read as markup."""
 
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
 from rich import box
 from rich.columns import Columns
 from rich.console import Group, RenderableType
@@ -7,11 +12,59 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from modeld.core.timing import CAUSES
+from modeld.core.timing import CAUSES, STAGES
 from modeld.live.failover import FINAL_PHASES
-from modeld.monitor import summary
-from modeld.monitor.watch import Status
-from modeld.monitor.window import PERCENTILES, SPAN_S, Window
+from modeld.monitor.status import Status, Timing, facts, headline, swap_line
+
+SPAN_S = 10.0
+PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+_TIMES = (*STAGES, "latency")
+_MAX_FRAMES = 10_000
+
+
+class _Frame(NamedTuple):
+    heard_s: float
+    seconds: list[float]
+    cause: str
+    dropped: dict[str, int]
+
+
+class Window:
+    def __init__(self) -> None:
+        self._frames: deque[_Frame] = deque(maxlen=_MAX_FRAMES)
+        self._now_s = 0.0
+
+    def advance(self, timings: Iterable[Timing], now_s: float) -> None:
+        self._now_s = now_s
+        for timing in timings:
+            seconds = [getattr(timing, name) for name in _TIMES]
+            dropped = {cause: getattr(timing.droppedBy, cause) for cause in CAUSES}
+            self._frames.append(_Frame(now_s, seconds, timing.cause, dropped))
+        while self._frames and self._frames[0].heard_s <= now_s - SPAN_S:
+            self._frames.popleft()
+
+    @property
+    def rate_hz(self) -> float:
+        """Up to now, so that it falls as soon as frames stop."""
+        span_s = self._now_s - self._frames[0].heard_s if self._frames else 0
+        return (len(self._frames) - 1) / span_s if span_s else 0.0
+
+    @property
+    def percentiles_s(self) -> dict[str, list[float]]:
+        """By stage, and for the whole `latency`."""
+        if not self._frames:
+            return {}
+        table = np.percentile([frame.seconds for frame in self._frames], list(PERCENTILES.values()), axis=0)
+        return dict(zip(_TIMES, table.T.tolist(), strict=True))
+
+    @property
+    def late(self) -> Counter[str]:
+        return Counter(frame.cause for frame in self._frames if frame.cause != "none")
+
+    @property
+    def dropped(self) -> Counter[str]:
+        return Counter({cause: sum(frame.dropped[cause] for frame in self._frames) for cause in CAUSES})
+
 
 _SWAPS_SHOWN = 2
 _BAR_WIDTH = 20
@@ -20,7 +73,7 @@ _BAR_WIDTH = 20
 def screen(status: Status, sent_ns: int, window: Window) -> RenderableType:
     """The most pressing comes first, because a short terminal cuts off the rest."""
     return Group(
-        Text(summary.headline(status), "bold green" if status.healthy else "bold red"),
+        Text(headline(status), "bold green" if status.healthy else "bold red"),
         Text(f"{window.rate_hz:.1f} frames/s, {status.published} published"),
         *_swaps(status),
         Text(),
@@ -36,7 +89,7 @@ def _swaps(status: Status) -> list[Table]:
         moving = 0 <= swap.progress <= 1 and swap.phase not in FINAL_PHASES
         bar = [ProgressBar(1, swap.progress, _BAR_WIDTH)] if moving else []
         rows.append(row := Table.grid(padding=(0, 1)))
-        row.add_row(Text(f"swap to {summary.swap_line(swap)}"), *bar)
+        row.add_row(Text(f"swap to {swap_line(swap)}"), *bar)
     return rows
 
 
@@ -67,6 +120,6 @@ def _facts(status: Status, sent_ns: int) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
     first = ("error", "warning")
-    for label, text in sorted(summary.facts(status, sent_ns), key=lambda fact: fact[0] not in first):
+    for label, text in sorted(facts(status, sent_ns), key=lambda fact: fact[0] not in first):
         table.add_row(label, Text(text, {"error": "red", "warning": "yellow"}.get(label, "")))
     return table

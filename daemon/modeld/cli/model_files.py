@@ -1,0 +1,181 @@
+"""Commands for one model's files: `inspect`, `compile` and `standin`."""
+
+import json
+import logging
+from contextlib import closing
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Exit, Option
+
+from modeld.cli import options
+from modeld.cli.terminal import progress_bar
+from modeld.util.errors import InputError, printable
+
+if TYPE_CHECKING:
+    from modeld.engines.base import EngineOptions
+    from modeld.models.contract import Contract
+
+
+def inspect(
+    model: options.ModelFiles,
+    behaviour: options.Behaviour = None,
+    as_json: options.Json = False,
+    config: options.Config = None,
+) -> None:
+    """Show a model's family, inputs, history, heads, checkpoint and hash."""
+    from modeld.models.contract import describe
+
+    about = describe(options.contract_of(model, options.settings_from(config, behaviour=behaviour), behaviour))
+    print(json.dumps(about, indent=2) if as_json else "\n".join(map(printable, _lines(about))))
+
+
+def _lines(about: dict[str, Any]) -> list[str]:
+    skip = f", frame skip {about['frame_skip']}" if about["frame_skip"] else ", kept by the graph"
+    facts = {
+        "model": about["name"] + (f" ({about['toy']})" if about["toy"] else ""),
+        "family": about["family"] + (", big" if about["big"] else ""),
+        "behaviour": about["behaviour"],
+        "history": f"{about['history_steps']} steps{skip}" if about["history_steps"] else "none",
+        "sha256": about["sha256"],
+        "known as": ", ".join(about["catalog_ids"]),
+    }
+    lines = [f"{label:<12}{text}" for label, text in facts.items() if text]
+    lines += ["", about["assumption"]] if about["assumption"] else []
+    for network in about["networks"]:
+        lines += ["", f"{network['role']} network", f"  checkpoint  {network['checkpoint'] or 'not recorded'}"]
+        for file in network["files"]:
+            chunks = f" in {file['chunks']} chunks" if file["chunks"] > 1 else ""
+            lines.append(f"  file        {file['name']}, {file['size'] / 1e6:.1f} MB{chunks}, sha256 {file['sha256']}")
+        lines.append("  inputs")
+        for spec in network["inputs"]:
+            shape = "x".join(map(str, spec["shape"]))
+            lines.append(f"    {spec['name']:<24}{shape:<15}{spec['dtype']:<9}{spec['content']}")
+        lines.append(f"  heads, in {network['outputs']} outputs")
+        lines += [f"    {name:<24}{start}:{stop}" for name, (start, stop) in network["heads"].items()]
+    return lines
+
+
+log = logging.getLogger(__name__)
+
+
+def compile(
+    model: options.ModelFiles,
+    cameras: Annotated[
+        str | None, Option(metavar="WxH,...", help="The frame sizes to prove it on: 1928x1208,1344x760 by default.")
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        Option(metavar="RMS", help="How far a head may differ from onnxruntime's, as a share of its size."),
+    ] = None,
+    chunk: Annotated[bool | None, Option("--chunk/--no-chunk", help="Store it in parts of 45 MiB.")] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="First search for faster kernels. Stop it at any time; it resumes.")
+    ] = False,
+    trials: Annotated[int, Option(min=1, help="Candidates to try for each kernel.")] = 150,
+    ignore_shipped: Annotated[
+        bool, Option("--ignore-shipped", help="Also search kernels with shipped results.")
+    ] = False,
+    behaviour: options.Behaviour = None,
+    engine: options.Engine = None,
+    device: options.Device = None,
+    as_json: Annotated[bool, Option("--json", help="Print the receipt.")] = False,
+    config: options.Config = None,
+) -> None:
+    """Compile and validate a model ahead of time, so that `run` starts from the cache."""
+    from dataclasses import replace
+
+    from modeld.engines.compiling.compiler import Compiler
+    from modeld.engines.registry import target_for
+
+    flags = {"cameras": cameras, "max_error": max_error, "behaviour": behaviour, "engine": engine, "device": device}
+    settings = options.settings_from(config, **flags)
+    contract = options.contract_of(model, settings, behaviour, settings.home)
+    wanted = replace(settings.engine_options, chunked=chunk)
+    if (target := target_for(contract, wanted)).engine != "tinygrad":
+        if flag := "--tune" if tune else "--chunk" if chunk else "--json" if as_json else None:
+            raise InputError(f"{flag} is for tinygrad's JIT, but the engine here is onnxruntime; add --engine tinygrad")
+        _try_onnxruntime(contract, wanted)
+        return
+    if tune:
+        wanted = replace(wanted, device=target.device)
+        _tune(contract, wanted, trials, again=ignore_shipped)
+    path, receipt, file = Compiler(contract, target, wanted).artifact(exactly=True)
+    file.close()
+    validation, artifact = receipt["validation"], receipt["artifact"]
+    lines = [
+        f"{contract.name} is ready for the tinygrad JIT on {target.device} ({receipt['architecture']}),"
+        f" with {receipt['variant']}",
+        f"over {validation['steps']} steps, its worst head differs from onnxruntime's by {validation['error']:.2g}"
+        f" (limit {validation['limit']:g})",
+        f"{artifact['size'] / 1e6:.1f} MB{f' in {n} chunks' if (n := artifact['chunks']) > 1 else ''}, beside {path}",
+    ]
+    print(json.dumps(receipt, indent=2) if as_json else "\n".join(map(printable, lines)))
+
+
+def _try_onnxruntime(contract: "Contract", wanted: "EngineOptions") -> None:
+    from modeld.engines.ort.engine import OrtEngine
+    from modeld.engines.registry import warm_up
+
+    with closing(OrtEngine(contract, rewritten=True)) as engine:
+        warm_up(engine, contract.view)
+    print(f"{printable(contract.name)} is ready for {engine.description}")
+    print("onnxruntime runs the ONNX itself, so nothing was built; --engine tinygrad compiles the JIT for this CPU")
+
+
+def _tune(contract: "Contract", wanted: "EngineOptions", trials: int, *, again: bool) -> None:
+    from modeld.engines.devices import prepare_tinygrad
+
+    prepare_tinygrad(wanted.home)
+    from modeld.engines.compiling.tuning import Tuning
+
+    tuning = Tuning(contract, wanted, again=again)
+    done = tuning.total - tuning.remaining
+    log.info("%d of %d kernels are left to search; results go to %s", tuning.remaining, tuning.total, tuning.tuned.path)
+    with progress_bar() as bar:
+        task = bar.add_task("searching", total=tuning.total, completed=done)
+        for count, tuned in enumerate(tuning.run(trials), done + 1):
+            log.info("kernel %d of %d: %.1f -> %.1f us", count, tuning.total, tuned.default_s * 1e6, tuned.best_s * 1e6)
+            bar.advance(task)
+
+
+def _list_layouts(wanted: bool) -> None:
+    if not wanted:
+        return
+    from modeld.devtools.standin import LAYOUTS
+
+    name_width, family_width = max(map(len, LAYOUTS)), max(len(layout.family) for layout in LAYOUTS.values())
+    for name, layout in LAYOUTS.items():
+        print(f"{name:{name_width}}  {layout.family:{family_width}}  {layout.note}")
+    raise Exit
+
+
+def standin(
+    kind: Annotated[
+        Literal["tiny", "small", "big"],
+        Argument(help="small is the real 30 M network and big the 383 M one; tiny only has a real model's interface."),
+    ],
+    out: Annotated[
+        str,
+        Option(
+            metavar="PATH",
+            help="The ONNX file to write; with --layout, it may be a folder. A model counts as big only if its "
+            "file name starts with big_, as in big_driving_supercombo.onnx.",
+        ),
+    ],
+    stateful: Annotated[bool, Option("--stateful/--stateless", help="Whether the graph keeps its own history.")] = True,
+    layout: Annotated[str | None, Option(metavar="NAME", help="For tiny: the real layout to take; see --list.")] = None,
+    seed: Annotated[int, Option(min=0, help="Chooses the weights.")] = 0,
+    _: Annotated[bool, Option("--list", callback=_list_layouts, is_eager=True, help="Print the layouts.")] = False,
+) -> None:
+    """Write a random-weight model of a real model's shape. It cannot drive."""
+    from modeld.devtools.standin import save_standin, standin_paths
+    from modeld.util.files import user_path
+
+    path = user_path(out)
+    if out.endswith("/") and not path.exists():  # a Path forgets the slash, and would name a file
+        path.mkdir(parents=True)
+    parameters = save_standin(kind, path, stateful=stateful, layout=layout, seed=seed)
+    paths = standin_paths(kind, path, stateful=stateful, layout=layout)
+    size = sum(path.stat().st_size for path in paths)
+    count = f"{parameters / 1e6:.1f} M" if parameters >= 1e5 else f"{parameters / 1e3:.0f} k"
+    print(f"wrote {', '.join(map(str, paths))}: {count} random weights, {size / 1e6:.1f} MB")
