@@ -1,4 +1,9 @@
-"""Which models were chosen and which served well. It is kept in our home, because openpilot clears the params."""
+"""Selects a model, and remembers which ones worked. Also checks, lists and prunes models. None of it needs a daemon.
+
+`select` adds a `Selection` to choice.json, and writes the active bundle param. The daemon's manager sees the param,
+runs `check_model`, and records in choice.json whether the model served. That file is in modeld's home, because
+openpilot clears the params.
+"""
 
 import logging
 import secrets
@@ -26,37 +31,46 @@ from modeld.util.errors import DeviceError, InputError, ModeldError, NotPresent,
 from modeld.util.files import lock, write_durably
 from modeld.util.process import ChildCrashed, ChildDied, call
 
-_REMEMBERED = 4
+_HISTORY_LENGTH = 4
+_NICENESS = 19
+_LONGEST_COMPILE_S = 3600
+_TEMPORARY_ERRORS = NotPresent, DeviceError, OSError, ChildDied, ChildCrashed
+"""These may be the machine's fault, so they say nothing about the model."""
 
 log = logging.getLogger(__name__)
 
 
 class Selection(Document):
+    """One request for a model. `request` is its id."""
+
     request: str
     model: Model
     chosen: bool = True
-    """False for a model that only one run was started with. `rollback` can return to it, but no restart does."""
+    """False if only one run was started with it (`--model`). `rollback` can return to it, but a restart does not."""
     served: bool = False
 
 
 class Choice(Document):
+    """The content of choice.json. Each change returns a new value."""
+
     format: Literal[1] = 1
     history: tuple[Selection, ...] = ()
     """The newest is last."""
     rejected: tuple[str, ...] = ()
-    """Requests that failed, one of which may still be in the params."""
+    """Requests that failed. One of them may still be in the params."""
 
     def find(self, request: str) -> Selection | None:
         return next((selection for selection in self.history if selection.request == request), None)
 
     def asked(self, selection: Selection) -> "Choice":
+        """Makes the selection the newest."""
         if (known := self.find(selection.request)) and known.served:  # a fork repeats a request, byte for byte
             selection = known
         history = [*(old for old in self.history if not _repeats(old, selection)), selection]
         return Choice(history=_trimmed(history), rejected=tuple(r for r in self.rejected if r != selection.request))
 
     def served(self, request: str) -> "Choice":
-        """Earlier choices that never served were superseded."""
+        """Marks the request as served, and drops the earlier choices that never served."""
         if not (selection := self.find(request)):
             return self
         at = self.history.index(selection)
@@ -65,9 +79,10 @@ class Choice(Document):
         return Choice(history=_trimmed(history), rejected=self.rejected)
 
     def failed(self, request: str, *, reverted: bool = False, serving: str | None = None) -> "Choice":
-        """A proved model is not forgotten because it once would not start: its GPU may be back next time.
+        """Rejects the request, and drops the earlier choices that never served, except the one `serving` now.
 
-        Earlier choices that were never proved are dropped too, as it superseded them, unless one is `serving`.
+        A model that served before stays, because its GPU may be back next time. It goes only if it was `reverted` and
+        another chosen model has served.
         """
         others = any(old.served and old.chosen and old.request != request for old in self.history)
         if (selection := self.find(request)) and selection.served and not (reverted and others):
@@ -75,25 +90,25 @@ class Choice(Document):
         at = self.history.index(selection) if selection and selection.chosen else 0
         earlier = (old for old in self.history[:at] if old.served or old.request == serving)
         history = (*earlier, *(old for old in self.history[at:] if old.request != request))
-        return Choice(history=history, rejected=(*self.rejected, request)[-_REMEMBERED:])
+        return Choice(history=history, rejected=(*self.rejected, request)[-_HISTORY_LENGTH:])
 
     def candidates(self, selected: Selection | None) -> list[Selection]:
-        """What to start with, best first, given what the params select."""
+        """The models to start with, best first. `selected` is what the params select."""
         chosen = [selection for selection in self.history if selection.chosen]
         if selected and selected.request not in self.rejected:
             known = self.find(selected.request)
             chosen.append(selected.model_copy(update={"served": bool(known and known.served)}))
-        proved = _newest_first(selection for selection in chosen if selection.served)
-        return [*(selection for selection in chosen[-1:] if not selection.served), *proved]
+        served = _newest_first(selection for selection in chosen if selection.served)
+        return [*(selection for selection in chosen[-1:] if not selection.served), *served]
 
     @property
     def previous(self) -> Selection | None:
-        """Where `rollback` goes."""
+        """The model that `rollback` returns to."""
         return next(iter(_newest_first(self.history)[1:]), None)
 
     @property
     def needed(self) -> list[Selection]:
-        """For a restart or for `rollback`, whether or not what is pending comes to serve."""
+        """The models that a restart or `rollback` may need, whether the pending request succeeds or fails."""
         served = _newest_first(selection for selection in self.history if selection.served)
         return [*_newest_first(self.history)[:2], *served[:2], *self.candidates(None)[:2]]
 
@@ -103,7 +118,7 @@ def _repeats(old: Selection, new: Selection) -> bool:
 
 
 def _newest_first(selections: Iterable[Selection]) -> list[Selection]:
-    """One for each model."""
+    """The newest selection of each model."""
     newest: dict[str, Selection] = {}
     for selection in reversed(list(selections)):
         newest.setdefault(selection.model.key, selection)
@@ -111,13 +126,13 @@ def _newest_first(selections: Iterable[Selection]) -> list[Selection]:
 
 
 def _trimmed(history: list[Selection]) -> tuple[Selection, ...]:
-    """Each kind has its own allowance, so that no run of requests pushes out the last model that served."""
+    """Limits each kind (chosen, served) separately, so that many requests cannot push out the last that served."""
     kinds, models, kept = Counter[object](), Counter[object](), []
     for selection in reversed(history):
         kind = selection.chosen, selection.served
         models[kind, selection.model.key] += 1
         kinds[kind] += models[kind, selection.model.key] == 1
-        if kinds[kind] <= _REMEMBERED and models[kind, selection.model.key] <= 2:  # the newer may yet be reverted
+        if kinds[kind] <= _HISTORY_LENGTH and models[kind, selection.model.key] <= 2:  # the newer may yet be reverted
             kept.append(selection)
     return tuple(reversed(kept))
 
@@ -148,31 +163,12 @@ def update_choice(home: Path, change: Callable[[Choice], Choice], then: Callable
             raise
 
 
-# Choosing a model, trying it out, and pruning those that no choice needs. All of it works without a daemon.
-
-
-_NICENESS = 19
-_LONGEST_COMPILE_S = 3600
-_PASSING_FAULTS = NotPresent, DeviceError, OSError, ChildDied, ChildCrashed
-"""They may be the machine's, and prove nothing about a model."""
-
-
 def parse_selection(active_bundle: bytes | None, catalog: Catalog) -> Selection:
     return Selection(request=keys.request_of(active_bundle), model=keys.parse_active_bundle(active_bundle, catalog))
 
 
-def activate(params: Params, bundle: bytes) -> None:
-    try:
-        params.put(keys.ACTIVE_BUNDLE, bundle)
-    except OSError:
-        if params.get(keys.ACTIVE_BUNDLE) != bundle:  # if only its last sync failed, a daemon has seen it
-            raise
-    with suppress(OSError):  # the choice is made by now, and the manager removes this too
-        params.remove(keys.RUNNER_CACHE)  # the forks derive it again from the bundle
-
-
 def select(settings: Settings, catalog: Catalog, model: Model) -> str:
-    """Returns the request, which is new each time. If it raises, the choice is as it was."""
+    """Makes `model` the choice, and returns a new request id. If it raises, the choice is unchanged."""
     if settings.fork_manager:
         raise InputError("the fork's own manager owns the choice (`fork_manager` is set); choose the model there")
     keys.check_drives(model)
@@ -187,8 +183,18 @@ def select(settings: Settings, catalog: Catalog, model: Model) -> str:
     return selection.request
 
 
+def activate(params: Params, bundle: bytes) -> None:
+    try:
+        params.put(keys.ACTIVE_BUNDLE, bundle)
+    except OSError:
+        if params.get(keys.ACTIVE_BUNDLE) != bundle:  # if only its last sync failed, a daemon has seen it
+            raise
+    with suppress(OSError):  # the choice is already made, and the manager removes this too
+        params.remove(keys.RUNNER_CACHE)  # the forks derive it again from the bundle
+
+
 def current_choice(settings: Settings, catalog: Catalog) -> Choice:
-    """With a selection that was put in the params while no daemon ran."""
+    """choice.json, plus any selection that was put in the params while no daemon ran."""
     choice = read_choice(settings.home)
     with suppress(InputError, OSError):
         if bundle := Params(settings.params_root).get(keys.ACTIVE_BUNDLE):
@@ -198,38 +204,28 @@ def current_choice(settings: Settings, catalog: Catalog) -> Choice:
     return choice
 
 
-def prune(settings: Settings, catalog: Catalog) -> Pruned:
-    choice = current_choice(settings, catalog)
-    needed = [selection.model for selection in choice.needed]
-    # A fork with no active bundle starts the default, whatever served before.
-    if settings.fork_manager or not any(selection.served for selection in choice.candidates(None)):
-        needed.append(catalog.default_entry)
-    configured = filter(None, (settings.model, settings.fallback, settings.driver_model))
-    return Store(settings.home, settings.sources).prune((model.key for model in needed), configured)
+def check_model(model: Model, settings: Settings, operation: Operation, *, compile_it: bool) -> Contract:
+    """Reads a local or stored model's contract, and may compile it, in a child process of the lowest priority.
 
-
-def check_model(model: Model, settings: Settings, task: Operation, *, compile_it: bool) -> Contract:
-    """Reads a local or stored model's contract, and may compile it, in a process of the lowest priority.
-
-    Raises `Unavailable` for a fault that may pass. Any other error shows that the model is unfit.
+    Raises `Unavailable` for a temporary failure. Any other error means that the model cannot be used.
     """
     path = model.path if isinstance(model, LocalModel) else Store(settings.home, settings.sources).folder(model)
     deadline_s = time.monotonic() + _LONGEST_COMPILE_S
 
     def check() -> None:
-        task.pause()
+        operation.pause()
         if time.monotonic() > deadline_s:
             raise ModeldError(f"it took over {_LONGEST_COMPILE_S // 60} minutes; try `modeld compile` to see why")
 
     if compile_it:
-        task.advance("compiling", f"for engine {settings.engine} on device {settings.device}")
+        operation.advance("compiling", f"for engine {settings.engine} on device {settings.device}")
         job, work = "compile", partial(_check_in_child, path, settings.behaviour, settings.engine_options)
     else:
-        task.advance("verifying", "its contract")
+        operation.advance("verifying", "its contract")
         job, work = "reader", partial(_check_in_child, path, "", None)
     try:
         return call(job, work, niceness=_NICENESS, check=check)
-    except _PASSING_FAULTS as error:
+    except _TEMPORARY_ERRORS as error:
         raise Unavailable(explain(error)) from error
     except InputError as error:
         if isinstance(model, LocalModel):
@@ -248,21 +244,30 @@ def _check_in_child(path: Path, behaviour: str, options: EngineOptions | None) -
         try:
             build(contract, options)
         except ModeldError as error:
-            if isinstance(error.__cause__, _PASSING_FAULTS):  # a cause does not survive pickling
+            if isinstance(error.__cause__, _TEMPORARY_ERRORS):  # a cause does not survive pickling
                 raise Unavailable(str(error)) from error
             raise
     return contract
 
 
-# Every model that can be named, with what is known of it here.
+def prune(settings: Settings, catalog: Catalog) -> Pruned:
+    choice = current_choice(settings, catalog)
+    needed = [selection.model for selection in choice.needed]
+    # A fork with no active bundle starts the default, whatever served before.
+    if settings.fork_manager or not any(selection.served for selection in choice.candidates(None)):
+        needed.append(catalog.default_entry)
+    configured = filter(None, (settings.model, settings.fallback, settings.driver_model))
+    return Store(settings.home, settings.sources).prune((model.key for model in needed), configured)
 
 
 @dataclass(frozen=True)
 class ListedModel:
+    """One model in `modeld models list`. The field names are its JSON keys."""
+
     id: str
     path: str | None
     states: list[str]
-    """Of chosen, previous, default and stored."""
+    """Any of: chosen, previous, default, stored."""
     title: str = ""
     purpose: str = "driving"
     index: int | None = None
@@ -273,58 +278,50 @@ class ListedModel:
     """Where its hashes are from."""
     sha256: dict[str, str | None] | None = None
     behaviour: dict[str, Any] | None = None
-    """Every rule that it runs under. None if that depends on files which are not here."""
+    """Every behaviour rule. None if the rules depend on files that are not stored."""
 
 
 def listing(
     catalog: Catalog, bundles: Sequence[Entry], store: Store, choice: Choice, home: Path, *, rules: bool = True
 ) -> list[ListedModel]:
-    """`rules` can take time, since it reads the files of models that have no version."""
-    marked = {"chosen": next(iter(choice.candidates(None)), None), "previous": choice.previous}
-    marks = {state: selection.model for state, selection in marked.items() if selection}
+    """Every model that the user can name. `rules` can be slow: it reads the models that have no version."""
+    selections = {"chosen": next(iter(choice.candidates(None)), None), "previous": choice.previous}
+    marks = {state: selection.model for state, selection in selections.items() if selection}
     marks["default"] = catalog.default_entry
     stored = store.keys()
 
-    def row(model: Model) -> ListedModel:
+    def describe(model: Model) -> ListedModel:
         states = [state for state, other in marks.items() if other.key == model.key]
         if not isinstance(model, Entry):
-            return ListedModel(
-                model.name,
-                str(model.path),
-                states,
-                title=str(model.path),
-                behaviour=_rules(model, model.path, home) if rules else None,
-            )
+            behaviour = _rules(model, model.path, home) if rules else None
+            return ListedModel(model.name, str(model.path), states, title=str(model.path), behaviour=behaviour)
         record = store.record(model.key)
         files = record.files if record else model.files
         folder = store.folder(model) if store.folder(model).name in stored else None
+        by_catalog = model.pinned and not (record and record.former_ref)
         return ListedModel(
-            model.id,
-            str(folder) if folder else None,
-            [*states, "stored"] if folder else states,
-            model.title,
-            model.purpose,
-            catalog.index(model),
-            model.ref,
-            str(model.behaviour.get("version", "")) or None,
-            sum(file.size or 0 for file in files) or None,
-            "catalog"
-            if model.pinned and not (record and record.former_ref)
-            else "from LFS pointer"
-            if record
-            else "at first fetch",
-            {file.name: file.sha256 for file in files},
-            _rules(model, folder, home) if rules else None,
+            id=model.id,
+            path=str(folder) if folder else None,
+            states=[*states, "stored"] if folder else states,
+            title=model.title,
+            purpose=model.purpose,
+            index=catalog.index(model),
+            ref=model.ref,
+            version=str(model.behaviour.get("version", "")) or None,
+            size_bytes=sum(file.size or 0 for file in files) or None,
+            pin="catalog" if by_catalog else "from LFS pointer" if record else "at first fetch",
+            sha256={file.name: file.sha256 for file in files},
+            behaviour=_rules(model, folder, home) if rules else None,
         )
 
     models: dict[str, Model] = {}
     for model in (*catalog.models, *bundles, *store.entries(), *marks.values()):
         models.setdefault(store.folder(model).name if isinstance(model, Entry) else model.key, model)
-    return [row(model) for model in models.values()]
+    return [describe(model) for model in models.values()]
 
 
 def _rules(model: Model, path: Path | None, home: Path) -> dict[str, Any] | None:
-    """A version settles every rule. Without one, the files decide."""
+    """The rules come from the entry's version if it has one, or else from the model's files."""
     from modeld.models.reader import read_contract
 
     try:

@@ -142,7 +142,7 @@ def test_a_wait_ends_for_a_message_of_a_new_publisher_or_for_a_descriptor(peer, 
 
 
 def test_a_message_wakes_the_reader_by_itself(peer, sockets, monkeypatch):
-    monkeypatch.setattr("modeld.bus.msgq._LOOK_AGAIN_MS", 10**6)
+    monkeypatch.setattr("modeld.bus.msgq._RECHECK_MS", 10**6)
     peer.do("publisher = msgq.pub_sock('carState')")
     subscriber = sockets.subscriber("carState")
     (timer := threading.Timer(0.1, peer.do, ["publisher.send(b'data')"])).start()

@@ -1,4 +1,4 @@
-"""What the behaviour versions and the user's tuning change."""
+"""What the behaviour versions and the user's params change."""
 
 from dataclasses import replace
 
@@ -187,7 +187,7 @@ def test_the_lateral_delay(params, known, delay):
 
 @pytest.mark.parametrize("key", ["CameraOffset", "LagdToggle", "LagdToggleDelay", "LagdValueCache"])
 @pytest.mark.parametrize("rubbish", [b"nan", b"1e9", b"\xff\x00"])
-def test_rubbish_in_a_tuning_param_changes_nothing(key, rubbish):
+def test_rubbish_in_an_input_param_changes_nothing(key, rubbish):
     sound = {"CameraOffset": b"0.1", "LagdToggle": b"0", "LagdToggleDelay": b"0.3", "LagdValueCache": b"0.4"}
     apply_params(vehicle := VehicleState(), sound)
     before = replace(vehicle)

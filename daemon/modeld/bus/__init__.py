@@ -1,1 +1,1 @@
-"""The edges: ZeroMQ, VisionIPC, the params store, and messages to and from the core's values."""
+"""I/O with the rest of the stack: ZeroMQ, msgq, VisionIPC, params, remote video, and the messages in and out."""

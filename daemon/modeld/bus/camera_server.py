@@ -1,4 +1,4 @@
-"""The server side of VisionIPC: what openpilot's camerad does with a frame once it has one."""
+"""A VisionIPC server, which shares frames as openpilot's camerad does."""
 
 import contextlib
 import os
@@ -7,7 +7,6 @@ import socket
 import struct
 import threading
 from collections.abc import Iterable, Mapping
-from types import TracebackType
 from typing import Self
 
 from modeld.bus.sockets import Sockets, claim_path
@@ -34,7 +33,7 @@ class CameraServer:
         *,
         later: Iterable[Stream] = (),
     ) -> None:
-        """`later` names the streams that only `restart` will bring."""
+        """`later` names the streams that a call to `restart` will add."""
         self._path, self._count = socket_path(sockets.bus), buffers
         claim_path(self._path, socket.SOCK_SEQPACKET, "camera frames", _NO_SUCH_STREAM)
         self._files = sockets.files
@@ -52,7 +51,7 @@ class CameraServer:
 
         self._streams: dict[Stream, StreamBuffers] = {}
         self._pixels: dict[Stream, list[Bytes]] = {}
-        self._changing = threading.Lock()
+        self._streams_lock = threading.Lock()
         self.restart(layouts)
         self._listener.listen()
         self._thread = threading.Thread(target=self._answer_clients, daemon=True)
@@ -63,9 +62,9 @@ class CameraServer:
         return {stream: shared.layout for stream, shared in self._streams.items()}
 
     def restart(self, layouts: Mapping[Stream, Nv12]) -> None:
-        """With new buffers and a new id. The sockets stay, so no packet is lost to a reconnection."""
+        """Allocates new buffers under a new server id. The sockets stay open, so clients lose no packet."""
         server_id = secrets.randbits(64)
-        with self._changing:
+        with self._streams_lock:
             for shared in self._streams.values():
                 shared.close()
             self._streams = {
@@ -75,7 +74,7 @@ class CameraServer:
         self._next = dict.fromkeys(layouts, 0)
 
     def next_image(self, stream: Stream) -> Image:
-        """The buffer to fill before calling `announce`. From now on, it no longer claims to hold its old frame."""
+        """The buffer to fill before calling `announce`. Its frame id is cleared, as the old frame is lost."""
         shared, pixels = self._streams[stream], self._pixels[stream][self._next[stream]]
         FRAME_ID.pack_into(pixels.data, shared.length, _BEING_WRITTEN)
         return Image(pixels, shared.layout)
@@ -93,7 +92,7 @@ class CameraServer:
                 with client, contextlib.suppress(OSError, struct.error):
                     client.settimeout(1)
                     (request,) = REQUEST.unpack(client.recv(REQUEST.size))
-                    with self._changing:
+                    with self._streams_lock:
                         self._answer(client, request)
 
     def _answer(self, client: socket.socket, request: int) -> None:
@@ -113,7 +112,7 @@ class CameraServer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._thread.join()
         self._listener.close()

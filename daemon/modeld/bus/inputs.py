@@ -1,4 +1,4 @@
-"""From the input services' messages to the `VehicleState` that a step sees."""
+"""Updates the `VehicleState` from input messages and params, after checking their values."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -16,8 +16,12 @@ from modeld_msgs import MessageError, decode, decode_car_params, schema, service
 
 Fields = dict[str, Any]
 
+INPUT_PARAMS = ("CameraOffset", "LagdToggle", "LagdToggleDelay", "LagdValueCache")
+"""sunnypilot's params that adjust the model's inputs."""
 MAX_INPUT_BYTES = 1 << 20
-# Far beyond any car and any mounting, and far short of what would overflow a float16 network.
+
+_DEFAULT_ADDED_DELAY_S = 0.2
+# Far above any real value, and far below what would overflow a float16 network.
 _MAX_SPEED_MPS, _MAX_TORQUE, _MAX_ANGLE_RAD, _MAX_CURVATURE = 200, 1e6, 1, 1
 _MAX_FOCAL_PX, _MAX_CAMERAS = 1e6, 8
 
@@ -47,7 +51,7 @@ def enum_name(value: Any, *enum: str) -> str:
     return _enum_names(*enum).get(value if isinstance(value, int) else value.raw, "unknown")
 
 
-def _calibration(message: Any) -> Fields:
+def _calibration_angles(message: Any) -> Fields:
     if not message.rpyCalib and len(message.extrinsicMatrix) == 12:  # before mid 2019
         values = [_within(value, "extrinsicMatrix", -10, 10) for value in message.extrinsicMatrix]
         device_from_road = VIEW_FROM_DEVICE.T @ np.reshape(values, (3, 4))[:, :3] * (1, -1, -1)
@@ -57,10 +61,12 @@ def _calibration(message: Any) -> Fields:
     return {"calibration": _angles(message.rpyCalib, "rpyCalib")}
 
 
-def _mounting(message: Any) -> Fields:
-    """Only the camera offset needs the height, so an absurd one is no reason to drop the angles."""
+def _live_calibration(message: Any) -> Fields:
+    """An implausible height gets the default. Only the camera offset needs it, so the angles are still used."""
     height_m = next(iter(message.height), 0.0)
-    return _calibration(message) | {"camera_height_m": height_m if 0.1 < height_m < 10 else DEFAULT_CAMERA_HEIGHT_M}
+    return _calibration_angles(message) | {
+        "camera_height_m": height_m if 0.1 < height_m < 10 else DEFAULT_CAMERA_HEIGHT_M
+    }
 
 
 def _car_state(message: Any) -> Fields:
@@ -76,7 +82,7 @@ def _car_state(message: Any) -> Fields:
 
 
 def _car_control(message: Any) -> Fields:
-    """Only sunnypilot's rules need the curvature, so an absurd one is no reason to drop the rest."""
+    """An implausible curvature reads as 0. Only sunnypilot's rules need it, so the other fields are still used."""
     curvature = message.currentCurvature
     return {
         "lateral_active": message.latActive,
@@ -96,7 +102,7 @@ def _device(message: Any) -> Fields:
     return {"chestnut_present": message.chestnutPresent, **known}
 
 
-def _optics(message: Any) -> Fields:
+def _intrinsics(message: Any) -> Fields:
     def pinhole(camera: Any) -> Pinhole:
         fx, fy = (_within(focal, "focal length", 1, _MAX_FOCAL_PX) for focal in (camera.focalX, camera.focalY))
         return Pinhole(camera.width, camera.height, fx, fy, camera.width / 2, camera.height / 2)
@@ -113,7 +119,7 @@ def _car_params(message: Any) -> Fields:
 
 
 _READERS: dict[str, Callable[[Any], Fields]] = {
-    "liveCalibration": _mounting,
+    "liveCalibration": _live_calibration,
     "deviceState": _device,
     "roadCameraState": _camera_state,
     "carState": _car_state,
@@ -121,7 +127,7 @@ _READERS: dict[str, Callable[[Any], Fields]] = {
     "liveDelay": lambda message: {"lateral_delay_s": _delay(message, "lateralDelay")},
     "driverMonitoringState": lambda message: {"right_hand_drive": message.isRHD},
     "carParams": _car_params,
-    "modeldOptics": _optics,
+    "modeldOptics": _intrinsics,
 }
 INPUT_SERVICES = tuple(_READERS)
 _ONLY_SCALARS = {"deviceState", "roadCameraState", "carState", "carControl", "liveDelay", "driverMonitoringState"}
@@ -136,7 +142,7 @@ def input_service(event: Any) -> str | None:
 
 
 def apply_event(vehicle: VehicleState, service: str, data: bytes) -> None:
-    """Raises `MessageError`, and changes nothing, if the message is unsound."""
+    """Raises `MessageError`, and changes nothing, if the message is invalid."""
     if len(data) > MAX_INPUT_BYTES:
         raise MessageError(f"its {len(data)} bytes are over the limit of {MAX_INPUT_BYTES >> 20} MiB")
     _apply(vehicle, lambda: _READERS[service](_payload(service, data)))
@@ -165,37 +171,29 @@ def _apply(vehicle: VehicleState, read: Callable[[], Fields]) -> None:
         setattr(vehicle, name, value)
 
 
-# From the params that tune the model's inputs to the `VehicleState`. But for CarParams, they are sunnypilot's.
-
-
-INPUT_PARAMS = ("CameraOffset", "LagdToggle", "LagdToggleDelay", "LagdValueCache")
-
-_USUAL_ADDED_DELAY_S = 0.2
-
-
 def apply_params(vehicle: VehicleState, values: Mapping[str, bytes | None]) -> None:
-    """Applies every sound value, and then raises for the first that is not. Such a key changes nothing."""
-    faults = []
+    """Applies each valid param, and then raises `InputError` for the first invalid one, which changes nothing."""
+    errors = []
 
-    def number(key: str, low: float, high: float, unset: float, now: float) -> float:
+    def number(key: str, low: float, high: float, default: float, current: float) -> float:
         try:
-            value = float(text) if (text := values.get(key)) else unset
+            value = float(text) if (text := values.get(key)) else default
         except ValueError:
             value = math.nan
         if low <= value <= high:
             return value
-        faults.append(f"{key} holds {text!r:.40}, not a number from {low:g} to {high:g}")
-        return now
+        errors.append(f"{key} holds {text!r:.40}, not a number from {low:g} to {high:g}")
+        return current
 
     if "CameraOffset" in values:
         limit = MAX_CAMERA_OFFSET_M
         vehicle.camera_offset_m = number("CameraOffset", -limit, limit, 0.0, vehicle.camera_offset_m)
     vehicle.saved_lateral_delay_s = number("LagdValueCache", 0, MAX_DELAY_S, 0.0, vehicle.saved_lateral_delay_s)
-    was_s = _USUAL_ADDED_DELAY_S if vehicle.added_lateral_delay_s is None else vehicle.added_lateral_delay_s
-    added_s = number("LagdToggleDelay", 0, MAX_DELAY_S, _USUAL_ADDED_DELAY_S, was_s)
+    current_s = _DEFAULT_ADDED_DELAY_S if vehicle.added_lateral_delay_s is None else vehicle.added_lateral_delay_s
+    added_s = number("LagdToggleDelay", 0, MAX_DELAY_S, _DEFAULT_ADDED_DELAY_S, current_s)
     if (learned := (values.get("LagdToggle") or b"1").strip()) in (b"0", b"1"):
         vehicle.added_lateral_delay_s = None if learned == b"1" else added_s
     else:
-        faults.append(f"LagdToggle holds {learned!r:.40}, not 0 or 1")
-    if faults:
-        raise InputError(faults[0])
+        errors.append(f"LagdToggle holds {learned!r:.40}, not 0 or 1")
+    if errors:
+        raise InputError(errors[0])

@@ -1,4 +1,8 @@
-"""msgq's files. Its library resizes any file that it opens and trusts what it finds, so they are looked at first."""
+"""msgq, openpilot's shared-memory transport, behind the part of ZeroMQ's interface that modeld uses.
+
+Each queue is a file: a header and then a circular buffer. The msgq library resizes any file that it opens and trusts
+its content, so this module checks each file first.
+"""
 
 import ctypes
 import importlib
@@ -19,30 +23,36 @@ import zmq
 
 from modeld.util.errors import InputError, ModeldError, first_line
 
-_MEMORY = "/dev/shm"
-_HEAD = struct.Struct("<8xI4xI4x")
-"""Of the header: the offset in the write position, and the thread in the writer's id."""
+_SHM = "/dev/shm"
+_HEADER = struct.Struct("<8xI4xI4x")
+"""Two fields of the header: the write offset, and the writer's thread id."""
 _FIXED_HEADER_BYTES = _BYTES_PER_READER = 24
-_GRAIN = 1024
-"""openpilot's rings are multiples of this, and its headers are shorter, so a file's size tells its layout."""
-_SMALL_RING, _BIG_RING = 256_000, 10 << 20
+_SIZE_UNIT = 1024
+"""openpilot's buffer sizes are multiples of this, and its headers are smaller, so a file's size gives its layout."""
+_SMALL_BUFFER_BYTES, _BIG_BUFFER_BYTES = 256_000, 10 << 20
+_RECHECK_MS = 100
+"""A new publisher drops its readers without a signal. They register again on their next read."""
+_RECORD_BYTES = 16  # a message's length and padding
+_SIGSET_WORDS, _SIGINFO_BYTES = 16, 128
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class MsgqLibrary:
-    """Whichever `msgq` is importable, and what it does to files. That differs between releases, so it is tried out."""
+    """The installed `msgq` module and its file layout. The layout differs between releases, so `find` probes it."""
 
     module: Any
-    stem: str
-    """A queue's path, but for its name."""
+    path_prefix: str
+    """A queue's path is this plus its name."""
     header_bytes: int
-    default_ring: int
+    default_buffer_bytes: int
     resizable: bool
-    """Before December 2025, every ring had the default size."""
+    """Before December 2025, every buffer had the default size."""
 
     @classmethod
-    def find(cls, *, tidy: bool = False) -> Self:
-        """With `tidy`, a folder that the probe needed is removed again."""
+    def find(cls, *, clean_up: bool = False) -> Self:
+        """With `clean_up`, a folder that was created for the probe is removed again."""
         try:
             module = importlib.import_module("msgq")
             resizable = "segment_size" in module.pub_sock.__code__.co_varnames
@@ -50,40 +60,42 @@ class MsgqLibrary:
             remedy = "install modeld's msgq-ipc extra, or put a built openpilot checkout on PYTHONPATH"
             raise InputError(f"--transport msgq needs comma's msgq ({first_line(error)}); {remedy}") from error
         prefix = os.environ.get("OPENPILOT_PREFIX")
-        stems = [f"{_MEMORY}/{mark}{'' if prefix is None else f'{prefix}/'}" for mark in ("msgq_", "")]
+        path_prefixes = [f"{_SHM}/{mark}{'' if prefix is None else f'{prefix}/'}" for mark in ("msgq_", "")]
         name = f"modeld_probe_{secrets.token_hex(4)}"
-        folder = Path(stems[not resizable] + name).parent
-        tidy = tidy and not folder.exists()
+        folder = Path(path_prefixes[not resizable] + name).parent
+        clean_up = clean_up and not folder.exists()
         try:
             folder.mkdir(exist_ok=True)
             module.pub_sock(name)
         except (OSError, module.IpcError) as error:
             raise ModeldError(f"cannot make msgq's files: {first_line(error)}; check OPENPILOT_PREFIX") from error
-        for stem in stems:
-            if (probe := Path(stem + name)).exists():
+        for path_prefix in path_prefixes:
+            if (probe := Path(path_prefix + name)).exists():
                 size = probe.stat().st_size
                 probe.unlink()
-                if tidy:
+                if clean_up:
                     with suppress(OSError):
                         folder.rmdir()
-                return cls(module, stem, size % _GRAIN, size - size % _GRAIN, resizable)
-        raise InputError(f"{module.__file__} keeps no queues in {_MEMORY}; unset ZMQ, or use --transport zmq")
+                return cls(module, path_prefix, size % _SIZE_UNIT, size - size % _SIZE_UNIT, resizable)
+        raise InputError(f"{module.__file__} keeps no queues in {_SHM}; unset ZMQ, or use --transport zmq")
 
-    def ring_bytes(self, name: str, file_bytes: int) -> int:
-        """The size to open a queue with: the one that it has, or else the one that openpilot gives it."""
+    def buffer_bytes(self, name: str, file_bytes: int) -> int:
+        """The buffer size to open a queue with: its current size, or openpilot's size for a new queue."""
         if not file_bytes:
             if not self.resizable or name.startswith("visionipc_"):
-                return self.default_ring
-            return _BIG_RING if name in ("modelV2", "modelManagerSP") or name.endswith("EncodeData") else _SMALL_RING
+                return self.default_buffer_bytes
+            big = name in ("modelV2", "modelManagerSP") or name.endswith("EncodeData")
+            return _BIG_BUFFER_BYTES if big else _SMALL_BUFFER_BYTES
 
+        path = self.path_prefix + name
         remedy = "put that peer's own msgq first on PYTHONPATH, or delete the file if it is left over"
-        theirs, ours = _readers(file_bytes % _GRAIN), _readers(self.header_bytes)
+        theirs, ours = _readers(file_bytes % _SIZE_UNIT), _readers(self.header_bytes)
         if theirs and theirs != ours:
-            raise InputError(f"{self.stem}{name} is laid out for {theirs} readers, and our msgq for {ours}; {remedy}")
-        ring = file_bytes - self.header_bytes
-        if not (_GRAIN <= ring < 2**31 if self.resizable else ring == self.default_ring):
-            raise InputError(f"{self.stem}{name} has {file_bytes} bytes, which our msgq cannot share; {remedy}")
-        return ring
+            raise InputError(f"{path} is laid out for {theirs} readers, and our msgq for {ours}; {remedy}")
+        buffer = file_bytes - self.header_bytes
+        if not (_SIZE_UNIT <= buffer < 2**31 if self.resizable else buffer == self.default_buffer_bytes):
+            raise InputError(f"{path} has {file_bytes} bytes, which our msgq cannot share; {remedy}")
+        return buffer
 
 
 def _readers(header_bytes: int) -> int | None:
@@ -91,98 +103,87 @@ def _readers(header_bytes: int) -> int | None:
     return count if count > 0 and not rest else None
 
 
-def live_writer(path: Path, descriptor: int) -> int | None:
-    """The thread that publishes there. A header goes on naming one that has ended, whose id may have been reused."""
-    thread = _head(descriptor)[1]
+def _live_writer(path: Path, descriptor: int) -> int | None:
+    """The thread that publishes to the queue. The header can name a dead thread, whose id may have been reused."""
+    thread = _read_header(descriptor)[1]
     try:
         return thread if f" {path.resolve()}\n" in Path(f"/proc/{thread}/maps").read_text(errors="replace") else None
-    except PermissionError:  # another user's, so there is no telling
+    except PermissionError:  # it belongs to another user, so assume that it publishes
         return thread
     except OSError:
         return None
 
 
-def rewind_if_outside(descriptor: int, ring_bytes: int) -> None:
-    """A peer that shrinks a file leaves the write position where it was."""
-    if _head(descriptor)[0] + 8 > ring_bytes:
+def _reset_write_offset(descriptor: int, buffer_bytes: int) -> None:
+    """Resets the write offset if it is past the end, as it can be after a peer shrinks the file."""
+    if _read_header(descriptor)[0] + 8 > buffer_bytes:
         os.pwrite(descriptor, bytes(8), 8)
 
 
-def _head(descriptor: int) -> tuple[int, ...]:
-    return _HEAD.unpack(os.pread(descriptor, _HEAD.size, 0).ljust(_HEAD.size, b"\0"))
-
-
-# msgq, openpilot's shared-memory bus, behind as much of ZeroMQ's interface as we use.
-
-
-_LOOK_AGAIN_MS = 100
-"""A publisher that starts strikes off its readers without a word. They sign up again when they next look."""
-_RECORD_BYTES = 16  # a message's length and padding
-_SIGSET_WORDS, _SIGINFO_BYTES = 16, 128
-
-log = logging.getLogger(__name__)
+def _read_header(descriptor: int) -> tuple[int, ...]:
+    return _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size, b"\0"))
 
 
 class MsgqContext:
-    """One thread's queues.
+    """The msgq sockets of one thread.
 
-    A publisher wakes a reader with SIGUSR2. Here that signal is blocked and read from a descriptor, so that it
-    interrupts nothing, cannot slip in just before a wait, and can be waited for beside other descriptors.
+    A publisher wakes a reader with SIGUSR2. That signal is blocked and read from a signalfd, so it interrupts nothing,
+    cannot be missed just before a wait, and can be polled with other descriptors.
     """
 
     def __init__(self, *, listen_only: bool = False) -> None:
-        self.library, self.listen_only = MsgqLibrary.find(tidy=listen_only), listen_only
+        self.library, self.listen_only = MsgqLibrary.find(clean_up=listen_only), listen_only
         self.thread = threading.get_ident()
-        self._queues: list[MsgqSocket] = []
+        self._sockets: list[MsgqSocket] = []
         self._blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
         signals = (ctypes.c_uint64 * _SIGSET_WORDS)(1 << signal.SIGUSR2 - 1)
-        self.bell: int = ctypes.CDLL(None, use_errno=True).signalfd(-1, signals, os.O_NONBLOCK | os.O_CLOEXEC)
-        if self.bell < 0:
+        self.signal_fd: int = ctypes.CDLL(None, use_errno=True).signalfd(-1, signals, os.O_NONBLOCK | os.O_CLOEXEC)
+        if self.signal_fd < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def publisher(self, name: str) -> "MsgqSocket":
-        self._queues.append(MsgqSocket(self, name, writes=True))
-        return self._queues[-1]
+        self._sockets.append(MsgqSocket(self, name, writes=True))
+        return self._sockets[-1]
 
     def subscriber(self, name: str, *, latest_only: bool) -> "MsgqSocket":
-        self._queues.append(MsgqSocket(self, name, latest_only=latest_only))
-        return self._queues[-1]
+        self._sockets.append(MsgqSocket(self, name, latest_only=latest_only))
+        return self._sockets[-1]
 
     def publisher_of(self, name: str) -> int | None:
-        """The process that publishes there, found without touching the queue."""
-        with suppress(FileNotFoundError), (path := Path(self.library.stem + name)).open("rb") as file:
-            return live_writer(path, file.fileno())
+        """The process that publishes `name`, found without changing the queue."""
+        with suppress(FileNotFoundError), (path := Path(self.library.path_prefix + name)).open("rb") as file:
+            return _live_writer(path, file.fileno())
         return None
 
     def poller(self) -> "MsgqPoller":
         return MsgqPoller(self)
 
     def close(self) -> None:
-        for queue in self._queues:
+        for queue in self._sockets:
             queue.close()
-        os.close(self.bell)
+        os.close(self.signal_fd)
         if signal.SIGUSR2 not in self._blocked_before:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGUSR2])
 
 
 class MsgqSocket:
-    """One end of a queue. Any peer can resize or delete the file, which is fatal to touch then, so each use looks."""
+    """One end of a queue. Each use checks the file: a peer can resize or delete it, and an access would then crash."""
 
-    def __init__(self, owner: MsgqContext, name: str, *, writes: bool = False, latest_only: bool = False) -> None:
-        self._owner, self._library, self._name = owner, owner.library, name
+    def __init__(self, context: MsgqContext, name: str, *, writes: bool = False, latest_only: bool = False) -> None:
+        self._context, self._library, self._name = context, context.library, name
         self._writes, self._latest_only = writes, latest_only
-        self._path = Path(self._library.stem + name)
+        self._path = Path(self._library.path_prefix + name)
         self._socket: Any = None
         self._file = -1
-        self._waiting: bytes | None = None
+        self._pending: bytes | None = None
         self._warned = False
         self._open()
 
     def send(self, data: bytes | bytearray) -> None:
-        # A ring that is smaller than its file harms nobody, and opening anew would strike off the readers.
+        # A file that has grown is harmless, and reopening it would drop the readers.
         if (file := os.fstat(self._file)).st_size < self._file_bytes or not file.st_nlink:
             self._open()
-        limit = self._ring_bytes // 3 - _RECORD_BYTES
+        limit = self._buffer_bytes // 3 - _RECORD_BYTES
         if not 0 < len(data) <= limit:  # the library would abort
             if not self._warned:
                 log.warning("dropping a message of %d bytes: %s takes 1 to %d", len(data), self._path, limit)
@@ -194,8 +195,8 @@ class MsgqSocket:
             raise ModeldError(f"another process has taken over {self._name} on msgq; run only one of us") from error
 
     def recv(self, flags: int = zmq.NOBLOCK) -> bytes:
-        """Never waits: inside the library, no signal handler would run."""
-        data, self._waiting = self._waiting, None
+        """Never blocks, because signal handlers cannot run while the library waits."""
+        data, self._pending = self._pending, None
         if data is None or self._latest_only:
             data = self._read() or data
         if data is None:
@@ -203,15 +204,15 @@ class MsgqSocket:
         return data
 
     def poll(self, timeout: int | None = None, flags: int = zmq.POLLIN) -> int:
-        (poller := self._owner.poller()).register(self, flags)
+        (poller := self._context.poller()).register(self, flags)
         return flags if poller.poll(timeout) else 0
 
     def ready(self) -> bool:
-        self._waiting = self._waiting or self._read()
-        return self._waiting is not None
+        self._pending = self._pending or self._read()
+        return self._pending is not None
 
     def close(self) -> None:
-        self._socket = None  # which unmaps the ring
+        self._socket = None  # this unmaps the buffer
         if self._file >= 0:
             os.close(self._file)
             self._file = -1
@@ -225,22 +226,22 @@ class MsgqSocket:
     def _open(self) -> None:
         self.close()
         library = self._library
-        if self._owner.listen_only and not self._path.exists():
+        if self._context.listen_only and not self._path.exists():
             return
         try:
             self._path.parent.mkdir(exist_ok=True)
             self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o664)
-            self._ring_bytes = library.ring_bytes(self._name, os.fstat(self._file).st_size)
-            self._file_bytes = self._ring_bytes + library.header_bytes
-            size = {"segment_size": self._ring_bytes} if library.resizable else {}
+            self._buffer_bytes = library.buffer_bytes(self._name, os.fstat(self._file).st_size)
+            self._file_bytes = self._buffer_bytes + library.header_bytes
+            size = {"segment_size": self._buffer_bytes} if library.resizable else {}
             if not self._writes:
                 self._socket = library.module.sub_sock(self._name, conflate=self._latest_only, **size)
-            elif thread := live_writer(self._path, self._file):  # the library would let us win
+            elif thread := _live_writer(self._path, self._file):  # the library would take the queue over
                 raise ModeldError(
                     f"process {thread} already publishes {self._name} on msgq; stop it, or set another OPENPILOT_PREFIX"
                 )
             else:
-                rewind_if_outside(self._file, self._ring_bytes)
+                _reset_write_offset(self._file, self._buffer_bytes)
                 self._socket = library.module.pub_sock(self._name, **size)
         except (OSError, library.module.IpcError) as error:
             cause = getattr(error, "strerror", error)
@@ -251,24 +252,24 @@ class MsgqSocket:
 
 
 class MsgqPoller(zmq.Poller):
-    def __init__(self, owner: MsgqContext) -> None:
+    def __init__(self, context: MsgqContext) -> None:
         super().__init__()
-        self._owner = owner
+        self._context = context
 
     def poll(self, timeout: int | None = None) -> list[tuple[Any, int]]:
-        bell = self._owner.bell
-        if threading.get_ident() != self._owner.thread:
+        signal_fd = self._context.signal_fd
+        if threading.get_ident() != self._context.thread:
             raise RuntimeError("msgq wakes only the thread that subscribed")
         queues = [source for source, _ in self.sockets if isinstance(source, MsgqSocket)]
-        others = [(bell, zmq.POLLIN), *(entry for entry in self.sockets if not isinstance(entry[0], MsgqSocket))]
+        others = [(signal_fd, zmq.POLLIN), *(entry for entry in self.sockets if not isinstance(entry[0], MsgqSocket))]
         end_s = math.inf if timeout is None or timeout < 0 else time.monotonic() + timeout / 1e3
         wait_ms = 0
         while True:
             events: dict[Any, int] = dict(zmq.zmq_poll(others, wait_ms))
-            if events.pop(bell, None):
+            if events.pop(signal_fd, None):
                 with suppress(BlockingIOError):
-                    os.read(bell, _SIGINFO_BYTES)
+                    os.read(signal_fd, _SIGINFO_BYTES)
             events |= {queue: zmq.POLLIN for queue in queues if queue.ready()}
             if events or (left_ms := (end_s - time.monotonic()) * 1e3) <= 0:
                 return list(events.items())
-            wait_ms = math.ceil(min(left_ms, _LOOK_AGAIN_MS))
+            wait_ms = math.ceil(min(left_ms, _RECHECK_MS))

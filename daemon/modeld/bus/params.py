@@ -1,4 +1,4 @@
-"""openpilot's params store: one file for each key, written by its rules so that either program can share it."""
+"""Reads, writes and watches openpilot's params: one file for each key, with openpilot's own locking and renames."""
 
 import os
 import re
@@ -16,6 +16,9 @@ from modeld.util.files import lock, sync_folder
 
 MAX_VALUE_BYTES = 16 << 20
 
+_POLL_S, _POLL_WITH_INOTIFY_S = 0.1, 1.0
+_FINISHED_WRITES = flags.MOVED_TO | flags.MOVED_FROM | flags.CLOSE_WRITE | flags.DELETE
+
 
 def default_root() -> Path:
     if Path("/TICI").exists():  # a comma device
@@ -29,16 +32,16 @@ class Params:
         self.folder = root / (os.environ.get("OPENPILOT_PREFIX") or "d")
 
     def get(self, key: str) -> bytes | None:
-        """None if the key is unset, as it also is when its file is empty."""
+        """Returns None if the key is unset or its file is empty."""
         try:
-            # Without blocking, or a pipe in a key's place would hang the reader.
+            # O_NONBLOCK, because a FIFO in the key's place would hang the reader.
             with open(self._path(key), "rb", opener=lambda path, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
                 return file.read(MAX_VALUE_BYTES) or None
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def put(self, key: str, value: bytes) -> None:
-        """It can wait seconds for the disk or the lock."""
+        """Can block for seconds on the disk or the lock."""
         path = self._path(key)
         if len(value) > MAX_VALUE_BYTES:
             raise InputError(f"the value for {key} is over the limit of {MAX_VALUE_BYTES >> 20} MiB")
@@ -56,7 +59,7 @@ class Params:
             Path(staged).unlink(missing_ok=True)
 
     def remove(self, key: str, *, holding: bytes | None = None) -> None:
-        """With `holding`, a value that someone has written in its place stays."""
+        """With `holding`, removes the key only if it still has that value."""
         if os.path.lexists(path := self._path(key)):
             with lock(self._lock):
                 if holding is None or self.get(key) == holding:
@@ -79,18 +82,11 @@ class Params:
                 link.replace(self.folder)
 
 
-# Notices changes to some of the params.
-
-
-_POLL_S, _POLL_BESIDE_INOTIFY_S = 0.1, 1.0
-_FINISHED_WRITES = flags.MOVED_TO | flags.MOVED_FROM | flags.CLOSE_WRITE | flags.DELETE
-
-
 @dataclass(frozen=True)
 class ParamValue:
     data: bytes | None = None
     written_ns: int = 0
-    """By the wall clock."""
+    """Wall-clock time."""
     error: str | None = None
     """Why it could not be read."""
 
@@ -100,7 +96,7 @@ class ParamValue:
 
 
 class ParamsWatcher:
-    """inotify ends a wait early. Polling covers the rest: no inotify left, a root not yet made, a network disk."""
+    """Watches some keys. It also polls: inotify may be used up, the root may be missing, or the disk may be remote."""
 
     def __init__(self, params: Params, keys: Iterable[str]) -> None:
         self._params = params
@@ -111,19 +107,19 @@ class ParamsWatcher:
             self._inotify = INotify()
 
     def changes(self) -> dict[str, ParamValue]:
-        """The keys written or removed since the last call, even if with the same bytes. At first, all of them."""
+        """The keys written or removed since the last call, even with the same bytes. The first call returns all."""
         self._poll_s = _POLL_S
         if self._inotify:
-            with suppress(OSError):  # each time, because the folder may be another by now
+            with suppress(OSError):  # every time, because the folder may have been replaced
                 if (folder := self._params.folder).exists():
                     self._inotify.add_watch(folder, _FINISHED_WRITES)
                 else:
                     self._inotify.add_watch(folder.parent, flags.CREATE | flags.MOVED_TO)
-                self._poll_s = _POLL_BESIDE_INOTIFY_S
+                self._poll_s = _POLL_WITH_INOTIFY_S
         return {key: value for key in self._stamps if (value := self._changed(key))}
 
     def wait(self, timeout_s: float | None = None) -> None:
-        """Until there may be changes."""
+        """Blocks until a key may have changed."""
         timeout_s = self._poll_s if timeout_s is None else timeout_s
         if self._inotify:
             self._inotify.read(round(timeout_s * 1000))

@@ -1,4 +1,4 @@
-"""A bus's sockets, on ZeroMQ or on msgq, set up as openpilot sets them up."""
+"""Publishers and subscribers on ZeroMQ or msgq, with openpilot's socket options."""
 
 import errno
 import logging
@@ -8,7 +8,6 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 import zmq
@@ -22,7 +21,7 @@ Poller = zmq.Poller
 
 MAX_SOCKET_PATH_BYTES = 107
 _MAX_RECONNECT_MS = 500
-_BACKLOG = 1000  # ZeroMQ's own
+_BACKLOG = 1000  # ZeroMQ's default
 _WANTED_DESCRIPTORS = 8192
 _MAX_CLIENT_MESSAGE_BYTES = 4096  # a subscriber sends only its greeting and its topics
 
@@ -30,9 +29,9 @@ log = logging.getLogger(__name__)
 
 
 def claim_path(path: Path, kind: socket.SocketKind, what: str, greeting: bytes = b"") -> None:
-    """Clears the way for a Unix socket, unless a live process listens there.
+    """Removes a stale Unix socket at `path`. Raises if a live process listens there.
 
-    `greeting` is for a server that would take it badly if a client left without a word.
+    `greeting` is sent to that process, for servers that fail when a client disconnects without a request.
     """
     if len(bytes(path)) > MAX_SOCKET_PATH_BYTES:
         raise InputError(f"{path} is over {MAX_SOCKET_PATH_BYTES} bytes, too long for a socket; use a shorter folder")
@@ -60,16 +59,16 @@ def receive(subscriber: Socket) -> bytes | None:
 
 
 def has_message(subscriber: Socket) -> bool:
-    """Whether a message is. Where none is likely, asking costs a third of what a failed `receive` does."""
+    """Returns True if a message is waiting. It costs a third of a `receive` that finds none."""
     return (
         subscriber.ready() if isinstance(subscriber, MsgqSocket) else bool(zmq.zmq_poll([(subscriber, zmq.POLLIN)], 0))
     )
 
 
 def has_more_parts(subscriber: Socket) -> bool:
-    """Whether what was just received is only a message's first part.
+    """Returns True if the last `receive` gave only the first part of a multipart message.
 
-    If so, a subscriber that keeps only the latest must be discarded: ZeroMQ aborts if the next part is not there yet.
+    A `latest_only` subscriber must then be discarded: ZeroMQ aborts if the next part has not arrived yet.
     """
     return isinstance(subscriber, zmq.Socket) and bool(subscriber.getsockopt(zmq.RCVMORE))
 
@@ -80,7 +79,7 @@ def _raise_descriptor_limit() -> None:
 
 
 def _drop_excess_clients(monitor: zmq.Socket[bytes], service: str) -> None:
-    """Hangs up on each new client while half of the process's descriptors are in use.
+    """Disconnects each new client while half of the process's descriptors are in use.
 
     ZeroMQ cannot limit its clients, and aborts when it has no descriptor for one. This sleeps until one connects.
     """
@@ -108,19 +107,19 @@ class Sockets:
     """Makes a process's sockets, and closes them together."""
 
     def __init__(self, bus: Bus, *, listen_only: bool = False) -> None:
-        """A visitor only listens, and leaves no file that the bus's own user might be unable to open."""
+        """With `listen_only`, no msgq file is created, because the bus's own user might be unable to open it."""
         self.bus = bus
-        self._queues = MsgqContext(listen_only=listen_only) if bus.transport == "msgq" else None
+        self._msgq = MsgqContext(listen_only=listen_only) if bus.transport == "msgq" else None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._sockets: list[zmq.Socket[bytes]] = []
         self.files: set[Path] = set()
-        """Removed at the end. Each is named before it is made, since a signal can end the process at any line."""
+        """Socket files to remove on exit. Add each before creating it: a signal can end the process at any line."""
 
     def publisher(self, service: str, endpoint: str | None = None, *, backlog: int = _BACKLOG) -> Socket:
         """ZeroMQ keeps `backlog` messages for a slow subscriber, and drops the rest."""
         endpoint = endpoint or self.bus.endpoint(service)
-        if self._queues:
-            return self._queues.publisher(endpoint)
+        if self._msgq:
+            return self._msgq.publisher(endpoint)
         if path := Path(endpoint.removeprefix("ipc://")) if self.bus.folder else None:
             claim_path(path, socket.SOCK_STREAM, service)  # ZeroMQ would take the path from its owner
             self.files.add(path)
@@ -150,15 +149,15 @@ class Sockets:
         backlog: int = _BACKLOG,
         also: Bus | None = None,
     ) -> Socket:
-        """On ZeroMQ, it can `also` hear the service's publisher on another bus."""
+        """On ZeroMQ, `also` connects it to the same service on a second bus."""
         endpoint = endpoint or self.bus.endpoint(service)
-        if self._queues:
-            return self._queues.subscriber(endpoint, latest_only=latest_only)
+        if self._msgq:
+            return self._msgq.subscriber(endpoint, latest_only=latest_only)
         subscriber = self._open(zmq.SUB)
         subscriber.setsockopt(zmq.CONFLATE, latest_only)
         subscriber.setsockopt(zmq.RCVHWM, backlog)
         subscriber.setsockopt(zmq.RECONNECT_IVL_MAX, _MAX_RECONNECT_MS)
-        # A subscriber never speaks, so it would not learn that another machine had lost power and come back.
+        # A subscriber never sends, so without keepalives it would not notice that a remote publisher rebooted.
         subscriber.setsockopt(zmq.TCP_KEEPALIVE, True)
         for option in (zmq.TCP_KEEPALIVE_IDLE, zmq.TCP_KEEPALIVE_INTVL, zmq.TCP_KEEPALIVE_CNT):
             subscriber.setsockopt(option, 2)
@@ -176,8 +175,8 @@ class Sockets:
         self._sockets = [opened for opened in self._sockets if opened is not subscriber]
 
     def poller(self) -> Poller:
-        """For subscribers and plain descriptors."""
-        return self._queues.poller() if self._queues else Poller()
+        """A poller for subscribers and plain descriptors."""
+        return self._msgq.poller() if self._msgq else Poller()
 
     def _open(self, kind: int) -> zmq.Socket[bytes]:
         self._sockets.append(self._context.socket(kind))
@@ -186,12 +185,12 @@ class Sockets:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         for opened in self._sockets:
-            opened.close(linger=100 if opened.type == zmq.PUB else 0)  # the last messages get a moment to leave
+            opened.close(linger=100 if opened.type == zmq.PUB else 0)  # time to send the last messages
         self._context.term()
-        if self._queues:
-            self._queues.close()
+        if self._msgq:
+            self._msgq.close()
         for path in self.files:
             with suppress(OSError):
                 if path.is_socket():  # a file that was in the way is not ours

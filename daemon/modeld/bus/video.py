@@ -13,7 +13,7 @@ Encoding = Literal["hevc", "h264", "nv12"]
 VIDEO_SERVICES = {Stream.NARROW: "roadEncodeData", Stream.WIDE: "wideRoadEncodeData", Stream.DRIVER: "driverEncodeData"}
 MAX_MESSAGE_BYTES = MAX_FRAME_BYTES + (1 << 16)
 BACKLOG = 8
-"""Messages that may wait at either end. A raw one has megabytes."""
+"""How many messages may queue at each end. A raw frame takes megabytes."""
 
 _KEYFRAME = 8
 _TYPES: dict[Encoding, tuple[str, ...]] = {
@@ -24,11 +24,11 @@ _TYPES: dict[Encoding, tuple[str, ...]] = {
 
 
 class EncodedFrame(NamedTuple):
-    """One frame in transit."""
+    """One frame, as it is sent."""
 
     encoding: Encoding
-    serial: int
-    """Counts messages, so a gap is a loss on the way and not a frame that the camera dropped."""
+    encode_id: int
+    """Counts messages, so a gap means a loss in transit, and not a frame that the camera dropped."""
     frame_id: int
     sof_ns: int
     eof_ns: int
@@ -40,22 +40,22 @@ class EncodedFrame(NamedTuple):
     keyframe: bool = True
 
 
-def pack(stream: Stream, parcel: EncodedFrame) -> bytes:
+def pack(stream: Stream, frame: EncodedFrame) -> bytes:
     index = {
-        "type": _TYPES[parcel.encoding][0],
-        "encodeId": parcel.serial,
-        "frameId": parcel.frame_id,
-        "timestampSof": parcel.sof_ns,
-        "timestampEof": parcel.eof_ns,
-        "flags": _KEYFRAME * parcel.keyframe,
-        "len": len(parcel.data),
+        "type": _TYPES[frame.encoding][0],
+        "encodeId": frame.encode_id,
+        "frameId": frame.frame_id,
+        "timestampSof": frame.sof_ns,
+        "timestampEof": frame.eof_ns,
+        "flags": _KEYFRAME * frame.keyframe,
+        "len": len(frame.data),
     }
-    fields = {"data": parcel.data, "header": parcel.header, "width": parcel.width, "height": parcel.height}
+    fields = {"data": frame.data, "header": frame.header, "width": frame.width, "height": frame.height}
     return encode(VIDEO_SERVICES[stream], {"idx": index, **fields})
 
 
 def unpack(stream: Stream, message: bytes) -> EncodedFrame:
-    """Raises `MessageError` if it is unsound."""
+    """Raises `MessageError` if the message is invalid."""
     if len(message) > MAX_MESSAGE_BYTES:
         raise MessageError(f"its {len(message)} bytes are over the limit of {MAX_FRAME_BYTES >> 20} MiB")
     if (service := service_of(event := decode(message))) != VIDEO_SERVICES[stream]:

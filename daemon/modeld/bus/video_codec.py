@@ -1,4 +1,4 @@
-"""From one stream's parcels to its pictures, through losses and damage."""
+"""Encodes and decodes the video of a camera on another machine. Unlike video.py, it imports PyAV."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -19,6 +19,10 @@ from modeld.util.errors import InputError, first_line
 from modeld_msgs import MessageError
 
 _MAX_DELAYED = 16  # the most that H.264 and HEVC allow
+_RATE_HZ = _KEYFRAME_INTERVAL = 20
+_ENCODERS = {"hevc": "libx265", "h264": "libx264"}
+# The encoder must not delay frames, because each packet is sent with the id of the latest frame.
+_OPTIONS = {"preset": "ultrafast", "tune": "zerolatency", "crf": "20"}
 
 
 class DecodedFrame(NamedTuple):
@@ -32,65 +36,58 @@ class VideoDecoder:
     def __init__(self) -> None:
         self._decoder: av.VideoCodecContext | None = None
         self._reformatter = VideoReformatter()
-        self._parcels: deque[EncodedFrame] = deque(maxlen=_MAX_DELAYED)
-        """Those that the decoder has been given since it began."""
+        self._recent: deque[EncodedFrame] = deque(maxlen=_MAX_DELAYED)
+        """The last frames given to the decoder, without their data."""
 
-    def decode(self, parcel: EncodedFrame) -> list[DecodedFrame]:
-        """Raises `MessageError` at a loss or at damage, and then gives nothing until the next keyframe."""
+    def decode(self, encoded: EncodedFrame) -> list[DecodedFrame]:
+        """Raises `MessageError` after a loss or damage, and then returns no frames until the next keyframe."""
         try:
-            if parcel.encoding != "nv12":
-                return list(self._decode(parcel))
-            layout = Nv12.packed(parcel.width, parcel.height)
-            return [DecodedFrame(parcel, layout, *layout.planes(np.frombuffer(parcel.data, np.uint8)))]
+            if encoded.encoding != "nv12":
+                return list(self._decode(encoded))
+            layout = Nv12.packed(encoded.width, encoded.height)
+            return [DecodedFrame(encoded, layout, *layout.planes(np.frombuffer(encoded.data, np.uint8)))]
         except (av.FFmpegError, InputError, MessageError) as error:
             self._decoder = None
             cause = f"it cannot be decoded ({error.strerror})" if isinstance(error, av.FFmpegError) else str(error)
             raise MessageError(cause) from error
 
-    def _decode(self, parcel: EncodedFrame) -> Iterator[DecodedFrame]:
-        last = self._parcels[-1] if self._parcels else None
-        follows = last and (parcel.encoding, parcel.serial) == (last.encoding, (last.serial + 1) % 2**32)
-        if parcel.keyframe and not (self._decoder and follows):
-            self._begin(parcel)
+    def _decode(self, encoded: EncodedFrame) -> Iterator[DecodedFrame]:
+        last = self._recent[-1] if self._recent else None
+        follows = last and (encoded.encoding, encoded.encode_id) == (last.encoding, (last.encode_id + 1) % 2**32)
+        if encoded.keyframe and not (self._decoder and follows):
+            self._restart(encoded)
         elif self._decoder and not follows:
             raise MessageError("some before it were lost")
         if not self._decoder:
             return
-        self._parcels.append(parcel._replace(data=b"", header=b""))
-        packet = av.Packet(parcel.header + parcel.data)
-        packet.pts = parcel.serial
+        self._recent.append(encoded._replace(data=b"", header=b""))
+        packet = av.Packet(encoded.header + encoded.data)
+        packet.pts = encoded.encode_id
         for frame in self._decoder.decode(packet):
             if frame.is_corrupt:
                 raise MessageError("its picture is damaged")
-            if origin := next((given for given in self._parcels if given.serial == frame.pts), None):
-                yield self._picture(origin, frame)
+            if origin := next((given for given in self._recent if given.encode_id == frame.pts), None):
+                yield self._to_nv12(origin, frame)
 
-    def _begin(self, parcel: EncodedFrame) -> None:
-        self._parcels.clear()
-        self._decoder = cast(av.VideoCodecContext, av.CodecContext.create(parcel.encoding, "r"))
-        self._decoder.thread_type = "SLICE"  # a thread for each frame would delay the pictures by as many
-        # Left to itself, FFmpeg paints over damage.
+    def _restart(self, encoded: EncodedFrame) -> None:
+        self._recent.clear()
+        self._decoder = cast(av.VideoCodecContext, av.CodecContext.create(encoded.encoding, "r"))
+        self._decoder.thread_type = "SLICE"  # frame threading would add a frame of delay for each thread
+        # By default, FFmpeg conceals damage.
         self._decoder.options = {"max_pixels": str(MAX_FRAME_BYTES * 2 // 3), "err_detect": "explode"}
 
-    def _picture(self, parcel: EncodedFrame, frame: av.VideoFrame) -> DecodedFrame:
+    def _to_nv12(self, encoded: EncodedFrame, frame: av.VideoFrame) -> DecodedFrame:
         layout = Nv12.packed(frame.width, frame.height)
         luma, chroma = (
             np.frombuffer(cast(bytes, plane), np.uint8).reshape(-1, plane.line_size)[: plane.height, : frame.width]
             for plane in self._reformatter.reformat(frame, format="nv12", threads=1).planes
         )
-        return DecodedFrame(parcel, layout, luma, chroma)
-
-
-# Stands where a camera server would, and sends the frames as openpilot's encoder and bridge do.
-
-
-_RATE_HZ = _KEYFRAME_INTERVAL = 20
-_ENCODERS = {"hevc": "libx265", "h264": "libx264"}
-# Each picture must come out as it goes in, because it leaves with its frame's id.
-_OPTIONS = {"preset": "ultrafast", "tune": "zerolatency", "crf": "20"}
+        return DecodedFrame(encoded, layout, luma, chroma)
 
 
 class VideoSender:
+    """Has the interface of a `CameraServer`, but sends the frames as openpilot's encoder and bridge do."""
+
     def __init__(self, sockets: Sockets, layouts: Mapping[Stream, Nv12], encoding: Encoding) -> None:
         packed = {stream: Nv12.packed(layout.width, layout.height) for stream, layout in layouts.items()}
         self._encoding = encoding
@@ -107,9 +104,8 @@ class VideoSender:
         layout = self._images[stream].layout
         for payload in self._encode(stream):
             stamp = self._sent[stream], frame_id, sof_ns, eof_ns
-            self._publishers[stream].send(
-                pack(stream, EncodedFrame(self._encoding, *stamp, layout.width, layout.height, *payload))
-            )
+            encoded = EncodedFrame(self._encoding, *stamp, layout.width, layout.height, *payload)
+            self._publishers[stream].send(pack(stream, encoded))
             self._sent[stream] += 1
 
     def _encode(self, stream: Stream) -> Iterator[tuple[bytes, bytes, bool]]:
@@ -118,9 +114,9 @@ class VideoSender:
         if not (encoder := self._encoders.get(stream)):
             yield pixels.tobytes(), b"", True
             return
-        picture = av.VideoFrame.from_ndarray(pixels.reshape(-1, layout.width), format="nv12")
-        picture.pts = self._sent[stream]
-        for packet in encoder.encode(picture):
+        frame = av.VideoFrame.from_ndarray(pixels.reshape(-1, layout.width), format="nv12")
+        frame.pts = self._sent[stream]
+        for packet in encoder.encode(frame):
             yield bytes(packet), (encoder.extradata or b"") if packet.is_keyframe else b"", packet.is_keyframe
 
 

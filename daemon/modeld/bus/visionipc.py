@@ -1,4 +1,4 @@
-"""VisionIPC's formats, and its client side: pixels stay in the camera's shared memory, and packets announce them."""
+"""VisionIPC's formats and its client. Pixels stay in the camera's shared memory, and a packet announces each frame."""
 
 import mmap
 import os
@@ -27,7 +27,7 @@ PACKET = struct.Struct("<QQI4xQQ")
 RECORD = struct.Struct("<QQ24xQQQQ16xQQ8x")
 """A buffer's length and mapped length, its width, height, stride and chroma offset, the server's id, its index."""
 FRAME_ID = struct.Struct("<Q")
-"""Follows the pixels, and names the frame that is now in the buffer."""
+"""Follows the pixels: the id of the frame that is now in the buffer."""
 REQUEST = struct.Struct("<I")
 LIST_STREAMS = (4, 0xFFFFFFFF)  # before and from August 2026
 MAX_BUFFERS = 128
@@ -38,7 +38,7 @@ _MAX_UNANSWERED = 8
 _list_requests: dict[Path, tuple[int, ...]] = {}
 """For each server that lacked a stream: the list requests, starting with the one that it last answered."""
 _unanswered: list[socket.socket] = []
-"""comma's server aborts if it answers a client that has gone. So as not to kill one that is only stalled, we stay."""
+"""Connections that timed out. They stay open, because comma's server aborts if it answers a client that has gone."""
 
 
 class Packet(NamedTuple):
@@ -71,7 +71,7 @@ class StreamBuffers:
     descriptors: Sequence[int]
 
     def map(self) -> list[Bytes]:
-        """Each array holds its mapping. They are writable only because CUDA cannot register read-only pages."""
+        """Each array keeps its mapping alive. They are writable only because CUDA cannot register read-only pages."""
         return [np.frombuffer(mmap.mmap(fd, self.length + FRAME_ID.size), np.uint8) for fd in self.descriptors]
 
     def close(self) -> None:
@@ -80,10 +80,10 @@ class StreamBuffers:
 
 
 def fetch_streams(path: Path, wanted: Collection[Stream], stack: ExitStack) -> list[StreamBuffers]:
-    """The wanted streams that the server has. `stack` closes them. Raises `OSError` if no server answers.
+    """Returns the wanted streams that the server has. `stack` closes them. Raises `OSError` if no server answers.
 
-    camerad prints an error for a request that it does not know, and nothing shows which list request it knows. So
-    streams are asked for directly. The list is used only once a stream was missing, to avoid asking for that again.
+    camerad prints an error for an unknown request, and its version decides which list request it knows. So streams are
+    requested directly. The list is used only after a stream was missing, to avoid requesting that stream again.
     """
     listed = list_streams(path) if path in _list_requests else set()
     streams = []
@@ -99,15 +99,15 @@ def list_streams(path: Path) -> set[int]:
     """Raises `OSError` if no server answers."""
     requests = _list_requests.get(path, LIST_STREAMS)
     for request in requests:
-        if data := _ask(path, request)[0]:
+        if data := _request(path, request)[0]:
             _list_requests[path] = requests if request == requests[0] else requests[::-1]
             return set(np.frombuffer(data, "<u4", len(data) // 4).tolist())
     return set()
 
 
 def fetch_buffers(path: Path, stream: Stream) -> StreamBuffers | None:
-    """None if the server has no such stream."""
-    data, descriptors = _ask(path, stream)
+    """Returns None if the server has no such stream."""
+    data, descriptors = _request(path, stream)
     try:
         return parse_buffers(stream, data, descriptors) if data or descriptors else None
     except InputError as error:
@@ -130,8 +130,8 @@ def parse_buffers(stream: Stream, records: bytes, descriptors: Sequence[int]) ->
     return StreamBuffers(stream, server_id, layout, length, descriptors)
 
 
-def _ask(path: Path, request: int) -> tuple[bytes, list[int]]:
-    for earlier in _unanswered[:-_MAX_UNANSWERED] or [server for server in _unanswered if _has_spoken(server, 0)]:
+def _request(path: Path, request: int) -> tuple[bytes, list[int]]:
+    for earlier in _unanswered[:-_MAX_UNANSWERED] or [server for server in _unanswered if _is_readable(server, 0)]:
         _unanswered.remove(earlier)
         earlier.close()
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as server:
@@ -140,26 +140,23 @@ def _ask(path: Path, request: int) -> tuple[bytes, list[int]]:
         except BlockingIOError as error:  # its backlog is full
             raise TimeoutError("it does not answer") from error
         server.send(REQUEST.pack(request))
-        if not _has_spoken(server, _TIMEOUT_S):
+        if not _is_readable(server, _TIMEOUT_S):
             _unanswered.append(server.dup())
             raise TimeoutError("it does not answer")
         data, descriptors, _, _ = socket.recv_fds(server, 1 << 16, MAX_BUFFERS)
     return data, descriptors
 
 
-def _has_spoken(server: socket.socket, timeout_s: float) -> bool:
+def _is_readable(server: socket.socket, timeout_s: float) -> bool:
     (poller := select.poll()).register(server, select.POLLIN)
     return bool(poller.poll(1e3 * timeout_s))
-
-
-# Asks a camera server for its buffers, on a thread: the server may take any time, and the loop has none.
 
 
 class MappedBuffers(NamedTuple):
     buffers: StreamBuffers
     pixels: list[Bytes]
-    labels: list[memoryview]
-    """Each buffer's frame id, as a sequence of one."""
+    frame_ids: list[memoryview]
+    """A view of each buffer's frame id, with one element."""
 
     @classmethod
     def of(cls, buffers: StreamBuffers) -> Self:
@@ -167,9 +164,9 @@ class MappedBuffers(NamedTuple):
         return cls(buffers, pixels, [each[buffers.length :].data.cast("Q") for each in pixels])
 
     def may_be_overwritten(self, frame: Frame) -> bool:
-        """comma's server names a frame only once it is written, so a buffer whose turn has come is suspect too."""
-        labels, buffer, frame_id = self.labels, frame.buffer, frame.frame_id
-        return labels[buffer][0] != frame_id or labels[buffer - 1][0] == frame_id + len(labels) - 1 > frame_id
+        """comma's server sets a buffer's id only after writing it, so the next buffer to be written counts too."""
+        ids, buffer, frame_id = self.frame_ids, frame.buffer, frame.frame_id
+        return ids[buffer][0] != frame_id or ids[buffer - 1][0] == frame_id + len(ids) - 1 > frame_id
 
 
 MappedStreams = dict[Stream, MappedBuffers]
@@ -178,24 +175,27 @@ MappedStreams = dict[Stream, MappedBuffers]
 def ask_for_buffers(
     path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]
 ) -> Future[MappedStreams | None]:
-    """`known` has the server's id for each stream in use. The answer is None if they are still all there is."""
+    """Fetches and maps the buffers on a thread, because the loop must not wait for the server.
+
+    `known` has the server id of each stream in use. The result is None if nothing has changed.
+    """
     answer: Future[MappedStreams | None] = Future()
 
     def ask() -> None:
         try:
-            answer.set_result(_fetch(path, wanted, known))
-        except Exception as error:  # it is raised again for whoever reads the answer
+            answer.set_result(_map_streams(path, wanted, known))
+        except Exception as error:  # `Future.result` raises it again
             answer.set_exception(error)
 
     threading.Thread(target=ask, daemon=True).start()
     return answer
 
 
-def _fetch(path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]) -> MappedStreams | None:
+def _map_streams(path: Path, wanted: Collection[Stream], known: Mapping[Stream, int]) -> MappedStreams | None:
     with ExitStack() as stack:
         streams = fetch_streams(path, wanted, stack)
         if {buffers.stream: buffers.server_id for buffers in streams} == known:
             return None
-        offer = {buffers.stream: MappedBuffers.of(buffers) for buffers in streams}
+        mapped = {buffers.stream: MappedBuffers.of(buffers) for buffers in streams}
         stack.pop_all()
-        return offer
+        return mapped

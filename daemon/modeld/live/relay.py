@@ -1,4 +1,4 @@
-"""A camera on another machine: a process that decodes its frames, and serves them here as a camera server would."""
+"""The relay process: decodes the frames of a camera on another machine, and serves them here through VisionIPC."""
 
 import logging
 import time
@@ -34,45 +34,45 @@ class _Relay:
             self._poller.register(subscriber, zmq.POLLIN)
 
     def serve(self, loop: Parent) -> None:
-        """Until the loop hangs up."""
+        """Runs until the loop closes its connection."""
         self._poller.register(loop.fileno(), zmq.POLLIN)
         log.info("listening for frames from %s", self._address)
-        heard_s = time.monotonic()
+        received_s = time.monotonic()
         while loop.fileno() not in (ready := dict(self._poller.poll(int(1000 * BEAT_S)))):
             loop.beat()
             if ready:
-                heard_s = time.monotonic()
-            elif time.monotonic() - heard_s >= _SILENCE_S:
-                heard_s = time.monotonic()
+                received_s = time.monotonic()
+            elif time.monotonic() - received_s >= _SILENCE_S:
+                received_s = time.monotonic()
                 remedy = "check that it sends them, and the `port_scheme` and `renamed_services` settings"
                 log.warning("no frames come from %s; %s", self._address, remedy, extra=repeats("silence"))
             for stream in self._subscribers:
-                for parcel in self._worth_decoding(stream):
+                for encoded in self._receive(stream):
                     try:
-                        for picture in self._decoders[stream].decode(parcel):
-                            self._serve(stream, picture)
+                        for frame in self._decoders[stream].decode(encoded):
+                            self._publish(stream, frame)
                     except MessageError as error:
                         _ignore(stream, f"{error}; waiting for a keyframe")
 
-    def _worth_decoding(self, stream: Stream) -> list[EncodedFrame]:
-        """What waits, from the last keyframe on: a decoder that is too slow loses frames, and does not fall behind."""
-        parcels: list[EncodedFrame] = []
+    def _receive(self, stream: Stream) -> list[EncodedFrame]:
+        """The waiting frames, from the last keyframe on. So a slow decoder drops frames, and does not fall behind."""
+        frames: list[EncodedFrame] = []
         for _ in range(2 * BACKLOG):
             if (message := receive(self._subscribers[stream])) is None:
                 break
             try:
-                parcel = unpack(stream, message)
-                parcels = [parcel] if parcel.keyframe else [*parcels, parcel]
+                encoded = unpack(stream, message)
+                frames = [encoded] if encoded.keyframe else [*frames, encoded]
             except MessageError as error:
                 _ignore(stream, str(error))
-        return parcels
+        return frames
 
-    def _serve(self, stream: Stream, picture: DecodedFrame) -> None:
-        layouts, parcel = self._server.layouts, picture.source
-        if layouts.get(stream) != picture.layout:
-            self._server.restart(layouts | {stream: picture.layout})
-        self._server.next_image(stream).fill(picture.luma, picture.chroma)
-        self._server.announce(stream, parcel.frame_id, parcel.sof_ns, parcel.eof_ns)
+    def _publish(self, stream: Stream, frame: DecodedFrame) -> None:
+        layouts, encoded = self._server.layouts, frame.source
+        if layouts.get(stream) != frame.layout:
+            self._server.restart(layouts | {stream: frame.layout})
+        self._server.next_image(stream).fill(frame.luma, frame.chroma)
+        self._server.announce(stream, encoded.frame_id, encoded.sof_ns, encoded.eof_ns)
 
 
 def _ignore(stream: Stream, cause: str) -> None:

@@ -1,1 +1,1 @@
-"""Catalogs of models, and the content-addressed store that they are fetched into."""
+"""Model catalogs, downloads, and the content-addressed store on disk."""

@@ -1,4 +1,4 @@
-"""The catalogs: the built-in one, and sunnypilot's, which is asked only for what can only be there."""
+"""Finds a model in the built-in catalog or in sunnypilot's. The latter is fetched only to look up or list bundles."""
 
 import difflib
 import hashlib
@@ -11,28 +11,26 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Literal, Self, TypeVar
 
-from pydantic import ConfigDict, model_validator
+from pydantic import model_validator
 
 from modeld.store import web
 from modeld.store.entry import BUNDLE_PREFIX, COMMIT, Entry, LocalModel, Model, parse_bundles, stored_records
 from modeld.store.operation import Operation, Unavailable
 from modeld.store.sources import Sources, local_path
-from modeld.util.documents import MAX_BYTES, Document, read_limited, validated
+from modeld.util.documents import MAX_BYTES, StrictDocument, read_limited, validated
 from modeld.util.errors import InputError, ModeldError, explain, first_line
 from modeld.util.files import edited_text, user_path, write_durably
 
 FRESH_S = 3600
 FIRST_OFFICIAL_INDEX = 10_000
-"""The built-in models are numbered from here, clear of sunnypilot's."""
+"""The built-in models are numbered from here, above sunnypilot's indices."""
 
 _Model = TypeVar("_Model", bound=Model)
 
 log = logging.getLogger(__name__)
 
 
-class Catalog(Document):
-    model_config = ConfigDict(extra="forbid")
-
+class Catalog(StrictDocument):
     format: Literal[1]
     default: str
     former_keys: tuple[str, ...] = ()
@@ -76,7 +74,7 @@ def _built_in() -> Catalog:
 
 
 def upgraded(model: _Model) -> _Model | Entry:
-    """Today's form of a model that an earlier modeld stored or chose."""
+    """Converts a model that an earlier modeld stored or chose to its current entry."""
     if not isinstance(model, Entry):
         return model
     if model.bundle:
@@ -93,14 +91,14 @@ class Catalogs:
         self._file = copy if self._remote else user_path(self._location)
 
     def known_bundles(self) -> list[Entry]:
-        """Those that can be had without the network."""
+        """The bundles in the local file or the cached copy. Does not use the network."""
         try:
             return [Entry.of_bundle(bundle) for bundle in parse_bundles(read_limited(self._file))[0]]
         except (OSError, InputError):
             return []
 
     def bundles(self, *, refresh: bool = False) -> list[Entry]:
-        """A copy is used for an hour, and for as long after as no other can be had."""
+        """Uses the cached copy for an hour, and after that whenever the download fails."""
         known = self.known_bundles() if self._remote else []
         if known and not refresh and 0 <= time.time() - self._file.stat().st_mtime < FRESH_S:
             return known
@@ -112,14 +110,14 @@ class Catalogs:
             log.warning("%s; using the last copy", error)
             return known
 
-    def find(self, name: str, task: Operation) -> Model:
-        """What a user means by `M`."""
+    def find(self, name: str, operation: Operation) -> Model:
+        """Finds a model by path, id or ref."""
         if path := local_path(name):
             return LocalModel(path=path.absolute())
-        return self.entry(name, task)
+        return self.entry(name, operation)
 
-    def entry(self, wanted: str | int, task: Operation) -> Entry:
-        """By id, ref or index."""
+    def entry(self, wanted: str | int, operation: Operation) -> Entry:
+        """Finds a catalog's model by id, ref or index."""
         if isinstance(wanted, str):
             if entry := self.official.get(wanted):
                 return entry
@@ -128,11 +126,11 @@ class Catalogs:
             return self.official.models[wanted - FIRST_OFFICIAL_INDEX]
 
         if isinstance(wanted, int) or re.fullmatch(f"{BUNDLE_PREFIX}.+|{COMMIT}", wanted):
-            task.advance("fetching", "sunnypilot's catalog")
+            operation.advance("fetching", "sunnypilot's catalog")
             if stored := self._stored_bundle(wanted):
                 return stored
-            for refresh in (False, True):  # it may be newer than our copy
-                for entry in task.retrying(partial(self.bundles, refresh=refresh)):
+            for refresh in (False, True):  # the bundle may be newer than the cached copy
+                for entry in operation.retrying(partial(self.bundles, refresh=refresh)):
                     if wanted in (entry.id, entry.ref, self.official.index(entry)):
                         return entry
         if isinstance(wanted, int):
@@ -142,7 +140,7 @@ class Catalogs:
         raise InputError(f"{wanted} is neither a file nor in a catalog; {hint}`modeld models list` shows the ids")
 
     def _stored_bundle(self, wanted: str | int) -> Entry | None:
-        """A stored bundle keeps its name when the catalog is out of reach, or has dropped or renamed it."""
+        """A stored bundle keeps its name if the catalog is unreachable, or has dropped or renamed it."""
         bundles = [upgraded(record.entry) for record in stored_records(self._home) if record.entry.bundle]
         if not (stored := [entry for entry in bundles if wanted in (entry.id, entry.ref)]):
             return None
@@ -167,6 +165,6 @@ class Catalogs:
         if problems:
             log.warning("skipping %d of the catalog's bundles; the first is %s", len(problems), problems[0])
         if self._remote:
-            with suppress(OSError):  # it is only a copy
+            with suppress(OSError):  # it is only a cache
                 write_durably(self._file, data)
         return [Entry.of_bundle(bundle) for bundle in bundles]

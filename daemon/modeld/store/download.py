@@ -1,4 +1,8 @@
-"""Git LFS: pointers in a repository give a file's hash, and the batch API gives its address."""
+"""Downloads a model's files.
+
+`pin` reads their hashes from the Git LFS pointers in a repository. `Download` then fetches each blob by its hash, from
+a mirror or through the LFS batch API, and resumes a partial file.
+"""
 
 import errno
 import hashlib
@@ -21,12 +25,13 @@ from modeld.util.documents import Document, parse_json, validated
 from modeld.util.errors import InputError, ModeldError
 
 _FOLDERS = ("selfdrive/modeld/models", "openpilot/selfdrive/modeld/models")
+_BLOCK_BYTES = 1 << 20
 _MAX_POINTER_BYTES = 1024  # the specification's limit
 _MAX_REPLY_BYTES = 1 << 16
 _JSON = dict.fromkeys(("Accept", "Content-Type"), "application/vnd.git-lfs+json")
 
 _Reader = Callable[[str], bytes | None]
-"""Gives a file of one folder of a repository, or None if there is none."""
+"""Returns a file from one folder of a repository, or None if it is missing."""
 
 
 def parse_pointer(name: str, data: bytes) -> Blob:
@@ -40,17 +45,17 @@ def parse_pointer(name: str, data: bytes) -> Blob:
     return Blob(name=name, sha256=pointed[1], size=int(pointed[2]))
 
 
-def pin(entry: Entry, sources: Sources, task: Operation) -> tuple[str, tuple[File, ...]]:
-    """The folder that holds the entry's files at its ref, and the files with their hashes."""
+def pin(entry: Entry, sources: Sources, operation: Operation) -> tuple[str, tuple[File, ...]]:
+    """Returns the folder that has the entry's files at its ref, and the files with their hashes."""
 
     def read(repository: str, folder: str, name: str) -> bytes | None:
-        task.advance("fetching", f"the LFS pointers of {entry.id}")
+        operation.advance("fetching", f"the LFS pointers of {entry.id}")
         try:
             url = fill(repository, ref=entry.ref, path=f"{folder}/{name}") or ""
             return web.read(url, sources.download_timeout, _MAX_POINTER_BYTES)
         except web.WrongContent:
             return b"too long for a pointer"
-        except web.AccessDenied:  # if it counted as missing, other files would be pinned in this one's place
+        except web.AccessDenied:  # if it counted as missing, other files would be pinned instead
             raise
         except web.NotFound:
             return None
@@ -58,20 +63,20 @@ def pin(entry: Entry, sources: Sources, task: Operation) -> tuple[str, tuple[Fil
     failures: list[ModeldError] = []
     for repository, folder in product(sources.repositories, [entry.folder] if entry.folder else _FOLDERS):
         try:
-            if files := _files(entry, partial(read, repository, folder)):
+            if files := _find_files(entry, partial(read, repository, folder)):
                 return folder, files
         except (Unavailable, web.NotFound) as error:
             failures.append(error)
     raise web.best_error([*failures, web.NotFound(f"none of the `repositories` has its ONNX files at {entry.ref}")])
 
 
-def _files(entry: Entry, read: _Reader) -> tuple[File, ...]:
+def _find_files(entry: Entry, read: _Reader) -> tuple[File, ...]:
     if entry.files:
-        found = [file if file.pinned else _file(file.name, read) for file in entry.files]
+        found = [file if file.pinned else _find_file(file.name, read) for file in entry.files]
         return tuple(filter(None, found)) if all(found) else ()
 
     def find(stem: str) -> File | None:
-        return _file(f"{'big_' if entry.big else ''}{stem}.onnx", read)
+        return _find_file(f"{'big_' if entry.big else ''}{stem}.onnx", read)
 
     # In the order of sunnypilot's own build.
     if vision := find("driving_vision"):
@@ -82,7 +87,7 @@ def _files(entry: Entry, read: _Reader) -> tuple[File, ...]:
     return (merged,) if merged else ()
 
 
-def _file(name: str, read: _Reader) -> File | None:
+def _find_file(name: str, read: _Reader) -> File | None:
     if (pointer := read(name)) is not None:
         return File(**parse_pointer(name, pointer).model_dump())
     if (manifest := read(f"{name}.chunkmanifest")) is None:
@@ -99,32 +104,32 @@ def _file(name: str, read: _Reader) -> File | None:
     return File(name=name, size=size, chunks=tuple(chunks))
 
 
-class Link(Document):
+class _Link(Document):
     href: str
     header: dict[str, str] = Field(default={})
 
 
-class _Problem(Document):
+class _BatchError(Document):
     code: int
     message: str = ""
 
 
-class _Object(Document):
-    actions: dict[str, Link] = Field(default={})
-    error: _Problem = _Problem(code=404, message="no download was offered")
+class _BatchObject(Document):
+    actions: dict[str, _Link] = Field(default={})
+    error: _BatchError = _BatchError(code=404, message="no download was offered")
 
 
-class _Batch(Document):
-    objects: list[_Object] = Field(min_length=1)
+class _BatchResponse(Document):
+    objects: list[_BatchObject] = Field(min_length=1)
 
 
-def locate(server: str, blob: Blob, timeout_s: float) -> Link:
-    """The link soon expires, so each attempt asks for its own."""
-    asked = {"operation": "download", "transfers": ["basic"], "objects": [{"oid": blob.sha256, "size": blob.size}]}
+def _batch_link(server: str, blob: Blob, timeout_s: float) -> _Link:
+    """Asks the batch API for a download link. Links expire soon, so each attempt gets a new one."""
+    request = {"operation": "download", "transfers": ["basic"], "objects": [{"oid": blob.sha256, "size": blob.size}]}
     url = f"{server.rstrip('/')}/objects/batch"
-    reply = web.read(url, timeout_s, _MAX_REPLY_BYTES, _JSON, json.dumps(asked).encode())
+    reply = web.read(url, timeout_s, _MAX_REPLY_BYTES, _JSON, json.dumps(request).encode())
     try:
-        found = validated(_Batch, parse_json(reply)).objects[0]
+        found = validated(_BatchResponse, parse_json(reply)).objects[0]
     except InputError as error:
         raise Unavailable(f"{web.redacted(url)} sent a bad reply: {error}") from error
     if "download" not in found.actions:
@@ -133,35 +138,28 @@ def locate(server: str, blob: Blob, timeout_s: float) -> Link:
     return found.actions["download"]
 
 
-# Fetches one blob, from whichever sources have it, on top of the bytes that are already there.
-
-
-_BLOCK_BYTES = 1 << 20
-
-
-def sha256_of(path: Path, name: str, task: Operation) -> str:
+def sha256_of(path: Path, name: str, operation: Operation) -> str:
     digest, size = hashlib.sha256(), path.stat().st_size
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
             digest.update(block)
-            task.advance("verifying", name, file.tell(), size)
+            operation.advance("verifying", name, file.tell(), size)
     return digest.hexdigest()
 
 
 class Download:
-    def __init__(self, blob: Blob, ref: str | None, folder: str | None, sources: Sources, task: Operation) -> None:
-        self._blob, self._task, self._timeout_s = blob, task, sources.download_timeout
+    def __init__(self, blob: Blob, ref: str | None, folder: str | None, sources: Sources, operation: Operation) -> None:
+        self._blob, self._operation, self._timeout_s = blob, operation, sources.download_timeout
         path = f"{folder}/{blob.name}" if folder else None
-        self._mirrors = [
-            url for mirror in sources.mirrors if (url := fill(mirror, sha256=blob.sha256, ref=ref, path=path))
-        ]
+        urls = (fill(mirror, sha256=blob.sha256, ref=ref, path=path) for mirror in sources.mirrors)
+        self._mirrors = [url for url in urls if url]
         self._servers = sources.lfs_servers if blob.size else ()  # the batch API wants the size
         self._wrong: dict[str, web.WrongContent] = {}
 
     def attempt(self, partial: Path) -> None:
-        """One round of the sources. If it returns, `partial` has the right hash."""
+        """Tries each source once. If it returns, `partial` has the right hash."""
         partial.touch()
-        if self._is_whole(partial):  # its writer was killed at the last moment
+        if self._is_complete(partial):  # an earlier download was killed just before it finished
             return
         failures: list[ModeldError] = []
         for source in (*self._mirrors, *self._servers):
@@ -169,59 +167,59 @@ class Download:
                 failures.append(self._wrong[source])
                 continue
             try:
-                self._task.advance("fetching", self._blob.name, partial.stat().st_size, self._blob.size)
-                direct = source in self._mirrors
-                self._complete(partial, Link(href=source) if direct else locate(source, self._blob, self._timeout_s))
+                self._operation.advance("fetching", self._blob.name, partial.stat().st_size, self._blob.size)
+                if source in self._mirrors:
+                    self._resume(partial, _Link(href=source))
+                else:
+                    self._resume(partial, _batch_link(source, self._blob, self._timeout_s))
                 return
             except (Unavailable, web.NotFound) as error:
                 if isinstance(error, web.WrongContent):
                     self._wrong[source] = error
                 failures.append(error)
-                self._task.note(web.best_error(failures))
+                self._operation.note(web.best_error(failures))
         raise web.best_error(failures)
 
-    def _complete(self, partial: Path, link: Link) -> None:
+    def _resume(self, partial: Path, link: _Link) -> None:
         if self._blob.size and partial.stat().st_size >= self._blob.size:
             os.truncate(partial, 0)
         while True:
             kept = partial.stat().st_size
             try:
                 self._append(partial, link, kept)
-                if self._is_whole(partial):
+                if self._is_complete(partial):
                     return
                 os.truncate(partial, 0)
-                if not kept:  # otherwise the fault may lie in the bytes that were kept
+                if not kept:  # otherwise the resumed bytes may be the wrong ones
                     raise web.WrongContent(f"{web.redacted(link.href)} sent a file with the wrong SHA-256")
             except web.WrongContent:
-                # Without a size to go by, it may be what was kept that is too long.
+                # If the size is unknown, the resumed bytes may be what is too long.
                 os.truncate(partial, kept if self._blob.size else 0)
                 if self._blob.size or not kept:
                     raise
 
-    def _append(self, partial: Path, link: Link, have: int) -> None:
+    def _append(self, partial: Path, link: _Link, have: int) -> None:
         source, headers = web.redacted(link.href), link.header | ({"Range": f"bytes={have}-"} if have else {})
-        with web.request(link.href, self._timeout_s, headers) as reply, partial.open("ab", buffering=0) as file:
-            size = self._blob.size or reply.total
-            if reply.total not in (None, size) or (size or 0) > MAX_FILE_BYTES:
-                raise web.WrongContent(f"{source} has a file of the wrong size, {reply.total} bytes")
-            if reply.offset > have:
+        with web.request(link.href, self._timeout_s, headers) as response, partial.open("ab", buffering=0) as file:
+            size = self._blob.size or response.total
+            if response.total not in (None, size) or (size or 0) > MAX_FILE_BYTES:
+                raise web.WrongContent(f"{source} has a file of the wrong size, {response.total} bytes")
+            if response.offset > have:
                 raise Unavailable(f"{source} sent another part of the file than was asked for")
             if size and size - have > shutil.disk_usage(partial).free:
                 reason = f"no space for {(size - have) / 1e6:.0f} MB more; free some, as with `modeld models prune`"
                 raise OSError(errno.ENOSPC, reason, str(partial.parent))
-            position = reply.offset
-            for piece in reply.body:
-                start, position = position, position + len(piece)
-                if position > (size or MAX_FILE_BYTES):
-                    raise web.WrongContent(
-                        f"{source} sent more than the {size or MAX_FILE_BYTES} bytes that the file can have"
-                    )
+            position = response.offset
+            for block in response.body:
+                start, position = position, position + len(block)
+                if position > (limit := size or MAX_FILE_BYTES):
+                    raise web.WrongContent(f"{source} sent more than the {limit} bytes that the file can have")
                 while have < position:  # a server that ignores Range starts again at 0
-                    have += os.write(file.fileno(), piece[have - start :])
-                self._task.advance("fetching", self._blob.name, have, size)
+                    have += os.write(file.fileno(), block[have - start :])
+                self._operation.advance("fetching", self._blob.name, have, size)
         if size and have < size:
             raise Unavailable(f"{source} stopped after {have} of {size} bytes")
 
-    def _is_whole(self, partial: Path) -> bool:
+    def _is_complete(self, partial: Path) -> bool:
         possible = self._blob.size in (None, partial.stat().st_size)
-        return possible and sha256_of(partial, self._blob.name, self._task) == self._blob.sha256
+        return possible and sha256_of(partial, self._blob.name, self._operation) == self._blob.sha256

@@ -1,7 +1,4 @@
-"""sunnypilot's bundles, as its catalog and its params spell them.
-
-A bundle's own files are pickles for one device, so their names and addresses are never read: its `ref` leads to ONNX.
-"""
+"""The types that describe a model: sunnypilot's `Bundle`, a catalog's `Entry`, a stored `Record` and a `LocalModel`."""
 
 import hashlib
 import json
@@ -11,33 +8,36 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, ConfigDict, Field, PlainValidator, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, PlainValidator, model_validator
 
 from modeld.models.contract import BIG_PREFIX
 from modeld.models.model_files import SAMPLE
 from modeld.store.sources import NAME
-from modeld.util.documents import Document, parse_json, read_limited, validated
+from modeld.util.documents import Document, StrictDocument, parse_json, read_limited, validated
 from modeld.util.errors import InputError, printable
 
+MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
+BUNDLE_PREFIX = "sp-"
 COMMIT = r"[0-9a-f]{40}"
+
 _MAX_TEXT = 200
 _MAX_SMOOTHING_S = 5
 _FIRST_SMOOTHED_GENERATION = 10
-"""Before this one, sunnypilot neither smooths the curvature nor holds it at a standstill."""
+"""Before this generation, sunnypilot neither smooths the curvature nor holds it at a standstill."""
 _FIRST_PLAN_GENERATION = 11
-"""From this one on, sunnypilot steers by the plan even where a model has a curvature head."""
+"""From this generation on, sunnypilot steers by the plan even if the model has a curvature head."""
 
 
-def _sendable(text: str) -> str:
-    """JSON can spell half of a character, and UTF-8 cannot."""
+def _encodable(text: str) -> str:
+    """Replaces lone surrogates, which JSON allows and UTF-8 cannot encode."""
     return text[:_MAX_TEXT].encode(errors="replace").decode()
 
 
-_Text = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(_sendable)]
+_Text = Annotated[str, BeforeValidator(lambda text: text or ""), AfterValidator(_encodable)]
 _Count = Annotated[int, Field(ge=0, lt=2**32)]
 
 
-def _as_table(overrides: Any) -> Any:
+def _as_dict(overrides: Any) -> Any:
     if isinstance(overrides, list) and all(isinstance(item, dict) for item in overrides):
         overrides = {str(item.get("key")): item.get("value", "") for item in overrides}
     return {key: str(value) for key, value in overrides.items()} if isinstance(overrides, dict) else overrides or {}
@@ -57,22 +57,27 @@ def _seconds(overrides: dict[str, str], key: str) -> float:
         return math.nan
 
 
-def _named(default: Any, *names: str) -> Any:
+def _aliased(default: Any, *names: str) -> Any:
     return Field(default, validation_alias=AliasChoices(*names))
 
 
 class Bundle(Document):
+    """A sunnypilot model, as in its catalog and its params.
+
+    A bundle's own files are pickles for one device, so they are ignored. `ref` is the commit that has the ONNX files.
+    """
+
     ref: _Text
     index: _Count = 0
-    short_name: _Text = _named("", "short_name", "internalName")
-    display_name: _Text = _named("", "display_name", "displayName")
+    short_name: _Text = _aliased("", "short_name", "internalName")
+    display_name: _Text = _aliased("", "display_name", "displayName")
     generation: _Count = 0
-    minimum_selector_version: _Count = _named(0, "minimum_selector_version", "minimumSelectorVersion")
+    minimum_selector_version: _Count = _aliased(0, "minimum_selector_version", "minimumSelectorVersion")
     environment: _Text = "release"
-    is_20hz: bool = _named(False, "is_20hz", "is20hz")
+    is_20hz: bool = _aliased(False, "is_20hz", "is20hz")
     is_big: bool = False
     overrides: Annotated[
-        dict[_Text, _Text], Field(max_length=64), BeforeValidator(_as_table), AfterValidator(_check_smoothing)
+        dict[_Text, _Text], Field(max_length=64), BeforeValidator(_as_dict), AfterValidator(_check_smoothing)
     ] = Field(default={})
 
     @property
@@ -90,7 +95,7 @@ class Bundle(Document):
 
     @property
     def wire_fields(self) -> dict[str, Any]:
-        """As a `ModelBundle`, which is also how the param spells it."""
+        """The fields of a `ModelBundle` message. The active bundle param uses the same names."""
         return {
             "index": self.index,
             "internalName": self.short_name,
@@ -106,31 +111,25 @@ class Bundle(Document):
         }
 
 
-class _Catalog(Document):
+class _BundleList(Document):
     bundles: list[Any] = Field(max_length=2000)
 
 
-class _Listed(Bundle):
+class _ListedBundle(Bundle):
     ref: str = Field(pattern=f"^{COMMIT}$")
     index: _Count
 
 
 def parse_bundles(data: bytes) -> tuple[list[Bundle], list[str]]:
-    """A catalog's bundles, and what is wrong with the others: one bad bundle does not cost the rest."""
+    """Returns a catalog's valid bundles, and an error message for each invalid one."""
     bundles, problems = list[Bundle](), []
-    for position, content in enumerate(validated(_Catalog, parse_json(data)).bundles, 1):
+    for position, content in enumerate(validated(_BundleList, parse_json(data)).bundles, 1):
         try:
-            bundles.append(Bundle(**validated(_Listed, content).model_dump()))
+            bundles.append(Bundle(**validated(_ListedBundle, content).model_dump()))
         except InputError as error:
             problems.append(f"bundle number {position}: {error}")
     return bundles, problems
 
-
-# A model that can be chosen (a catalog's entry, or files used in place), and the record of a stored one.
-
-
-MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
-BUNDLE_PREFIX = "sp-"
 
 # These become parts of paths and addresses, so none can hold a slash or start with a dot.
 _Name = Annotated[str, Field(pattern=f"^{NAME}$")]
@@ -138,11 +137,7 @@ _Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.
 _Size = Annotated[int, Field(gt=0, le=MAX_FILE_BYTES)]
 
 
-class _Strict(Document):
-    model_config = ConfigDict(extra="forbid")
-
-
-class Blob(_Strict):
+class Blob(StrictDocument):
     """Bytes that can be fetched and checked on their own."""
 
     name: str
@@ -150,27 +145,29 @@ class Blob(_Strict):
     size: _Size | None = None
 
 
-class File(_Strict):
+class File(StrictDocument):
     name: str = Field(pattern=rf"^{NAME}\.onnx$")
     sha256: _Sha256 | None = None
     size: _Size | None = None
     chunks: tuple[Blob, ...] = ()
-    """The pieces that it is published in, if it is."""
+    """Set if the file is published in chunks."""
 
     @property
     def pinned(self) -> bool:
         return bool(self.sha256 or self.chunks)
 
 
-class Entry(_Strict):
+class Entry(StrictDocument):
+    """A model in a catalog."""
+
     id: _Name
     title: str = Field("", max_length=200)
     purpose: Literal["driving", "driver monitoring"] = "driving"
     ref: _Name | None = None
     folder: str | None = Field(default=None, pattern=f"^{NAME}(/{NAME})*$")
-    """Where the files are in the repository at `ref`."""
+    """The files' folder in the repository at `ref`."""
     files: tuple[File, ...] = ()
-    """None are known of a bundle until its repository has been asked."""
+    """Empty for a bundle, whose files are found in its repository."""
     behaviour: dict[Annotated[str, Field(pattern="^[a-z_]+$")], str | bool | int | float] = Field(default={})
     bundle: Bundle | None = None
 
@@ -197,7 +194,7 @@ class Entry(_Strict):
 
     @property
     def key(self) -> str:
-        """Its name in the store. It changes with anything that would change what is stored."""
+        """The model's name in the store. It changes whenever the stored files or rules would."""
         identity = [self.ref, self.big, [(file.name, file.sha256) for file in self.files], self.behaviour_text]
         return f"{self.id}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]}"
 
@@ -211,7 +208,7 @@ class Entry(_Strict):
 
     @property
     def sidecar(self) -> str:
-        """The name of the file with its rules. A folder's behaviour.toml applies to driving models only."""
+        """The name of its behaviour file. A folder's behaviour.toml applies to driving models only."""
         own = self.purpose != "driving" and self.behaviour and self.files
         return f"{Path(self.files[0].name).stem}.behaviour.toml" if own else "behaviour.toml"
 
@@ -222,14 +219,14 @@ class Entry(_Strict):
 
 
 class Record(Document):
-    """It outlives pruning, so that a hash read from a pointer is trusted once only."""
+    """A stored model's hashes. Pruning keeps it, so a later download must match the hashes of the first."""
 
     format: Literal[1] = 1
     entry: Entry
     folder: str | None = None
     files: tuple[File, ...]
     former_ref: str | None = None
-    """Set if these are the files that an earlier modeld took from this ref, and the entry may now mean others."""
+    """Set if an earlier modeld took these files from this ref. The entry may now name other files."""
 
     @property
     def links(self) -> dict[str, str]:
@@ -237,13 +234,12 @@ class Record(Document):
 
     @property
     def hashes(self) -> set[str]:
-        return {file.sha256 for file in self.files if file.sha256} | {
-            c.sha256 for file in self.files for c in file.chunks
-        }
+        chunks = {chunk.sha256 for file in self.files for chunk in file.chunks}
+        return chunks | {file.sha256 for file in self.files if file.sha256}
 
 
 def read_record(home: Path, key: str) -> Record | None:
-    """None if it is missing or damaged."""
+    """Returns None if the record is missing or damaged."""
     with suppress(OSError, InputError):
         record = validated(Record, parse_json(read_limited(home / "store" / "records" / f"{key}.json")))
         if record.entry.key == key and record.files and all(file.pinned for file in record.files):
@@ -252,7 +248,7 @@ def read_record(home: Path, key: str) -> Record | None:
 
 
 def stored_keys(home: Path) -> list[str]:
-    """A link among the folders is only a model's former name."""
+    """Skips symbolic links, which are the former keys of migrated models."""
     return sorted(path.name for path in (home / "store" / "models").glob("[!.]*") if not path.is_symlink())
 
 
@@ -261,16 +257,14 @@ def stored_records(home: Path) -> list[Record]:
 
 
 def _absolute(path: object) -> Path:
-    if (
-        not isinstance(path, str | Path)
-        or not Path(path).is_absolute()
-        or not re.fullmatch(r"[^\0]{1,4096}", str(path))
-    ):
+    if not isinstance(path, str | Path) or not re.fullmatch(r"/[^\0]{0,4095}", str(path)):
         raise ValueError("it should be an absolute path")
     return Path(path)
 
 
 class LocalModel(Document):
+    """The user's own files, used in place."""
+
     path: Annotated[Path, PlainValidator(_absolute)]
 
     @property

@@ -1,4 +1,4 @@
-"""The params that choose a model, and what their values mean."""
+"""The param keys that choose a model, and the format of their values."""
 
 import hashlib
 import json
@@ -25,25 +25,25 @@ STOCK_RUNNER = b"2"
 _MAX_BUNDLE_BYTES = 1 << 20
 
 
-class _Ours(Document):
-    """What a bundle has no field for. The forks ignore it."""
+class _Extension(Document):
+    """modeld's own fields in the active bundle. The forks ignore them."""
 
     format: Literal[1] = 1
     nonce: str = ""
     local: LocalModel | None = None
 
 
-class _Active(Document):
-    modeld: _Ours = _Ours()
+class _ActiveBundle(Document):
+    modeld: _Extension = _Extension()
 
 
 def request_of(active_bundle: bytes | None) -> str:
-    """Names the selection that this value of ModelManager_ActiveBundle makes."""
+    """The id of the request that this value of ModelManager_ActiveBundle makes."""
     return hashlib.sha256(active_bundle or b"").hexdigest()[:16]
 
 
 def bundle_of(model: Model, catalog: Catalog) -> Bundle:
-    """Any model, as the forks' screens can show it."""
+    """Describes any model as a bundle, so that the forks' screens can show it."""
     if isinstance(model, LocalModel):
         return Bundle(ref="", index=FIRST_OFFICIAL_INDEX - 1, short_name=model.name, display_name=model.name)
     return model.bundle or Bundle(
@@ -56,9 +56,10 @@ def bundle_of(model: Model, catalog: Catalog) -> Bundle:
 
 
 def encode_selection(model: Model, catalog: Catalog, nonce: str) -> bytes:
-    """The nonce makes a new request of the same model."""
-    bundle, ours = bundle_of(model, catalog), _Ours(nonce=nonce, local=model if isinstance(model, LocalModel) else None)
-    added = {"status": "downloaded", "is_big": bundle.is_big, "modeld": json.loads(ours.encode())}
+    """A value for ModelManager_ActiveBundle. A new nonce makes a new request for the same model."""
+    bundle = bundle_of(model, catalog)
+    extension = _Extension(nonce=nonce, local=model if isinstance(model, LocalModel) else None)
+    added = {"status": "downloaded", "is_big": bundle.is_big, "modeld": json.loads(extension.encode())}
     return json.dumps(bundle.wire_fields | added).encode()
 
 
@@ -74,7 +75,7 @@ def parse_flag(data: bytes | None) -> bool:
 
 
 def parse_download(key: str, data: bytes) -> str | int:
-    """The index, or the ref or id, that is asked for."""
+    """Returns the requested index, ref or id."""
     text = data[:200].decode("utf-8-sig", "replace").strip()
     if key == DOWNLOAD_INDEX:
         if not re.fullmatch("[0-9]{1,10}", text):
@@ -91,8 +92,8 @@ def parse_active_bundle(data: bytes | None, catalog: Catalog) -> Model:
         return catalog.default_entry
     if len(data) > _MAX_BUNDLE_BYTES:
         raise InputError(f"it is over the limit of {_MAX_BUNDLE_BYTES >> 20} MiB")
-    content = _early_bundle(data) if data.startswith(bytes(4)) else parse_json(data)
-    if local := validated(_Active, content).modeld.local:
+    content = _parse_capnp_bundle(data) if data.startswith(bytes(4)) else parse_json(data)
+    if local := validated(_ActiveBundle, content).modeld.local:
         return local
     bundle = validated(Bundle, content)
     if re.fullmatch(COMMIT, bundle.ref):
@@ -103,11 +104,11 @@ def parse_active_bundle(data: bytes | None, catalog: Catalog) -> Model:
     return entry
 
 
-def _early_bundle(data: bytes) -> Any:
+def _parse_capnp_bundle(data: bytes) -> Any:
     """sunnypilot's first builds stored Cap'n Proto."""
     kind = schema("manager").ModelManagerSP.ModelBundle
     try:
-        # A few bytes can claim millions of empty items. A sound message is read about once.
+        # A few bytes can claim millions of empty items. A valid message is read about once.
         with kind.from_bytes(data, traversal_limit_in_words=len(data)) as bundle:
             return bundle.to_dict()
     except (capnp.KjException, ValueError, RuntimeError) as error:

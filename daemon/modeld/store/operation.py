@@ -1,4 +1,4 @@
-"""Slow work: how it reports, is cancelled, and tries again."""
+"""A long operation, such as a download or a compile: progress reports, cancellation and retries with back-off."""
 
 import math
 import threading
@@ -19,7 +19,7 @@ class Cancelled(Exception):
 
 
 class Unavailable(ModeldError):
-    """A failure that may pass: the network, a busy server, a full disk."""
+    """A temporary failure, such as a network error, a busy server or a full disk. It is worth a retry."""
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class OperationStatus:
     done: int = 0
     total: int | None = None
     error: str = ""
-    """The last one. It stays until the work succeeds."""
+    """The last error. It stays until an attempt succeeds."""
     failures: int = 0
-    """How many rounds in a row have failed without getting further."""
+    """Attempts in a row that failed without fetching more bytes."""
     retry_in_s: int | None = None
 
     @property
@@ -48,11 +48,11 @@ class Operation:
     def __init__(
         self, report: Callable[[OperationStatus], None] = lambda _: None, max_failures: int | None = None
     ) -> None:
-        """It gives up after `max_failures` fruitless rounds; with None, never."""
+        """Gives up after `max_failures` attempts in a row without progress. With None, it retries for ever."""
         self._report, self._max_failures = report, max_failures
         self._cancelled = threading.Event()
-        self._step = OperationStatus("fetching", "")
-        self._furthest: dict[str, int] = {}
+        self._status = OperationStatus("fetching", "")
+        self._most_fetched: dict[str, int] = {}
 
     @property
     def cancelled(self) -> bool:
@@ -62,44 +62,45 @@ class Operation:
         self._cancelled.set()
 
     def pause(self, seconds: float = 0) -> None:
+        """Raises `Cancelled` as soon as the operation is cancelled."""
         if self._cancelled.wait(seconds):
             raise Cancelled
 
     def advance(self, phase: Phase, subject: str, done: int = 0, total: int | None = None) -> None:
-        failures = self._step.failures
-        if phase == "fetching" and done > self._furthest.get(subject, 0):
-            self._furthest[subject], failures = done, 0
-        self._tell(OperationStatus(phase, subject, done, total, self._step.error, failures))
+        """Reports progress in bytes. Raises `Cancelled` if the operation was cancelled."""
+        failures = self._status.failures
+        if phase == "fetching" and done > self._most_fetched.get(subject, 0):
+            self._most_fetched[subject], failures = done, 0
+        self._update(OperationStatus(phase, subject, done, total, self._status.error, failures))
 
     def note(self, error: Exception) -> None:
-        self._tell(replace(self._step, error=explain(error)))
+        self._update(replace(self._status, error=explain(error)))
 
     def retrying(self, attempt: Callable[[], Result], phase: Phase = "fetching", tries: int | None = None) -> Result:
-        """`tries` overrides the task's max_failures."""
+        """Retries `attempt` after temporary failures. `tries` overrides `max_failures`."""
         tries = tries or self._max_failures
         while True:
             try:
                 result = attempt()
             except (Unavailable, OSError) as error:
-                failures = self._step.failures + 1
+                failures = self._status.failures + 1
                 if tries is not None and failures >= tries:
                     raise Unavailable(explain(error)) from error
-                self._step = replace(self._step, phase=phase, error=explain(error), failures=failures)
+                self._status = replace(self._status, phase=phase, error=explain(error), failures=failures)
                 self._count_down(min(FIRST_PAUSE_S * 2 ** min(failures - 1, 16), LONGEST_PAUSE_S))
             else:
-                if self._step.error:
-                    self._tell(replace(self._step, error="", failures=0))
+                if self._status.error:
+                    self._update(replace(self._status, error="", failures=0))
                 return result
 
     def _count_down(self, seconds: float) -> None:
-        while True:
-            self._tell(replace(self._step, retry_in_s=math.ceil(seconds)))
+        while seconds > 0:
+            self._update(replace(self._status, retry_in_s=math.ceil(seconds)))
             self.pause(min(seconds, 1))
-            if (seconds := seconds - 1) <= 0:
-                break
-        self._tell(replace(self._step, retry_in_s=None))
+            seconds -= 1
+        self._update(replace(self._status, retry_in_s=None))
 
-    def _tell(self, step: OperationStatus) -> None:
+    def _update(self, status: OperationStatus) -> None:
         self.pause()
-        self._step = step
-        self._report(step)
+        self._status = status
+        self._report(status)

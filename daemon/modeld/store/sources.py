@@ -1,4 +1,7 @@
-"""Where models come from."""
+"""Where a model comes from: the download settings, and the way from a user's name for it to its files.
+
+The settings and the worker import this at start, so it imports the catalogs and the store only when it needs them.
+"""
 
 import os
 import re
@@ -11,12 +14,15 @@ from modeld.models.model_files import SAMPLE
 from modeld.store.operation import Operation
 from modeld.util.files import user_path
 
+NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"
+"""An id, a ref or a file name."""
+
 _BUILT_IN = Path(__file__).with_name("catalog.toml")
 
 
 @dataclass(frozen=True)
 class Sources:
-    """config/default.toml describes each."""
+    """config/default.toml describes each field."""
 
     catalog: Path = _BUILT_IN
     bundle_catalog: str = "https://raw.githubusercontent.com/sunnypilot/sunnypilot-models/refs/heads/gh-pages/docs/driving_models_v26.json"
@@ -39,7 +45,7 @@ class Sources:
 
 
 def fill(template: str, **values: str | None) -> str | None:
-    """The address, or None if it needs a value that is not known."""
+    """Fills in a URL template. Returns None if it needs a value that is None."""
     for name, value in values.items():
         if value is None and f"{{{name}}}" in template:
             return None
@@ -47,26 +53,17 @@ def fill(template: str, **values: str | None) -> str | None:
     return template
 
 
-# Whether a name is a catalog's id or a path.
-
-
-NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}"
-
-
 def local_path(name: str) -> Path | None:
-    """What `name` means if it is not a catalog id. A path that exists wins over an id."""
+    """The path that `name` means, or None if it is a catalog id. A path that exists overrides an id."""
     if name == "sample":
         return SAMPLE
     path = user_path(name)
     return path if os.path.lexists(path) or not re.fullmatch(NAME, name) or name.endswith(".onnx") else None
 
 
-# From the name that a user gave a model to its files.
-
-
 @contextmanager
-def fetched(name: str, home: Path, sources: Sources, task: Operation, *, update: bool = False) -> Iterator[Path]:
-    """A catalog's model is verified, fetched if need be, and kept from pruning for as long as this lasts."""
+def fetched(name: str, home: Path, sources: Sources, operation: Operation, *, update: bool = False) -> Iterator[Path]:
+    """Yields the model's path. A catalog's model is verified, fetched if needed, and not pruned inside the block."""
     if path := local_path(name):
         yield path
         return
@@ -74,9 +71,9 @@ def fetched(name: str, home: Path, sources: Sources, task: Operation, *, update:
     from modeld.store.catalogs import Catalogs
     from modeld.store.store import Store
 
-    store, entry = Store(home, sources), Catalogs(home, sources).entry(name, task)
+    store, entry = Store(home, sources), Catalogs(home, sources).entry(name, operation)
     if update:
-        store.update(entry, task)
+        store.update(entry, operation)
     with store.hold(entry):
-        store.install(entry, task)
+        store.install(entry, operation)
         yield store.folder(entry)

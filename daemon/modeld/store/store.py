@@ -1,10 +1,18 @@
-"""Files named by their SHA-256. One takes its name only once it is whole, checked and on the disk."""
+"""The model store, in `HOME/store`.
+
+blobs/SHA256      a file, put there only when it is complete, verified and synced
+partial/SHA256    a download that can be resumed
+damaged/SHA256    a blob that failed verification, until the next pruning
+records/KEY.json  a model's entry and hashes
+models/KEY/       links to its blobs, and its behaviour file; it can be rebuilt from the record
+locks/            one lock for each download, one for each model in use, and one for the store
+"""
 
 import fcntl
 import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -26,78 +34,6 @@ _LOCK_POLL_S = 0.1
 log = logging.getLogger(__name__)
 
 
-class Blobs:
-    def __init__(self, root: Path) -> None:
-        self.whole, self.partial, self.damaged = root / "blobs", root / "partial", root / "damaged"
-        self._locks = root / "locks"
-
-    def fault(self, blob: Blob | File, task: Operation) -> str | None:
-        """What is wrong with the stored copy, if anything."""
-        path = self.whole / str(blob.sha256)
-        try:
-            if blob.size not in (None, size := path.stat().st_size):
-                return f"{blob.name} has {size} bytes, not {blob.size}"
-            return None if sha256_of(path, blob.name, task) == blob.sha256 else f"{blob.name} has the wrong SHA-256"
-        except FileNotFoundError:
-            return f"{blob.name} is missing"
-        except OSError as error:
-            return f"{blob.name} cannot be read: {error.strerror}"
-
-    def ensure(self, blob: Blob, fetch: Callable[[Path], None], task: Operation) -> None:
-        """Unless the stored copy is sound, has `fetch` complete and check another."""
-        with self._turn(blob.sha256, blob.name, task):
-            if fault := self.fault(blob, task):
-                self._set_aside(blob.sha256, fault)
-                self.partial.mkdir(exist_ok=True)
-                fetch(self.partial / blob.sha256)
-                self._commit(self.partial / blob.sha256, blob.sha256)
-
-    def join(self, file: File, task: Operation) -> str:
-        """Makes one blob of a file's stored chunks, and returns its hash."""
-        with self._turn(name := f"{file.chunks[0].sha256}.joined", file.name, task):
-            self.partial.mkdir(exist_ok=True)
-            with (joined := self.partial / name).open("wb") as output:
-                for chunk in file.chunks:
-                    with (self.whole / chunk.sha256).open("rb") as piece:
-                        shutil.copyfileobj(piece, output)
-            if file.sha256 not in (None, sha256 := sha256_of(joined, file.name, task)):
-                joined.unlink()
-                raise ModeldError(f"the chunks of {file.name} do not add up to its SHA-256")
-            self._commit(joined, sha256)
-        return sha256
-
-    def discard(self, chunks: Sequence[Blob]) -> None:
-        for chunk in chunks:
-            (self.whole / chunk.sha256).unlink(missing_ok=True)
-
-    def _set_aside(self, sha256: str, fault: str) -> None:
-        if os.path.lexists(path := self.whole / sha256):
-            self.damaged.mkdir(exist_ok=True)
-            path.replace(self.damaged / sha256)
-            log.warning("%s; it is set aside in %s", fault, self.damaged)
-
-    def _commit(self, checked: Path, sha256: str) -> None:
-        with checked.open("rb") as file:
-            try:
-                os.fsync(file.fileno())
-            except OSError:
-                checked.unlink()  # the kernel has dropped what it could not write, and would not say so twice
-                raise
-        self.whole.mkdir(exist_ok=True)
-        checked.replace(self.whole / sha256)
-        sync_folder(self.whole)
-
-    def _turn(self, name: str, subject: str, task: Operation) -> BinaryIO:
-        while True:
-            with suppress(BlockingIOError):
-                return lock(self._locks / name, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            task.advance("fetching", f"{subject}, which another job is working on")
-            task.pause(_LOCK_POLL_S)
-
-
-# The store: for each model a record of its hashes, and a folder of links to blobs that can be made again from it.
-
-
 @dataclass(frozen=True)
 class Pruned:
     models: list[str]
@@ -111,9 +47,9 @@ class Store:
     def __init__(self, home: Path, sources: Sources) -> None:
         """Migrates the models that an earlier modeld stored under other keys."""
         self._home, self._root, self._sources = home, home / "store", sources
-        self._models, self._locks, self._blobs = self._root / "models", self._root / "locks", Blobs(self._root)
+        self._models, self._locks, self._blobs = self._root / "models", self._root / "locks", _Blobs(self._root)
         self._unmigrated: dict[str, Entry] = {}
-        """By today's key. In a read-only home, the old folder has to serve."""
+        """Old entries by their current key. In a read-only home, their old folders stay in use."""
         for old in stored_records(home):
             if (entry := upgraded(old.entry)).key == old.entry.key:
                 continue
@@ -138,34 +74,34 @@ class Store:
         return [record.entry for record in stored_records(self._home)]
 
     def hold(self, entry: Entry) -> ExitStack:
-        """No process prunes the model until the result is closed."""
+        """Keeps every process from pruning the model until the result is closed."""
         held = ExitStack()
-        with suppress(OSError):  # what cannot be written cannot be pruned either
+        with suppress(OSError):  # a read-only store cannot be pruned either
             held.enter_context(lock(self._locks / f"{entry.key}.held", fcntl.LOCK_SH))
         return held
 
-    def faults(self, entry: Entry, task: Operation) -> list[str]:
-        """Reads every byte, and changes nothing."""
-        if not (record := self._known(self._unmigrated.get(entry.key, entry))):
+    def faults(self, entry: Entry, operation: Operation) -> list[str]:
+        """Verifies every byte of the model, and says what is wrong. Changes nothing."""
+        if not (record := self._expected_record(self._unmigrated.get(entry.key, entry))):
             return ["its record is missing or damaged"]
-        faults = [fault for file in record.files if (fault := self._blobs.fault(file, task))]
+        faults = [fault for file in record.files if (fault := self._blobs.fault(file, operation))]
         return faults or ([] if self._is_linked(record) else ["its folder was changed or removed"])
 
-    def install(self, entry: Entry, task: Operation) -> Record:
-        """Verifies the model, and fetches what is missing or damaged. Hold it first."""
+    def install(self, entry: Entry, operation: Operation) -> Record:
+        """Verifies the model, and fetches what is missing or damaged. Call `hold` first."""
         entry = self._unmigrated.get(entry.key, entry)
-        with _fetching(entry):
+        with _fetch_errors(entry):
             with suppress(OSError):
-                lock(self._locks / "store").close()  # a pruning that began before it was held has to end first
+                lock(self._locks / "store").close()  # waits for a pruning that began before `hold`
             record = self.record(entry.key)
             if record and record.former_ref:
                 remedy = f"`modeld models pull {entry.id}` checks them against the catalog"
                 log.warning("%s still has the files that an earlier modeld chose; %s", entry.id, remedy)
-            if record and record == self._known(entry) and not self.faults(entry, task):
+            if record and record == self._expected_record(entry) and not self.faults(entry, operation):
                 return record
-            return self._complete(task.retrying(partial(self._pin, entry, task)), task)
+            return self._fetch_files(operation.retrying(partial(self._pin, entry, operation)), operation)
 
-    def update(self, entry: Entry, task: Operation) -> None:
+    def update(self, entry: Entry, operation: Operation) -> None:
         """Replaces the files that an earlier modeld chose with the entry's own. If that fails, they stay."""
         if not (record := self.record(entry.key)) or not record.former_ref:
             return
@@ -173,13 +109,13 @@ class Store:
             log.warning("%s is in use, so its files are not updated; stop the daemon and pull it again", entry.id)
             return
         try:
-            with self.hold(entry), _fetching(entry):
-                self._complete(task.retrying(partial(self._new_record, entry, task)), task)
+            with self.hold(entry), _fetch_errors(entry):
+                self._fetch_files(operation.retrying(partial(self._new_record, entry, operation)), operation)
         except ModeldError as error:
             log.warning("%s", error)
 
     def prune(self, keep: Iterable[str], names: Iterable[str] = ()) -> Pruned:
-        """Removes all but the models with these keys or `names` (ids, refs or paths), and those that are held."""
+        """Removes every model except those held, those with keys in `keep`, and `names` (ids, refs or paths)."""
         with lock(self._locks / "store"):
             kept = {*keep, *(path.stem for path in self._locks.glob("*.held") if _is_locked(path))}
             kept |= {key for name in names for key in self._keys_named(name)}
@@ -190,16 +126,16 @@ class Store:
             hashes |= {sha256 for key in kept for sha256 in _linked_blobs(self._models / key)}
             gone = {key: self.record(key) for key in self.keys() if key not in kept}
             unused = [path for path in self._models.glob("*") if _real_name(path) not in kept]
-            # Without the files, there is no reason to keep an earlier modeld's choice of them.
+            # An earlier modeld's choice of files is forgotten along with the files.
             unused += [self._record_path(key) for key, record in gone.items() if record and record.former_ref]
-            for folder in (self._blobs.whole, self._blobs.partial):
+            for folder in (self._blobs.complete, self._blobs.partial):
                 unused += [path for path in folder.glob("*") if path.stem not in hashes]
             ids = [record.entry.id if record else key for key, record in gone.items()]
             return Pruned(ids, sum(map(_remove, [*unused, *self._blobs.damaged.glob("*")])))
 
     def _keys_named(self, name: str) -> set[str]:
         """The stored models that a setting's value may need."""
-        if path := local_path(name):  # it can lead into the store, since `models pull` prints such paths
+        if path := local_path(name):  # it can point into the store: `models pull` prints such paths
             blobs = _linked_blobs(path)
             return {key for key in self.keys() if blobs & _linked_blobs(self._models / key)}
         if listed := read_catalog(self._sources.catalog).get(name):
@@ -207,13 +143,13 @@ class Store:
         return {entry.key for entry in self.entries() if entry.bundle and name.lower() in (entry.id, entry.ref)}
 
     def _migrate(self, old: Record, entry: Entry) -> None:
-        """Gives the old files today's key and rules, without the network."""
+        """Gives the old files the current key and rules. Does not use the network."""
         if entry.bundle:  # a merged file used to be taken even where the commit has split ones
             same = not any(file.name.endswith("driving_supercombo.onnx") for file in old.files)
         else:
             same = [file.sha256 for file in old.files] == [file.sha256 for file in entry.files]
         record = old.model_copy(update={"entry": entry, "former_ref": None if same else old.entry.ref})
-        self._link(self.record(entry.key) or (same and self._known(entry)) or record)
+        self._link(self.record(entry.key) or (same and self._expected_record(entry)) or record)
         # A configuration may name the old folder, so a link takes its place.
         with lock(self._locks / "store"):
             if not (former := self._models / old.entry.key).is_symlink():
@@ -221,26 +157,27 @@ class Store:
                 former.symlink_to(entry.key)
                 sync_folder(self._models)
 
-    def _known(self, entry: Entry) -> Record | None:
+    def _expected_record(self, entry: Entry) -> Record | None:
         record = self.record(entry.key)
         if entry.files and all(file.sha256 for file in entry.files) and not (record and record.former_ref):
             return Record(entry=entry, folder=entry.folder, files=entry.files)  # the catalog overrides the record
         return record
 
-    def _new_record(self, entry: Entry, task: Operation) -> Record:
-        folder, files = (entry.folder, entry.files) if entry.pinned else pin(entry, self._sources, task)
+    def _new_record(self, entry: Entry, operation: Operation) -> Record:
+        folder, files = (entry.folder, entry.files) if entry.pinned else pin(entry, self._sources, operation)
         return Record(entry=entry, folder=folder, files=files)
 
-    def _complete(self, record: Record, task: Operation) -> Record:
-        record = record.model_copy(update={"files": tuple(self._obtain(file, record, task) for file in record.files)})
-        task.retrying(partial(self._link, record))
+    def _fetch_files(self, record: Record, operation: Operation) -> Record:
+        files = tuple(self._fetch_file(file, record, operation) for file in record.files)
+        record = record.model_copy(update={"files": files})
+        operation.retrying(partial(self._link, record))
         return record
 
     def _record_path(self, key: str) -> Path:
         return self._root / "records" / f"{key}.json"
 
-    def _pin(self, entry: Entry, task: Operation) -> Record:
-        record = self._known(entry) or self._new_record(entry, task)
+    def _pin(self, entry: Entry, operation: Operation) -> Record:
+        record = self._expected_record(entry) or self._new_record(entry, operation)
         with lock(self._locks / "store"):
             self._save(record)
         return record
@@ -249,15 +186,15 @@ class Store:
         if record != self.record(record.entry.key):
             write_durably(self._record_path(record.entry.key), record.encode())
 
-    def _obtain(self, file: File, record: Record, task: Operation) -> File:
-        if file.chunks and file.sha256 and not self._blobs.fault(file, task):
+    def _fetch_file(self, file: File, record: Record, operation: Operation) -> File:
+        if file.chunks and file.sha256 and not self._blobs.fault(file, operation):
             return file
         for blob in file.chunks or [Blob(name=file.name, sha256=str(file.sha256), size=file.size)]:
-            download = Download(blob, record.former_ref or record.entry.ref, record.folder, self._sources, task)
-            task.retrying(partial(self._blobs.ensure, blob, download.attempt, task))
+            download = Download(blob, record.former_ref or record.entry.ref, record.folder, self._sources, operation)
+            operation.retrying(partial(self._blobs.ensure, blob, download.attempt, operation))
         if not file.chunks:
             return file
-        return file.model_copy(update={"sha256": task.retrying(partial(self._blobs.join, file, task))})
+        return file.model_copy(update={"sha256": operation.retrying(partial(self._blobs.join, file, operation))})
 
     def _is_linked(self, record: Record) -> bool:
         folder, sidecar = self.folder(record.entry), record.entry.sidecar
@@ -279,12 +216,80 @@ class Store:
                 _remove(self.folder(record.entry))
                 staged.replace(self.folder(record.entry))
                 sync_folder(self._models)
-            for file in record.files:
-                self._blobs.discard([chunk for chunk in file.chunks if chunk.sha256 != file.sha256])
+            for file in record.files:  # chunks are not needed once they are joined
+                for sha256 in {chunk.sha256 for chunk in file.chunks if chunk.sha256 != file.sha256}:
+                    (self._blobs.complete / sha256).unlink(missing_ok=True)
+
+
+class _Blobs:
+    def __init__(self, root: Path) -> None:
+        self.complete, self.partial, self.damaged = root / "blobs", root / "partial", root / "damaged"
+        self._locks = root / "locks"
+
+    def fault(self, blob: Blob | File, operation: Operation) -> str | None:
+        """Says what is wrong with the stored copy, or returns None."""
+        path = self.complete / str(blob.sha256)
+        try:
+            if blob.size not in (None, size := path.stat().st_size):
+                return f"{blob.name} has {size} bytes, not {blob.size}"
+            return (
+                None if sha256_of(path, blob.name, operation) == blob.sha256 else f"{blob.name} has the wrong SHA-256"
+            )
+        except FileNotFoundError:
+            return f"{blob.name} is missing"
+        except OSError as error:
+            return f"{blob.name} cannot be read: {error.strerror}"
+
+    def ensure(self, blob: Blob, fetch: Callable[[Path], None], operation: Operation) -> None:
+        """Calls `fetch` to download and verify the blob, unless a valid copy is stored."""
+        with self._lock(blob.sha256, blob.name, operation):
+            if fault := self.fault(blob, operation):
+                self._quarantine(blob.sha256, fault)
+                self.partial.mkdir(exist_ok=True)
+                fetch(self.partial / blob.sha256)
+                self._commit(self.partial / blob.sha256, blob.sha256)
+
+    def join(self, file: File, operation: Operation) -> str:
+        """Joins a file's stored chunks into one blob, and returns its hash."""
+        with self._lock(name := f"{file.chunks[0].sha256}.joined", file.name, operation):
+            self.partial.mkdir(exist_ok=True)
+            with (joined := self.partial / name).open("wb") as output:
+                for chunk in file.chunks:
+                    with (self.complete / chunk.sha256).open("rb") as part:
+                        shutil.copyfileobj(part, output)
+            if file.sha256 not in (None, sha256 := sha256_of(joined, file.name, operation)):
+                joined.unlink()
+                raise ModeldError(f"the chunks of {file.name} do not add up to its SHA-256")
+            self._commit(joined, sha256)
+        return sha256
+
+    def _quarantine(self, sha256: str, fault: str) -> None:
+        if os.path.lexists(path := self.complete / sha256):
+            self.damaged.mkdir(exist_ok=True)
+            path.replace(self.damaged / sha256)
+            log.warning("%s; it is set aside in %s", fault, self.damaged)
+
+    def _commit(self, checked: Path, sha256: str) -> None:
+        with checked.open("rb") as file:
+            try:
+                os.fsync(file.fileno())
+            except OSError:
+                checked.unlink()  # the kernel has dropped the unwritten data, and a second fsync would pass
+                raise
+        self.complete.mkdir(exist_ok=True)
+        checked.replace(self.complete / sha256)
+        sync_folder(self.complete)
+
+    def _lock(self, name: str, subject: str, operation: Operation) -> BinaryIO:
+        while True:
+            with suppress(BlockingIOError):
+                return lock(self._locks / name, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            operation.advance("fetching", f"{subject}, which another job is working on")
+            operation.pause(_LOCK_POLL_S)
 
 
 @contextmanager
-def _fetching(entry: Entry) -> Iterator[None]:
+def _fetch_errors(entry: Entry) -> Iterator[None]:
     """Adds the model's name and a remedy to an error."""
     try:
         yield
@@ -301,7 +306,7 @@ def _real_name(path: Path) -> str:
 
 
 def _linked_blobs(path: Path) -> set[str]:
-    """The names that a file, or a folder's ONNX files, lead to."""
+    """The blobs that a file, or a folder's ONNX files, link to."""
     return {_real_name(file) for file in (path.glob("*.onnx") if path.is_dir() else [path])}
 
 

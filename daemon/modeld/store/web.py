@@ -1,4 +1,4 @@
-"""HTTP that cannot hang or flood, and that tells what may pass from what will not."""
+"""HTTP requests with limits on time and size. Errors say whether a retry can help."""
 
 import os
 import re
@@ -16,25 +16,25 @@ if TYPE_CHECKING:
     import httpx
 
 _MAX_REDIRECTS = 10
-_TEMPORARY = (408, 425, 429)  # asking again will not change any other 4xx answer
+_TEMPORARY = (408, 425, 429)  # a retry will not change any other 4xx answer
 _DENIED = (401, 403, 407)
 _LEAST_BYTES_PER_TIMEOUT = 1024
 
 
 class NotFound(ModeldError):
-    """This source does not have it, and waiting will not help."""
+    """The source does not have the file, and a retry will not help."""
 
 
 class WrongContent(NotFound):
-    """This source sent something else."""
+    """The source sent something other than the file."""
 
 
 class AccessDenied(NotFound):
-    """This source refuses access. It may still have the file."""
+    """The source refuses access. It may still have the file."""
 
 
 class NetworkSettingError(InputError):
-    """The proxy or certificate variables are wrong, so no source can be asked."""
+    """The proxy or certificate variables are wrong, so no source can be reached."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Response:
 
 
 def redacted(url: str) -> str:
-    """Without the parts that can hold a secret."""
+    """The URL without its user name, password and query, which can hold secrets."""
     return re.sub(r"//[^/]*@", "//", url.partition("?")[0])[:200]
 
 
 def best_error(failures: list[ModeldError]) -> ModeldError:
-    """What to say when every source has failed: the most hopeful of their errors, or else the most telling."""
+    """The error to report when every source has failed: a temporary one if any, or else the most specific."""
     kinds = (Unavailable, WrongContent, AccessDenied, ModeldError)
     ranked = (error for kind in kinds for error in failures if isinstance(error, kind))
     return next(ranked, NotFound("no source is configured for it; check the `mirrors` and `repositories` settings"))
@@ -88,14 +88,14 @@ def _proxy_variables() -> str:
 
 
 def _connection_error(url: "httpx.URL", error: Exception) -> ModeldError:
-    """Names the certificate or the proxy, where one of them is the cause."""
+    """Names the certificate or the proxy, if one of them is the cause."""
     from urllib.request import getproxies, proxy_bypass
 
     import httpx
 
     source, reason = redacted(str(url)), first_line(error)
     if untrusted := re.search(r"certificate verify failed: ([^(]*)", reason):
-        # It is tried again: a device's clock is often wrong until it has been online for a moment.
+        # Temporary, because a device's clock is often wrong until it has been online for a moment.
         remedy = "check the clock, or set SSL_CERT_FILE to your network's CA certificates"
         return Unavailable(f"the certificate of {source} is not trusted ({untrusted[1].strip()}); {remedy}")
     if getproxies().keys() & {url.scheme, "all"} and not proxy_bypass(url.host):
@@ -110,15 +110,14 @@ def request(url: str, timeout_s: float, headers: Mapping[str, str], post: bytes 
     import httpx
 
     try:
-        asked = _client().build_request(
-            "POST" if post else "GET", url, headers=headers, content=post, timeout=timeout_s
-        )
+        method = "POST" if post else "GET"
+        pending = _client().build_request(method, url, headers=headers, content=post, timeout=timeout_s)
         for _ in range(_MAX_REDIRECTS):  # httpx would follow them, but reads each one's body however long it is
-            with closing(_client().send(asked, stream=True)) as response:
+            with closing(_client().send(pending, stream=True)) as response:
                 if response.next_request is None:
-                    yield _reply(redacted(url), response, timeout_s)
+                    yield _response(redacted(url), response, timeout_s)
                     return
-                asked = response.next_request
+                pending = response.next_request
         raise Unavailable(f"{redacted(url)} redirects without end")
     except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
         raise _connection_error(error.request.url, error) from error
@@ -132,15 +131,15 @@ def request(url: str, timeout_s: float, headers: Mapping[str, str], post: bytes 
 
 def read(url: str, timeout_s: float, limit: int, headers: Mapping[str, str] = {}, post: bytes | None = None) -> bytes:
     data = bytearray()
-    with request(url, timeout_s, headers, post) as reply:
-        for piece in reply.body:
-            data += piece
+    with request(url, timeout_s, headers, post) as response:
+        for block in response.body:
+            data += block
             if len(data) > limit:
                 raise WrongContent(f"{redacted(url)} sent over {limit} bytes")
     return bytes(data)
 
 
-def _reply(source: str, response: "httpx.Response", timeout_s: float) -> Response:
+def _response(source: str, response: "httpx.Response", timeout_s: float) -> Response:
     status, headers = response.status_code, response.headers
     if status == 416:
         raise WrongContent(f"{source} has a shorter file than expected")
@@ -149,7 +148,7 @@ def _reply(source: str, response: "httpx.Response", timeout_s: float) -> Respons
         raise error_for(status, f"{answer}; check {_proxy_variables() or 'the proxy'}" if status == 407 else answer)
     if headers.get("Content-Type", "").startswith("text/html"):
         raise Unavailable(f"{source} sent a web page, as a network does that wants a login")
-    body = _without_trickling(source, response.iter_bytes(), timeout_s)
+    body = _with_minimum_rate(source, response.iter_bytes(), timeout_s)
     if status == 200:
         length = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
         return Response(0, int(length) if length.isdecimal() else None, body)
@@ -158,12 +157,12 @@ def _reply(source: str, response: "httpx.Response", timeout_s: float) -> Respons
     return Response(int(span[1]), int(span[2]) if span[2] else None, body)
 
 
-def _without_trickling(source: str, pieces: Iterator[bytes], timeout_s: float) -> Iterator[bytes]:
-    """A byte now and then would satisfy the socket's timeout for ever."""
+def _with_minimum_rate(source: str, blocks: Iterator[bytes], timeout_s: float) -> Iterator[bytes]:
+    """Raises if the body arrives too slowly. One byte now and then would never trip the socket's timeout."""
     since_s, count = time.monotonic(), 0
-    for piece in pieces:
-        yield piece
-        if (count := count + len(piece)) >= _LEAST_BYTES_PER_TIMEOUT:
+    for block in blocks:
+        yield block
+        if (count := count + len(block)) >= _LEAST_BYTES_PER_TIMEOUT:
             since_s, count = time.monotonic(), 0
         elif time.monotonic() - since_s > timeout_s:
             raise Unavailable(f"{source} stalled for {timeout_s:g} s")

@@ -1,4 +1,4 @@
-"""Reading documents that nobody vouches for, and writing our own."""
+"""Reads untrusted JSON and TOML into typed values, with a size limit and one-line errors."""
 
 import json
 from pathlib import Path
@@ -16,6 +16,10 @@ class Document(BaseModel):
 
     def encode(self) -> bytes:
         return json.dumps(self.model_dump(exclude_none=True), indent=2, default=str).encode()
+
+
+class StrictDocument(Document):
+    model_config = ConfigDict(extra="forbid")
 
 
 Kind = TypeVar("Kind", bound=Document)
