@@ -8,7 +8,7 @@ openpilot clears the params.
 import logging
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -127,12 +127,12 @@ def _newest_first(selections: Iterable[Selection]) -> list[Selection]:
 
 def _trimmed(history: list[Selection]) -> tuple[Selection, ...]:
     """Limits each kind (chosen, served) separately, so that many requests cannot push out the last that served."""
-    kinds, models, kept = Counter[object](), Counter[object](), []
+    models: defaultdict[tuple[bool, bool], Counter[str]] = defaultdict(Counter)
+    kept = []
     for selection in reversed(history):
-        kind = selection.chosen, selection.served
-        models[kind, selection.model.key] += 1
-        kinds[kind] += models[kind, selection.model.key] == 1
-        if kinds[kind] <= _HISTORY_LENGTH and models[kind, selection.model.key] <= 2:  # the newer may yet be reverted
+        seen = models[selection.chosen, selection.served]
+        seen[selection.model.key] += 1
+        if len(seen) <= _HISTORY_LENGTH and seen[selection.model.key] <= 2:  # the newer one may yet be reverted
             kept.append(selection)
     return tuple(reversed(kept))
 

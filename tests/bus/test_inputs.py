@@ -77,7 +77,7 @@ def test_a_calibration_from_before_it_had_angles():
         ("carState", b"rubbish", "not a Cap'n Proto message"),
     ],
 )
-def test_an_unsound_message_changes_nothing(service, data, cause):
+def test_an_invalid_message_changes_nothing(service, data, cause):
     with pytest.raises(MessageError, match=cause):
         apply_event(vehicle := VehicleState(), service, data)
     assert vehicle == VehicleState()

@@ -36,7 +36,7 @@ def sockets(queues):
         yield sockets
 
 
-def test_rings_get_openpilots_sizes_and_names(queues):
+def test_queues_get_openpilots_sizes_and_names(queues):
     with Sockets(Bus(transport="msgq", renamed=True)) as sockets:
         for service in ("modelV2", "cameraOdometry", "liveCalibration"):
             sockets.publisher(service)
@@ -56,7 +56,7 @@ def test_a_missing_folder_is_made(queues):
     assert (queues / "carState").exists()
 
 
-def test_a_peers_larger_ring_is_not_truncated(peer, sockets):
+def test_a_peers_larger_queue_is_not_truncated(peer, sockets):
     peer.do("publisher = msgq.pub_sock('carState', 2 << 20)")
     every, latest = (sockets.subscriber("carState", latest_only=only) for only in (False, True))
     peer.do("for n in range(15): publisher.send(bytes([n]) * 100_000)")
@@ -64,7 +64,7 @@ def test_a_peers_larger_ring_is_not_truncated(peer, sockets):
     assert (receive(latest)[0], receive(latest)) == (14, None)
 
 
-def test_a_peer_may_shrink_the_ring_that_we_write(peer, sockets):
+def test_a_peer_may_shrink_the_queue_that_we_write(peer, sockets):
     publisher = sockets.publisher("modelV2")
     publisher.send(bytes(2 << 20))
     peer.do("subscriber = msgq.sub_sock('modelV2')")  # 1 MiB, which is behind the write position
@@ -156,7 +156,7 @@ def test_without_the_library_the_extra_is_named(monkeypatch):
         Sockets(MSGQ)
 
 
-def test_a_release_whose_rings_have_one_size(queues, peer, monkeypatch):
+def test_a_release_whose_queues_have_one_size(queues, peer, monkeypatch):
     """The wheel stands in for it, behind its signatures."""
     older = types.SimpleNamespace(
         pub_sock=lambda endpoint: msgq.pub_sock(endpoint),

@@ -46,7 +46,7 @@ def test_a_write_waits_for_openpilots_lock(params, tmp_path, monkeypatch):
     assert params.get("Key") == b"new"
 
 
-def test_a_failed_write_leaves_the_old_value_and_no_litter(params, tmp_path, monkeypatch):
+def test_a_failed_write_leaves_the_old_value_and_no_temporary_file(params, tmp_path, monkeypatch):
     def full(_):
         raise OSError(errno.ENOSPC, "No space left on device")
 

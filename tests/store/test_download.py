@@ -86,7 +86,7 @@ def test_what_one_source_sent_is_kept_for_the_next(hub, pull, second, sized):
     assert spans(hub) == [None, "bytes=200000-"]
 
 
-def test_rounds_that_get_further_cost_no_max_failures(hub, pull):
+def test_an_attempt_that_fetches_more_does_not_count_as_a_failure(hub, pull):
     hub.take_down()
     hub.always["first"], hub.faults["first"] = None, ["cut"] * 5
     assert (pull("one", max_failures=2) / FILE).read_bytes() == DATA

@@ -107,7 +107,7 @@ class Sockets:
     """Makes a process's sockets, and closes them together."""
 
     def __init__(self, bus: Bus, *, listen_only: bool = False) -> None:
-        """With `listen_only`, no msgq file is created, because the bus's own user might be unable to open it."""
+        """With `listen_only`, it leaves no msgq file behind, because the bus's own user might be unable to open it."""
         self.bus = bus
         self._msgq = MsgqContext(listen_only=listen_only) if bus.transport == "msgq" else None
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
