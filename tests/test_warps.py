@@ -8,7 +8,7 @@ import pytest
 from modeld.core.nv12 import Nv12
 from modeld.core.warp import ROAD_VIEW, View, Warp, as_frame
 from modeld.engines.devices import Target
-from modeld.engines.registry import open_warp
+from modeld.engines.factory import open_warp
 from modeld.warps import ModeldError, compile_warp, warp_matrix
 from tests.engines.test_conformance import sha256
 from tests.support.data import ROOT, golden

@@ -19,7 +19,7 @@ from modeld.engines.cuda.build import prepare_nvrtc
 from modeld.engines.cuda.driver import CudaGraph, architecture
 from modeld.engines.cuda.engine import Region
 from modeld.engines.cuda.kernels.build import for_the_gpu
-from modeld.engines.registry import open_engine
+from modeld.engines.factory import open_engine
 from modeld.engines.tinygrad.internals import KernelCompiler
 from modeld.models.reader import read_contract
 from modeld.settings import load_settings

@@ -239,7 +239,7 @@ def _check_in_child(path: Path, behaviour: str, options: EngineOptions | None) -
 
     contract = read_contract(path, behaviour=behaviour, driver=False, home=options.home if options else None)
     if options:
-        from modeld.engines.registry import build
+        from modeld.engines.factory import build
 
         try:
             build(contract, options)

@@ -8,14 +8,16 @@ from typing import Annotated, Any, Literal
 
 import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import PydanticKnownError
 
 from modeld.bus.params import default_root
 from modeld.core.behaviour import STEP_S, Behaviour, overridden, parse_overrides
 from modeld.core.inputs import DEFAULT_LONGITUDINAL_DELAY_S, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, VehicleState
 from modeld.core.nv12 import Nv12, Size, parse_size
 from modeld.core.warp import CameraIntrinsics
-from modeld.engines.base import DEFAULT_CAMERAS, EngineName, EngineOptions, KernelChoice
+from modeld.engines.base import DEFAULT_CAMERAS, EngineOptions, KernelChoice
 from modeld.engines.devices import device_name
+from modeld.engines.registry import engines
 from modeld.store.sources import Sources
 from modeld.util.errors import InputError, did_you_mean, printable
 from modeld.util.files import read_toml, user_path
@@ -57,6 +59,12 @@ def _sizes(value: Any) -> tuple[Size, ...]:
     return sizes
 
 
+def _engine(given: object) -> str:
+    if (name := str(given).lower()) not in (known := ["auto", *engines()]):
+        raise PydanticKnownError("literal_error", {"expected": f"{', '.join(map(repr, known[:-1]))} or {known[-1]!r}"})
+    return name
+
+
 def _device(name: str) -> str:
     try:
         device_name(name)
@@ -95,7 +103,7 @@ def _cores(value: Any) -> Any:
 _Addresses = Annotated[tuple[str, ...], BeforeValidator(_addresses)]
 _BusAddress = Annotated[str, AfterValidator(lambda address: Bus(address).address)]
 _Folder = Annotated[Path, AfterValidator(lambda path: user_path(path).absolute())]
-_Engine = Annotated[EngineName, BeforeValidator(lambda name: str(name).lower())]
+_Engine = Annotated[str, BeforeValidator(_engine)]
 _Device = Annotated[str, AfterValidator(_device)]
 _Angle = Annotated[float, Field(ge=-1.5, le=1.5)]
 _Port = Annotated[int, Field(ge=1, le=65535)]

@@ -13,7 +13,7 @@ from modeld.core import driver, geometry
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import ROAD_VIEW, View
 from modeld.engines.devices import choose_target
-from modeld.engines.registry import open_warp
+from modeld.engines.factory import open_warp
 from modeld.settings import load_settings
 from modeld.util.errors import InputError, ModeldError
 

@@ -9,7 +9,7 @@ import pytest
 from modeld.core.nv12 import Nv12
 from modeld.core.synthetic import head_errors, synthetic_steps
 from modeld.engines.base import EngineOptions
-from modeld.engines.registry import open_engine
+from modeld.engines.factory import open_engine
 from modeld.models.reader import read_contract
 from tests.support.echo import image_echo
 

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from modeld.engines.base import EngineOptions
-from modeld.engines.registry import open_engine
+from modeld.engines.factory import open_engine
 from modeld.engines.tinygrad.engine import TinygradEngine, capture
 from modeld.models.contract import Contract
 from modeld.models.reader import read_contract

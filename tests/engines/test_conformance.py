@@ -9,7 +9,7 @@ from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, Warp
 from modeld.engines.devices import Target
-from modeld.engines.registry import SeparateWarpEngine, open_warp, warm_up
+from modeld.engines.factory import SeparateWarpEngine, open_warp, warm_up
 from tests.support.data import golden
 from tests.support.echo import image_echo
 from tests.support.frames import pattern_image, steps

@@ -132,7 +132,7 @@ from pathlib import Path
 from modeld.engines.compiling.compiler import Compiler, Variant
 from modeld.engines.base import EngineOptions
 from modeld.engines.devices import Target
-from modeld.engines.registry import warm_up
+from modeld.engines.factory import warm_up
 from modeld.models.reader import read_contract
 
 contract = read_contract(Path(sys.argv[1]))

@@ -16,7 +16,7 @@ from modeld.engines.cuda import driver, toolkit
 from modeld.engines.cuda.driver import Version
 from modeld.engines.cuda.toolkit import NoCompiler, Toolkit, choose, find_toolkit, refused_code, use_toolkit
 from modeld.engines.devices import Target
-from modeld.engines.registry import open_engine, target_for
+from modeld.engines.factory import open_engine, target_for
 from modeld.models.reader import read_contract
 from modeld.monitor import doctor
 from modeld.settings import Settings

@@ -13,8 +13,8 @@ from modeld.engines.compiling.compiler import Compiler, Variant
 from modeld.engines.compiling.validation import BrokenModel, trial_run
 from modeld.engines.cuda.kernels.rules import FusedTrace
 from modeld.engines.devices import Target
+from modeld.engines.factory import open_engine
 from modeld.engines.ort.engine import OrtEngine, RangeFinder
-from modeld.engines.registry import open_engine
 from modeld.engines.tinygrad import arguments, step
 from modeld.engines.tinygrad.arguments import Precision
 from modeld.engines.tinygrad.search import TuningResults

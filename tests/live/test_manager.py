@@ -301,9 +301,9 @@ FAULTY = """
 import errno, os, pathlib, signal
 if "modeld.manager" in pathlib.Path(f"/proc/{os.getppid()}/cmdline").read_text():
     from modeld.util.errors import DeviceError, ModeldError
-    from modeld.engines import registry
+    from modeld.engines import factory
 
-    def build(*arguments, real=registry.build):
+    def build(*arguments, real=factory.build):
         fault, _, rest = (file := pathlib.Path(os.environ["FAULTS"])).read_text().partition(" ")
         file.write_text(rest)
         if fault == "gpu":
@@ -314,7 +314,7 @@ if "modeld.manager" in pathlib.Path(f"/proc/{os.getppid()}/cmdline").read_text()
             signal.raise_signal(signal.SIGKILL)
         return real(*arguments)
 
-    registry.build = build
+    factory.build = build
 """
 
 

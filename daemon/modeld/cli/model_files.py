@@ -85,16 +85,17 @@ def compile(
     from dataclasses import replace
 
     from modeld.engines.compiling.compiler import Compiler
-    from modeld.engines.registry import target_for
+    from modeld.engines.factory import target_for
 
     flags = {"cameras": cameras, "max_error": max_error, "behaviour": behaviour, "engine": engine, "device": device}
     settings = options.settings_from(config, **flags)
     contract = options.contract_of(model, settings, behaviour, settings.home)
     wanted = replace(settings.engine_options, chunked=chunk)
-    if (target := target_for(contract, wanted)).engine != "tinygrad":
+    if not (target := target_for(contract, wanted)).spec.compiles:
         if flag := "--tune" if tune else "--chunk" if chunk else "--json" if as_json else None:
-            raise InputError(f"{flag} is for tinygrad's JIT, but the engine here is onnxruntime; add --engine tinygrad")
-        _try_onnxruntime(contract, wanted)
+            reason = f"{flag} is for tinygrad's JIT, but the engine here is {target.engine}"
+            raise InputError(f"{reason}; add --engine tinygrad")
+        _try_engine(contract, replace(wanted, engine=target.engine, device=target.device, warp_device=None))
         return
     if tune:
         wanted = replace(wanted, device=target.device)
@@ -112,14 +113,14 @@ def compile(
     print(json.dumps(receipt, indent=2) if as_json else "\n".join(map(printable, lines)))
 
 
-def _try_onnxruntime(contract: "Contract", wanted: "EngineOptions") -> None:
-    from modeld.engines.ort.engine import OrtEngine
-    from modeld.engines.registry import warm_up
+def _try_engine(contract: "Contract", wanted: "EngineOptions") -> None:
+    from modeld.engines.factory import open_engine, warm_up
 
-    with closing(OrtEngine(contract, rewritten=True)) as engine:
+    with closing(open_engine(contract, wanted)) as engine:
         warm_up(engine, contract.view)
     print(f"{printable(contract.name)} is ready for {engine.description}")
-    print("onnxruntime runs the ONNX itself, so nothing was built; --engine tinygrad compiles the JIT for this CPU")
+    remark = "--engine tinygrad compiles the JIT for this CPU"
+    print(f"{wanted.engine} runs the ONNX itself, so nothing was built; {remark}")
 
 
 def _tune(contract: "Contract", wanted: "EngineOptions", trials: int, *, again: bool) -> None:

@@ -147,7 +147,7 @@ def _summary(report: dict[str, Any]) -> str:
 
 def replay_faults(sources: Sequence[str], out: Path, model: str | None, settings: "Settings", *, as_json: bool) -> None:
     """Without `model`, each runs on the one that failed."""
-    from modeld.engines.registry import open_engine
+    from modeld.engines.factory import open_engine
     from modeld.models.model_files import is_stored, model_files
     from modeld.models.reader import read_contract
     from modeld.recordings.fault_file import SUFFIX, read_recording

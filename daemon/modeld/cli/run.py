@@ -94,6 +94,8 @@ def run(
 
 def _likely_gpu(config: Path | None, **flags: str | None) -> int | None:
     """The CUDA device that the settings will name, long before they can be checked. A wrong guess only costs time."""
+    from modeld.engines.registry import may_use_gpu
+
     if config and not os.path.isfile(config):  # noqa: PTH113 (a pipe can be read only once)
         return None
     stored = read_toml(config) if config else {}
@@ -102,7 +104,7 @@ def _likely_gpu(config: Path | None, **flags: str | None) -> int | None:
         for key in ("engine", "device")
     )
     match = re.fullmatch(r"auto|cuda(?::([0-9]{1,4}))?", device)
-    return int(match[1] or 0) if match and engine != "onnxruntime" else None
+    return int(match[1] or 0) if match and may_use_gpu(engine) else None
 
 
 _NEW_CONFIG = "# modeld's settings. config/default.toml in its source describes them all.\nformat = 1\n"

@@ -1,7 +1,8 @@
-"""The Engine protocol."""
+"""The `Engine` protocol, and the options that an engine is opened with."""
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
@@ -13,16 +14,21 @@ from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image, Size
 from modeld.core.pairing import FramePair
 
-EngineName = Literal["auto", "tinygrad", "onnxruntime"]
 KernelChoice = Literal["auto", "general"]
 DEFAULT_CAMERAS = ((1928, 1208), (1344, 760))
+
+Building = Callable[[], AbstractContextManager[object]]
+"""Entered for as long as a model compiles, or waits for another process to compile it."""
+Warper = Callable[[Image, Floats], Bytes]
+"""One camera's warp: from a frame and a 3x3 matrix to the model's planes."""
 
 
 @dataclass(frozen=True)
 class EngineOptions:
     home: Path
     """Where compiled artifacts and search results are kept."""
-    engine: EngineName = "auto"
+    engine: str = "auto"
+    """A name from the registry, or `auto`."""
     device: str = "auto"
     zero_copy: bool = True
     """Whether a GPU may read frames straight from the camera's memory."""

@@ -14,9 +14,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.engines.base import EngineName, EngineOptions
+from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.toolkit import NoCompiler, find_toolkit
+from modeld.engines.registry import EngineSpec, engines
 from modeld.util.errors import InputError, did_you_mean
 from modeld.util.files import replacing
 from modeld.util.memory import core_count
@@ -28,9 +29,13 @@ log = logging.getLogger(__name__)
 
 
 class Target(NamedTuple):
-    engine: EngineName
+    engine: str
     device: str
     """As tinygrad names it."""
+
+    @property
+    def spec(self) -> EngineSpec:
+        return engines()[self.engine]
 
     @property
     def cuda_ordinal(self) -> int | None:
@@ -61,25 +66,35 @@ def device_name(given: str) -> str:
 def check_device(options: EngineOptions) -> str:
     """The device's name, as far as it can be judged without looking for hardware."""
     device = device_name(options.device)
-    if options.engine == "onnxruntime" and device not in ("AUTO", "CPU"):
-        raise InputError(f"the onnxruntime engine runs only on the CPU; use --engine tinygrad for {options.device}")
+    if (spec := engines().get(options.engine)) and device != "AUTO" and not spec.runs_on(device):
+        where = " or ".join(spec.devices or ()).replace("CPU", "the CPU")
+        remedy = f"use --engine {_default_engine(device)} for {options.device}"
+        raise InputError(f"the {spec.name} engine runs only on {where}; {remedy}")
     return device
 
 
 def preferred_target(options: EngineOptions) -> Target:
     """By the hardware alone, whether or not anything can be compiled for it."""
-    device = check_device(options)
-    if options.engine == "onnxruntime":
-        return Target("onnxruntime", "CPU")
+    device, spec = check_device(options), engines().get(options.engine)
     if device == "AUTO":
-        device = _first_gpu() or "CPU"
-    return Target("onnxruntime" if device == "CPU" and options.engine == "auto" else "tinygrad", device)
+        device = spec.devices[0] if spec and spec.devices else _first_gpu() or "CPU"
+    return Target(spec.name if spec else _default_engine(device), device)
+
+
+def _default_engine(device: str) -> str:
+    return next(name for name, spec in engines().items() if spec.runs_on(device))
+
+
+def warp_target(options: EngineOptions, network: Target) -> Target:
+    """Where frames are warped for a network that runs on `network`."""
+    return choose_target(replace(options, engine="auto", device=options.warp_device or network.device))
 
 
 def choose_target(options: EngineOptions, is_built: Callable[[Target], bool] = lambda _: False) -> Target:
     """Under `auto`, a GPU that nothing can be compiled for is passed over, unless the model is already built."""
     target = preferred_target(options)
-    if target.cuda_ordinal is not None and check_device(options) == "AUTO" and not is_built(target):
+    may_compile = target.spec.compiles and check_device(options) == "AUTO"
+    if target.cuda_ordinal is not None and may_compile and not is_built(target):
         try:
             find_toolkit(target.cuda_ordinal)
         except NoCompiler as error:

@@ -1,140 +1,61 @@
-"""Opens an engine. Each is imported only when it is chosen, because its libraries are slow to load."""
+"""Lists the engines, and what each can do. Code outside this package asks an `EngineSpec`, and never compares names.
 
-import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import replace
+To add an engine, write a module that has a `SPEC`, and add its name to `MODULES`. Every command imports these
+modules, and `modeld run` does so before it starts its first worker, so they import their libraries inside functions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
+if TYPE_CHECKING:
+    from modeld.core.warp import View
+    from modeld.engines.base import Building, Engine, EngineOptions, Warper
+    from modeld.models.contract import Contract
 
-from modeld.core.arrays import Bytes, Floats
-from modeld.core.inputs import StepInputs
-from modeld.core.nv12 import Image
-from modeld.core.synthetic import synthetic_steps
-from modeld.core.warp import View, Warp, as_frame
-from modeld.engines.base import Engine, EngineOptions
-from modeld.engines.compiling.cache import Building
-from modeld.engines.compiling.compiler import Compiler, Variant
-from modeld.engines.cuda import early_context
-from modeld.engines.cuda.toolkit import NoCompiler
-from modeld.engines.devices import Target, choose_target, cpu_instead, preferred_target, prepare_tinygrad
-from modeld.models.contract import Contract
-
-_WARM_UP_STEPS, _WARM_UP_SIZE = 3, (64, 40)
+MODULES = [
+    "modeld.engines.ort",
+    "modeld.engines.tinygrad",
+]
+"""The engine `auto` is the first of these that runs on the device."""
 
 
-def target_for(contract: Contract, options: EngineOptions) -> Target:
-    """Where `open_engine` would run the model."""
-    return choose_target(options, lambda target: Compiler(contract, target, options).is_built())
+class EngineSpec(NamedTuple):
+    name: str
+    """The value of the `engine` setting."""
+    open: Callable[[Contract, str, EngineOptions, Building], Engine]
+    """Loads a model on a device. If it has to compile first, it does that inside `Building`."""
+    devices: tuple[str, ...] | None = ("CPU",)
+    """The kinds of device that it runs on. The device `auto` is the first. None means all that tinygrad has."""
+    compiles: bool = False
+    """Whether it runs an artifact from `compiling/`. Otherwise it reads the ONNX file at every start."""
+    open_warp: Callable[[View, str, Path], Warper] | None = None
+    """Makes one camera's warp on a device, given the home folder. None means that the engine warps with NumPy."""
+    uses_all_cores: bool = False
+    """Whether it starts a thread for each core that the process may use while it opens."""
+    rerun_key: Callable[[Path], Mapping[str, object]] = lambda home: {}
+    """Anything besides the options, modeld's source and library versions that can change its results."""
+
+    @property
+    def cpu_only(self) -> bool:
+        return self.devices == ("CPU",)
+
+    @property
+    def warps_on_host(self) -> bool:
+        """NumPy's warp takes milliseconds to follow a new calibration, so such an engine wants to be told early."""
+        return self.open_warp is None
+
+    def runs_on(self, device: str) -> bool:
+        return self.devices is None or device.partition(":")[0] in self.devices
 
 
-def build(contract: Contract, options: EngineOptions) -> None:
-    """Fills the cache that `open_engine` starts from. An engine that has nothing to build is only tried."""
-    if (target := target_for(contract, options)).engine == "tinygrad":
-        Compiler(contract, target, options).artifact(exactly=True).file.close()
-        return
-    with closing(_open(contract, target, options, nullcontext)) as engine:
-        warm_up(engine, contract.view)
+def engines() -> dict[str, EngineSpec]:
+    return {spec.name: spec for spec in (import_module(module).SPEC for module in MODULES)}
 
 
-def open_engine(contract: Contract, options: EngineOptions, building: Building = nullcontext) -> Engine:
-    """Compiles the model first, within `building`, unless the cache has it."""
-    return open_with_target(contract, options, building)[0]
-
-
-def open_with_target(contract: Contract, options: EngineOptions, building: Building) -> tuple[Engine, Target]:
-    """It looks for a compiler only once the cache has failed, so that a cached start does not pay for that."""
-    target = preferred_target(options)
-    try:
-        return _open_with_warp(contract, target, options, building), target
-    except NoCompiler as error:
-        target = cpu_instead(options, error)
-    return _open_with_warp(contract, target, options, building), target
-
-
-def _open_with_warp(contract: Contract, target: Target, options: EngineOptions, building: Building) -> Engine:
-    if target.cuda_ordinal is None:
-        early_context.discard()
-    apart = choose_target(replace(options, engine="auto", device=options.warp_device or target.device))
-    if apart.device == target.device:
-        return _open(contract, target, options, building)
-    warps = [open_warp(contract.view, apart, options.home) for _ in range(contract.view.shape[0])]
-    return SeparateWarpEngine(_open(contract, target, options, building), warps, apart.device)
-
-
-def _open(contract: Contract, target: Target, options: EngineOptions, building: Building) -> Engine:
-    if target.engine == "onnxruntime":
-        from modeld.engines.ort.engine import OrtEngine
-
-        return OrtEngine(contract, rewritten=True)
-
-    def building_alone() -> AbstractContextManager[object]:
-        early_context.discard()  # a GPU in exclusive mode would refuse the compiler
-        return building()
-
-    compiler = Compiler(contract, target, options)
-    _, receipt, file = compiler.artifact(building=building_alone)
-    with file:
-        return compiler.load(file, Variant(receipt["variant"]))
-
-
-def warm_up(engine: Engine, view: View) -> float:
-    """Pays the costs of the first steps, and leaves the history empty. Returns the seconds that a step takes."""
-    durations = []
-    for step in synthetic_steps(view, [_WARM_UP_SIZE], _WARM_UP_STEPS):
-        engine.skip(*step)
-        start = time.perf_counter()
-        engine.step(*step)
-        durations.append(time.perf_counter() - start)
-    engine.reset()
-    return min(durations)
-
-
-# The warp on one device and the network on another, so that only warped frames cross to an external GPU.
-
-
-Warper = Callable[[Image, Floats], Bytes]
-
-
-def open_warp(view: View, target: Target, home: Path) -> Warper:
-    """One camera's warp, as the target's engine does it."""
-    if target.engine == "onnxruntime":
-        return Warp(view)
-    prepare_tinygrad(home)
-    from modeld.engines.tinygrad.engine import JitWarp
-
-    return JitWarp(view, target.device)
-
-
-class SeparateWarpEngine:
-    """The engine is handed frames that its own warp merely copies, so the same build serves with and without this."""
-
-    def __init__(self, engine: Engine, warps: Sequence[Warper], device: str) -> None:
-        self._engine, self._warps, self._inputs = engine, warps, StepInputs()
-        self.description = f"{engine.description}, with the warp on {device}"
-
-    def attach(self, buffers: Sequence[Bytes]) -> None:
-        """The engine never sees the camera's memory."""
-
-    def prepare_launch(self) -> None:
-        self._engine.prepare_launch()
-
-    def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
-        return self._engine.step(*self._warped(narrow, wide, inputs))
-
-    def skip(self, narrow: Image, wide: Image, inputs: StepInputs) -> None:
-        self._engine.skip(*self._warped(narrow, wide, inputs))
-
-    def reset(self) -> None:
-        self._engine.reset()
-
-    def close(self) -> None:
-        self._engine.close()
-
-    def _warped(self, narrow: Image, wide: Image, inputs: StepInputs) -> tuple[Image, Image, StepInputs]:
-        cameras = zip(self._warps, (narrow, wide), inputs.warps, strict=False)
-        frames = [as_frame(warp(image, matrix)) for warp, image, matrix in cameras]
-        self._inputs.values[:] = inputs.values
-        self._inputs.warps[:] = np.eye(3)
-        return frames[0], frames[-1], self._inputs
+def may_use_gpu(engine: str) -> bool:
+    """For any value of the `engine` setting, also `auto` or one that is not checked yet."""
+    return not ((spec := engines().get(engine)) and spec.cpu_only)

@@ -17,7 +17,7 @@ from modeld.core.geometry import Stream
 from modeld.core.inputs import VehicleState
 from modeld.core.pairing import FramePair
 from modeld.engines.base import Engine, LocalExecutor
-from modeld.engines.registry import open_engine, warm_up
+from modeld.engines.factory import open_engine, warm_up
 from modeld.live.cameras import Cameras
 from modeld.models.contract import Contract
 from modeld.models.reader import read_contract

@@ -19,7 +19,7 @@ from modeld.engines.base import Engine
 from modeld.engines.compiling.compiler import architecture
 from modeld.engines.cuda.toolkit import NoCompiler
 from modeld.engines.devices import preferred_target
-from modeld.engines.registry import open_with_target, warm_up
+from modeld.engines.factory import open_with_target, warm_up
 from modeld.live import worker_protocol as protocol
 from modeld.models.reader import read_contract
 from modeld.store.operation import Operation
@@ -95,12 +95,12 @@ class _Loader:
         self.in_model = False
 
     def load(self, job: protocol.Load) -> tuple[Engine, protocol.Ready]:
-        if (target := preferred_target(job.options)).engine == "tinygrad":
+        if (target := preferred_target(job.options)).spec.compiles:
             architecture(target, job.options.home)  # a missing device is not to be held against the model
         self.in_model = True
         path = self._stack.enter_context(fetched(str(job.model), job.options.home, job.sources, self._fetching()))
         self._enter("reading")
-        home = job.options.home if target.engine == "tinygrad" else None  # onnxruntime reads every byte anyway
+        home = job.options.home if target.spec.compiles else None  # other engines read every byte anyway
         contract = read_contract(path, behaviour=job.behaviour, driver=False, home=home)
         if job.sha256s and set(job.sha256s) != {source.sha256 for source in contract.sources}:
             raise ModeldError(f"{path} has changed since it was verified; `modeld models verify` repairs it")

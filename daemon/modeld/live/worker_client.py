@@ -151,7 +151,7 @@ class WorkerClient:
         """Between frames. A warp on the processor takes milliseconds to follow a calibration, so it is told at once."""
         before = self.inputs.warps.tobytes()
         self._session.update_warps(vehicle)
-        if self.ready.target.engine == "onnxruntime" and self.inputs.warps.tobytes() != before:
+        if self.inputs.warps.tobytes() != before and self.ready.target.spec.warps_on_host:
             os.eventfd_write(self._wake, 1)
 
     @property

@@ -29,6 +29,7 @@ from modeld.engines.compiling.compiler import architecture
 from modeld.engines.cuda import driver
 from modeld.engines.cuda.toolkit import NoCompiler
 from modeld.engines.devices import check_device, hardware_name, preferred_target, prepare_tinygrad
+from modeld.engines.registry import may_use_gpu
 from modeld.live.cameras import ROAD_STREAMS
 from modeld.live.scheduling import PRIORITY_REMEDY, listed
 from modeld.live.status import STATUS_SERVICE
@@ -88,7 +89,7 @@ class Caution(ModeldError):
 
 def gpu(settings: Settings) -> str:
     target = preferred_target(settings.engine_options)
-    if target.device == "CPU" and settings.device.lower() == "auto" and settings.engine != "onnxruntime":
+    if target.device == "CPU" and settings.device.lower() == "auto" and may_use_gpu(settings.engine):
         raise Caution("none was found, so models run on the CPU; install its driver, or set `device` to cpu")
     if target.device != "CPU":
         with tempfile.TemporaryDirectory() as scratch:
@@ -98,8 +99,8 @@ def gpu(settings: Settings) -> str:
 
 
 def compiler(settings: Settings) -> str:
-    if (target := preferred_target(settings.engine_options)).engine == "onnxruntime":
-        return "onnxruntime needs none"
+    if not (target := preferred_target(settings.engine_options)).spec.compiles:
+        return f"{target.engine} needs none"
     with tempfile.TemporaryDirectory() as scratch:  # not the home, in which root would leave files of its own
         arch = architecture(target, Path(scratch))
         if target.cuda_ordinal is None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping, 
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from enum import Enum, auto
-from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
@@ -14,8 +13,9 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 from modeld.core.calibrator import Calibrator
 from modeld.engines.base import EngineOptions
 from modeld.engines.cuda import driver
-from modeld.engines.devices import Target, check_device, choose_target, hardware_name
-from modeld.engines.registry import open_engine, target_for
+from modeld.engines.devices import Target, check_device, hardware_name, preferred_target, warp_target
+from modeld.engines.factory import open_engine, target_for
+from modeld.engines.registry import may_use_gpu
 from modeld.models.contract import Contract
 from modeld.models.model_files import SAMPLE
 from modeld.models.reader import read_contract
@@ -36,7 +36,6 @@ from modeld.replay.receipts import (
 from modeld.replay.steps import Model, Step, steps_of
 from modeld.settings import Settings
 from modeld.util.errors import InputError, first_line
-from modeld.util.files import source_digest
 
 
 def caption_of(contract: Contract) -> str:
@@ -65,18 +64,16 @@ class ModelSpec:
     def key_parts(self) -> Sequence[object]:
         """All that can change a result, once it is placed. A device counts by its kind, and not by its number."""
         options, contract = self.options, self.contract
-        warp = choose_target(replace(options, engine="auto", device=options.warp_device or options.device))
-        targets = Target(options.engine, options.device), warp
+        targets = (network := Target(options.engine, options.device)), warp_target(options, network)
         engine = asdict(options) | {"home": None, "device": list(map(_hardware, targets)), "warp_device": None}
-        if options.engine != "onnxruntime" or warp.device != "CPU":
-            engine["tuned"] = hashes(sorted((options.home / "tuned").glob("*.json")))
-            engine["tinygrad"] = source_digest(_tinygrad_folder(), without="autogen")  # it may be a fork's checkout
+        for target in targets:
+            engine |= target.spec.rerun_key(options.home)
         return contract.name, contract.sha256, asdict(contract.behaviour), engine
 
     def placed(self, auto: str = "auto") -> Self:
         """With its engine and device decided. `auto` is the device to take if it names none."""
         options = self.options
-        if check_device(options) == "AUTO" and options.engine != "onnxruntime":
+        if check_device(options) == "AUTO" and may_use_gpu(options.engine):
             options = replace(options, device=auto)
         engine, device = target_for(self.contract, options)
         return replace(self, options=replace(options, engine=engine, device=device))
@@ -86,7 +83,7 @@ class ModelSpec:
         contract = read_contract(*self.files or [SAMPLE], behaviour=str(self.contract.behaviour))
         if contract.sha256 != self.contract.sha256:
             raise InputError(f"{contract.networks[0].path} is not the file that the command read; start again")
-        with limited_cores(cores if self.options.engine == "onnxruntime" else None):
+        with limited_cores(cores if preferred_target(self.options).spec.uses_all_cores else None):
             engine = open_engine(contract, self.options)
         with closing(engine):
             yield Model(contract, engine)
@@ -96,11 +93,6 @@ def _hardware(target: Target) -> str:
     if (ordinal := target.cuda_ordinal) is None:
         return hardware_name(target).rpartition(" cores of ")[2].partition(":")[0]
     return driver.architecture(ordinal) if ordinal < driver.device_count() else "CUDA"  # only Ray's nodes have one
-
-
-def _tinygrad_folder() -> Path:
-    spec = find_spec("tinygrad")
-    return Path(spec.origin).parent if spec and spec.origin else Path("tinygrad")
 
 
 # From drives to pieces of work.

@@ -15,7 +15,7 @@ from modeld.devtools.bench.contenders import MODELD, PLAIN, Launcher, checkout_p
 from modeld.devtools.bench.timing import OURS, Benchmark, Measurement
 from modeld.engines.cuda.toolkit import ptx_fault
 from modeld.engines.devices import hardware_name
-from modeld.engines.registry import target_for
+from modeld.engines.factory import target_for
 from modeld.models.reader import read_contract
 from modeld.settings import Settings
 from modeld.util.errors import InputError

@@ -20,7 +20,7 @@ from modeld.core.arrays import Bytes, Floats
 from modeld.core.inputs import StepInputs
 from modeld.core.nv12 import Image
 from modeld.devtools.bench import LAYOUT, STREAMS
-from modeld.engines.registry import open_engine
+from modeld.engines.factory import open_engine
 from modeld.models.contract import Contract
 from modeld.models.reader import read_contract
 from modeld.settings import Settings, load_settings

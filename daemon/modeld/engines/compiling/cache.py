@@ -10,12 +10,13 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from importlib.metadata import distributions
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from modeld.engines.base import Building
+from modeld.engines.tinygrad import library_folder
 from modeld.engines.tinygrad.arguments import arguments, ring_slots
 from modeld.models.contract import Contract
 from modeld.models.model_files import CHUNK_BYTES, MANIFEST, ChunkedFile, chunk_paths
@@ -33,7 +34,7 @@ _SHOWN_CHARACTERS = 120
 
 def recipe(contract: Contract, device: str, architecture: str, tuning: str) -> Receipt:
     """The part of a receipt that must match for its artifact to be run."""
-    tinygrad = Path(((spec := find_spec("tinygrad")) and spec.origin) or "").parent
+    tinygrad = library_folder()
     # A fork's checkout on the path can hide the installed release, so the version is that of the files found.
     release = next(iter(distributions(name="tinygrad", path=[str(tinygrad.parent)])), None)
     fields = {
@@ -88,8 +89,6 @@ log = logging.getLogger(__name__)
 
 Build = Callable[[int, Receipt], Receipt]
 """Fills the descriptor, given the previous receipt or an empty one, and returns all of a receipt but `artifact`."""
-Building = Callable[[], AbstractContextManager[object]]
-"""Entered for as long as a build takes, or the wait for another's."""
 
 
 class CachedArtifact(NamedTuple):

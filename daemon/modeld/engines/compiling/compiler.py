@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from modeld.core.nv12 import Nv12, Size
-from modeld.engines.base import Built, Engine, EngineOptions
+from modeld.engines.base import Building, Built, Engine, EngineOptions
 from modeld.engines.compiling.artifact import ArtifactReader, ArtifactWriter
-from modeld.engines.compiling.cache import ArtifactCache, Building, CachedArtifact, Receipt, recipe
+from modeld.engines.compiling.cache import ArtifactCache, CachedArtifact, Receipt, recipe
 from modeld.engines.compiling.validation import (
     BrokenModel,
     TrialOutputs,
@@ -30,7 +30,7 @@ from modeld.engines.compiling.validation import (
     judge,
     trial_run,
 )
-from modeld.engines.cuda import driver
+from modeld.engines.cuda import driver, early_context
 from modeld.engines.cuda.toolkit import NoCompiler, find_toolkit
 from modeld.engines.devices import Target, prepare_tinygrad
 from modeld.engines.tinygrad.arguments import Precision, is_float32
@@ -119,6 +119,17 @@ class Compiler:
             general = ordinal is not None and not kernels.get("fused")
             warn_if_untuned(kernels["tuned"], kernels["searchable"], contract, device, target, general=general)
         return checked
+
+    def open(self, building: Building) -> Engine:
+        """Loads the cached artifact, after building it if there is none."""
+
+        def without_context() -> AbstractContextManager[object]:
+            early_context.discard()  # a GPU in exclusive mode would refuse the compiler
+            return building()
+
+        _, receipt, file = self.artifact(building=without_context)
+        with file:
+            return self.load(file, Variant(receipt["variant"]))
 
     def load(self, file: ChunkedFile, variant: Variant, *, overlap: bool = True) -> Engine:
         engine: Engine

@@ -1,1 +1,20 @@
-"""Rewrites that make a graph cheaper for onnxruntime. Each is of a pattern, and changes outputs by rounding only."""
+"""The onnxruntime engine. It serves CPUs, and is the reference that compiled models are validated against."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from modeld.engines.registry import EngineSpec
+
+if TYPE_CHECKING:
+    from modeld.engines.base import Building, Engine, EngineOptions
+    from modeld.models.contract import Contract
+
+
+def _open(contract: Contract, device: str, options: EngineOptions, building: Building) -> Engine:
+    from modeld.engines.ort.engine import OrtEngine
+
+    return OrtEngine(contract, rewritten=True)
+
+
+SPEC = EngineSpec("onnxruntime", _open, uses_all_cores=True)
