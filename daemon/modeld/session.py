@@ -6,7 +6,6 @@ monitoring all step their models through one.
 """
 
 import copy
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,28 +13,16 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from modeld.core.action import (
-    Action,
-    Confidence,
-    ConfidenceMeter,
-    HardBrakeWarning,
-    horizons_s,
-    lateral_delay_s,
-    next_action,
-)
+from modeld.core.action import Action, Confidence, ConfidenceMeter, HardBrakeWarning, next_action
 from modeld.core.arrays import Floats, all_finite
 from modeld.core.behaviour import STEP_S
 from modeld.core.decode import T_IDXS, Decoder, Prediction
 from modeld.core.driver import decode_driver, driver_camera, driver_matrix
-from modeld.core.inputs import DESIRES, StepInputs, VehicleState
+from modeld.core.inputs import HOST_SIGNALS, Signal, StepInputs, VehicleState
 from modeld.core.lane_change import Desire, LaneChange, LaneChangeDirection, LaneChangeState
 from modeld.core.pairing import DropMeter, FramePair
 from modeld.core.warp import CameraIntrinsics, WarpMatrices
 from modeld.models.contract import Contract
-
-_PULSES = {desire: [float(at == desire != Desire.NONE) for at in range(DESIRES)] for desire in Desire}
-_CONTROLS = struct.Struct(f"={DESIRES}f2f2f2f")
-"""The inputs that each step writes, in one call: desire, traffic convention, action times and lateral control."""
 
 
 class Executor(Protocol):
@@ -76,7 +63,7 @@ class History:
 
 
 class Output(NamedTuple):
-    """All that a step's messages say. `raw` and `prediction` are overwritten by the next step."""
+    """One model's outputs for one frame. `raw` and `prediction` are overwritten by the next step."""
 
     pair: FramePair
     valid: bool
@@ -163,9 +150,9 @@ class RoadSession(Session[Output]):
         super().__init__(contract, executor, mid_drive=mid_drive)
         self._behaviour = behaviour = contract.behaviour
         self._inputs = executor.inputs
-        self._controls = self._inputs.values[StepInputs.DESIRE.start : StepInputs.LATERAL_CONTROL.stop].data
+        self._writers = self._inputs.writers(signal for signal in HOST_SIGNALS if signal is not Signal.CALIBRATION)
         self._warps = WarpMatrices(intrinsics, contract.view)
-        self._given_desire = Desire.NONE
+        self._previous_desire, self._pulsing = Desire.NONE, False
         self._drops, self._dropped = DropMeter(), 0
         self.decoder = Decoder(contract.heads, behaviour)
         self._zeros = np.zeros(contract.output_size, np.float32)
@@ -176,14 +163,14 @@ class RoadSession(Session[Output]):
         """For the next step. A caller may replace it, as with that of another model which is serving."""
 
     def inherit(self, other: "RoadSession") -> None:
-        """Carries on from another model's session. That may go on in the shadow, so the two trade their filters."""
+        """Takes over from another model's session. That one may keep running as a shadow, so the two swap filters."""
         self._action, self._drops, self._dropped = other._action, copy.copy(other._drops), other._dropped
         self._hard_brake, other._hard_brake = other._hard_brake, self._hard_brake
         self._confidence, other._confidence = other._confidence, self._confidence
         self._lane_change.inherit(other._lane_change)
 
     def update_warps(self, vehicle: VehicleState) -> None:
-        """Call it between steps when a calibration may have come, to spare the next step that work."""
+        """Call it between steps when a calibration may have come, so that the next step need not do this."""
         if self.history.frames:
             self._warps.update(self._inputs.warps, self.pair, vehicle)
 
@@ -196,17 +183,22 @@ class RoadSession(Session[Output]):
         vehicle, behaviour, frame_id = self.vehicle, self._behaviour, self.pair.main.frame_id
         self._warps.count_step()
         self._warps.update(self._inputs.warps, self.pair, vehicle)
-        pulse = _PULSES[Desire.NONE if self.desire == self._given_desire else self.desire]
-        self._given_desire = self.desire
-        traffic = not vehicle.right_hand_drive, vehicle.right_hand_drive
-        speed = max(vehicle.speed_mps, 0.0) if behaviour.speed_clamp else vehicle.speed_mps
-        lateral = speed, lateral_delay_s(vehicle, behaviour) + behaviour.lateral_smoothing_s
-        _CONTROLS.pack_into(self._controls, 0, *pulse, *traffic, *horizons_s(vehicle, behaviour), *lateral)
+        for write, compute in self._writers:
+            write(*compute(vehicle, behaviour))
+        if self._pulsing or self.desire != self._previous_desire:
+            self._write_pulse()
 
         # Never twice in a row, or a camera that numbers its frames in twos would silence the model.
         self.skipped = behaviour.after_drop != "run" and not self._dropped and self._drops.missed(frame_id) > 0
         if self.skipped:
             self._dropped = self._drops.update(frame_id)[1] + 1
+
+    def _write_pulse(self) -> None:
+        """The network sees a desire only on the step at which it starts."""
+        self._pulsing = self.desire not in (self._previous_desire, Desire.NONE)
+        self._previous_desire = self.desire
+        self._inputs.desire[:] = 0
+        self._inputs.desire[self.desire] = self._pulsing
 
     def _decode(self, raw: Floats, sound: bool, overwritten: bool) -> Output | None:
         prediction, vehicle, frame_id = self.decoder(raw), self.vehicle, self.pair.main.frame_id
@@ -239,10 +231,15 @@ class RoadSession(Session[Output]):
 
 
 class DriverSession(Session[DriverOutput]):
+    def __init__(self, contract: Contract, executor: Executor, *, mid_drive: bool = False) -> None:
+        super().__init__(contract, executor, mid_drive=mid_drive)
+        self._writers = executor.inputs.writers(HOST_SIGNALS)
+
     def _prepare(self) -> None:
         inputs, layout = self.executor.inputs, self.pair.main.layout
         inputs.warps[:] = driver_matrix(driver_camera(layout.width, layout.height))
-        inputs.calibration[:] = self.vehicle.calibration or 0
+        for write, compute in self._writers:
+            write(*compute(self.vehicle, self.contract.behaviour))
 
     def _decode(self, raw: Floats, sound: bool, overwritten: bool) -> DriverOutput:
         return DriverOutput(self.pair, sound, raw, decode_driver(raw, self.contract.heads))

@@ -8,7 +8,6 @@ import pytest
 from modeld.core.warp import ROAD_VIEW
 from modeld.models.contract import Family, Signal
 from modeld.models.declaration import decode_slices, encode_slices
-from modeld.models.families import window
 from modeld.models.reader import read_contract
 from modeld.util.errors import InputError
 from tests.support.data import by_name, golden
@@ -48,7 +47,7 @@ def test_golden_history_rules(case):
             (Signal.NARROW_IMAGE, 2, "image_from"),
             (Signal.FEATURES, case["feature_rows"], "features_from"),
         ):
-            ages = window(signal, rows, case["frame_skip"], split=case["kind"] == "split").ages
+            ages = signal.feed.window(rows, case["frame_skip"], case["kind"] == "split").ages
             assert [max(check["step"] - age, -1) for age in ages] == check[key]
 
 

@@ -34,11 +34,11 @@ def with_hashes(monkeypatch):
     """The real files cannot be had, so a stand-in is given their hashes once it has been read."""
 
     def pretend(hashes):
-        def declared(path, note, read=reader._declared):
-            graph = read(path, note)
+        def declared(path, cache, read=reader._declaration):
+            graph = read(path, cache)
             return replace(graph, sources=(graph.sources[0]._replace(sha256=hashes[path.name]),))
 
-        monkeypatch.setattr(reader, "_declared", declared)
+        monkeypatch.setattr(reader, "_declaration", declared)
 
     return pretend
 

@@ -1,4 +1,4 @@
-"""The messages that a step publishes."""
+"""The messages that a step publishes, for the driving model and for driver monitoring."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,6 +14,7 @@ from modeld.session import DriverOutput, Output
 from modeld_msgs import encode
 
 TIMING_SERVICE = "modeldTiming"
+DRIVER_SERVICE = "driverStateV2"
 
 _MAX_UINT32 = 2**32 - 1
 _DISENGAGE_FIELDS = (
@@ -30,7 +31,7 @@ _NONE_DROPPED = dict.fromkeys(_DROPPED_BY.values(), 0)
 Fields = dict[str, Any]
 
 
-def _given(*names: str) -> Fields:
+def _scalars(*names: str) -> Fields:
     return {name: Scalar(name) for name in names}
 
 
@@ -38,9 +39,9 @@ def _columns(names: str, table: Any, suffix: str = "") -> Fields:
     return {name + suffix: table[:, column] for column, name in enumerate(names)}
 
 
-_ACTION = _given("desiredCurvature", "desiredAcceleration", "shouldStop")
-_LANE_CHANGE = _given("laneChangeState", "laneChangeDirection")
-_COMMON = _given("frameId", "frameIdExtra", "frameDropPerc", "modelExecutionTime") | {"action": _ACTION}
+_ACTION = _scalars("desiredCurvature", "desiredAcceleration", "shouldStop")
+_LANE_CHANGE = _scalars("laneChangeState", "laneChangeDirection")
+_COMMON = _scalars("frameId", "frameIdExtra", "frameDropPerc", "modelExecutionTime") | {"action": _ACTION}
 
 
 def _temporal_pose(at: Prediction) -> Fields:
@@ -62,7 +63,7 @@ def _model_v2(at: Prediction) -> Fields:
 
     return {
         **_COMMON,
-        **_given("frameAge", "timestampEof", "confidence"),
+        **_scalars("frameAge", "timestampEof", "confidence"),
         "position": over_time(0) | _columns("xyz", at.plan_std, "Std"),
         "velocity": over_time(3),
         "acceleration": over_time(6),
@@ -77,7 +78,7 @@ def _model_v2(at: Prediction) -> Fields:
         "leadsV3": [lead(slot) for slot in range(3)],
         "meta": {
             **_LANE_CHANGE,
-            **_given("hardBrakePredicted"),
+            **_scalars("hardBrakePredicted"),
             "engagedProb": at.engaged[0],
             "desireState": at.desire_state,
             "desirePrediction": at.desire_prediction,
@@ -107,7 +108,7 @@ def _driving_model_data(at: Prediction) -> Fields:
 
 def _camera_odometry(at: Prediction) -> Fields:
     return {
-        **_given("frameId", "timestampEof"),
+        **_scalars("frameId", "timestampEof"),
         "trans": at.pose[:3],
         "transStd": at.pose_std[:3],
         "rot": at.pose[3:],
@@ -125,7 +126,7 @@ OUTPUT_SERVICES = tuple(LAYOUTS)
 
 def _template(service: str, fields: Fields, raw_size: int = 0) -> Template:
     fields = fields | ({"rawPredictions": Raw(raw_size)} if raw_size else {})
-    return Template({**_given("logMonoTime", "valid"), service: fields}, raw_size)
+    return Template({**_scalars("logMonoTime", "valid"), service: fields}, raw_size)
 
 
 def _saturated(value: float) -> float:
@@ -163,19 +164,19 @@ class Messages:
         self._model = _template("modelV2", _model_v2(positions) | {"big": big}, raw_size)
         self._driving = _template("drivingModelData", _driving_model_data(positions) | {"big": big})
         self._odometry = _template("cameraOdometry", _camera_odometry(positions))
-        counts = _given("frameId", "droppedFrames", "timestampEof", "receivedMonoTime", "sentMonoTime")
+        counts = _scalars("frameId", "droppedFrames", "timestampEof", "receivedMonoTime", "sentMonoTime")
         gap = {"droppedBy": {name: Scalar(_DROPPED_BY[cause]) for name, cause in CAUSES.items()}}
-        self._timing = _template(TIMING_SERVICE, counts | _given("latency", *STAGES, "cause", "tenure") | gap)
+        self._timing = _template(TIMING_SERVICE, counts | _scalars("latency", *STAGES, "cause", "tenure") | gap)
 
     def outputs(self, output: Output, now_ns: int, execution_s: float) -> Iterator[tuple[str, bytearray]]:
         """In order of publication. Each is only written when asked for, so that `modelV2` waits for no other."""
-        given = scalars(output, now_ns, execution_s)
+        values = scalars(output, now_ns, execution_s)
         vector = output.prediction.flat
-        yield "modelV2", self._model.fill(vector, given, output.raw)
+        yield "modelV2", self._model.fill(vector, values, output.raw)
         output.prediction.fit_path()
-        yield "drivingModelData", self._driving.fill(vector, given)
-        given["valid"] = output.valid and not output.after_gap  # motion across a gap is not one frame's motion
-        yield "cameraOdometry", self._odometry.fill(vector, given)
+        yield "drivingModelData", self._driving.fill(vector, values)
+        values["valid"] = output.valid and not output.after_gap  # motion across a gap is not one frame's motion
+        yield "cameraOdometry", self._odometry.fill(vector, values)
 
     def timing(
         self, output: Output, now_ns: int, marks_ns: Sequence[int], account: Account | None = None, tenure: int = 1
@@ -186,7 +187,7 @@ class Messages:
         """
         main = output.pair.main
         cause, dropped = account or Account(Cause.NONE, Counter({Cause.CAMERA: output.dropped}))
-        given: dict[str, float] = {
+        values: dict[str, float] = {
             **_NONE_DROPPED,
             "logMonoTime": now_ns,
             "valid": True,
@@ -200,16 +201,11 @@ class Messages:
             "latency": (marks_ns[-1] - marks_ns[0]) / 1e9,
         }
         for at, stage in enumerate(STAGES):
-            given[stage] = (marks_ns[at + 1] - marks_ns[at]) / 1e9
+            values[stage] = (marks_ns[at + 1] - marks_ns[at]) / 1e9
         for each, count in dropped.items():
-            given[_DROPPED_BY[each]] = min(count, _MAX_UINT32)
-        return self._timing.fill(output.prediction.flat, given)
+            values[_DROPPED_BY[each]] = min(count, _MAX_UINT32)
+        return self._timing.fill(output.prediction.flat, values)
 
-
-# The message that driver monitoring publishes.
-
-
-DRIVER_SERVICE = "driverStateV2"
 
 _SCENE = {"wheel_on_right": "wheelOnRightProb", "poor_vision": "poorVisionProb"}
 _SEAT = {

@@ -44,7 +44,7 @@ class Template:
 
     def __init__(self, fields: Mapping[str, Any], raw_size: int = 0) -> None:
         builder = schema().Event.new_message(num_first_segment_words=_SEGMENT_WORDS + raw_size)
-        builder.from_dict(_skeleton(fields))
+        builder.from_dict(_blank(fields))
         self._bytes = bytearray(builder.to_bytes())
         self._floats = np.frombuffer(self._bytes, "<f4")
         self._numbers: list[tuple[str, struct.Struct, int]] = []
@@ -54,16 +54,16 @@ class Template:
         self._locate(fields, schema().Event.schema, self._struct_at(_WORD))
         self._targets, self._sources = np.array(self._moves, np.intp).reshape(-1, 2).T.copy()
 
-    def fill(self, vector: Floats, given: Mapping[str, float], raw: Floats | None = None) -> bytearray:
+    def fill(self, vector: Floats, scalars: Mapping[str, float], raw: Floats | None = None) -> bytearray:
         """The message, which the next call overwrites."""
         data = self._bytes
         self._floats[self._targets] = vector[self._sources]
         if self._raw:
             self._floats[self._raw] = raw
         for name, number, offset in self._numbers:
-            number.pack_into(data, offset, given[name])
+            number.pack_into(data, offset, scalars[name])
         for name, offset, mask, default in self._flags:
-            data[offset] = data[offset] | mask if given[name] != default else data[offset] & ~mask
+            data[offset] = data[offset] | mask if scalars[name] != default else data[offset] & ~mask
         return data
 
     def _locate(self, fields: Mapping[str, Any], layout: Any, at: _Struct) -> None:
@@ -105,12 +105,12 @@ def _is_struct_list(value: object) -> bool:
     return isinstance(value, list) and any(isinstance(element, Mapping) for element in value)
 
 
-def _skeleton(value: Any) -> Any:
+def _blank(value: Any) -> Any:
     """The same message with its lists at full length, and without the scalars that vary."""
     if isinstance(value, Mapping):
-        return {name: _skeleton(child) for name, child in value.items() if not isinstance(child, Scalar | np.integer)}
+        return {name: _blank(child) for name, child in value.items() if not isinstance(child, Scalar | np.integer)}
     if _is_struct_list(value):
-        return [_skeleton(element) for element in value]
+        return [_blank(element) for element in value]
     if isinstance(value, Raw):
         return bytes(4 * value.size)
     return [0.0] * value.size if isinstance(value, np.ndarray) else value

@@ -1,4 +1,7 @@
-"""The curvature and acceleration that the controls are asked for. Computed in float64: float32 loses too much."""
+"""What the controls get from a prediction: the action, the hard-brake warning and the confidence class.
+
+The action is computed in float64, because float32 loses too much precision.
+"""
 
 import math
 import operator
@@ -10,7 +13,7 @@ from typing import NamedTuple
 from modeld.core.arrays import Floats
 from modeld.core.behaviour import STEP_S, Behaviour
 from modeld.core.decode import T_IDXS, Prediction
-from modeld.core.inputs import VehicleState
+from modeld.core.inputs import VehicleState, horizons_s
 
 _TIMES_S: list[float] = T_IDXS.tolist()
 _SPEED, _ACCELERATION, _YAW, _YAW_RATE = 3, 6, 11, 14  # columns of the plan
@@ -19,31 +22,12 @@ STANDSTILL_MPS = 0.3
 _PULL_AWAY_MPS2 = 0.1
 _STOPPED_MPS = 0.05
 _FIXED_ACTION_SCALE = 100
-_SOFTWARE_DELAY_S = 0.2  # what openpilot added to the car's own delay, before it learned the whole
 
 
 class Action(NamedTuple):
     curvature: float = 0.0
     acceleration: float = 0.0
     should_stop: bool = False
-
-
-def lateral_delay_s(vehicle: VehicleState, behaviour: Behaviour) -> float:
-    if vehicle.fixed_lateral_delay_s is not None:
-        return vehicle.fixed_lateral_delay_s
-    if vehicle.added_lateral_delay_s is not None:
-        return vehicle.steering_delay_s + vehicle.added_lateral_delay_s
-    if behaviour.lateral_delay == "car":
-        return vehicle.steering_delay_s + _SOFTWARE_DELAY_S
-    return vehicle.saved_lateral_delay_s if vehicle.lateral_delay_s is None else vehicle.lateral_delay_s
-
-
-def horizons_s(vehicle: VehicleState, behaviour: Behaviour) -> tuple[float, float]:
-    """How far ahead the lateral and the longitudinal action take effect."""
-    return (
-        lateral_delay_s(vehicle, behaviour) + behaviour.lateral_smoothing_s + behaviour.action_delay_s,
-        vehicle.longitudinal_delay_s + behaviour.longitudinal_smoothing_s + behaviour.action_delay_s,
-    )
 
 
 def next_action(prediction: Prediction, vehicle: VehicleState, behaviour: Behaviour, previous: Action) -> Action:
@@ -106,9 +90,6 @@ def _at(plan: Floats, column: int, time_s: float) -> float:
 def _smooth(value: float, previous: float, time_constant_s: float) -> float:
     gain = 1 - math.exp(-STEP_S / time_constant_s) if time_constant_s > 0 else 1.0
     return gain * value + (1 - gain) * previous
-
-
-# The hard-brake warning and the confidence class: filters over the model's disengagement forecasts.
 
 
 class Confidence(IntEnum):

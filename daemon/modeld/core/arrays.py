@@ -12,5 +12,5 @@ MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 def all_finite(values: Floats) -> bool:
-    """Searching the bytes spares a reduction, whose code is long and has gone cold by each frame."""
+    """Searches the bytes, because NumPy's reduction is long code that has left the CPU's caches by each frame."""
     return 0 not in np.isfinite(values).tobytes()

@@ -108,6 +108,7 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "0.11.1": {"action_delay_s": 0.075, "horizon_floor": True, "stop_speed": "plan"},
     LATEST: {"stop_speed": "car", "after_drop": "run", "finishing_state": False, "driver_border": "fill"},
     "sunnypilot": {
+        "based_on": "2026-12",
         "longitudinal_smoothing_s": 0.0,
         "inactive_curvature": "car",
         "curvature_rows": "consecutive",
@@ -116,12 +117,18 @@ _CHANGES: dict[str, dict[str, Any]] = {
         "planplus": True,
     },
 }
-"""What each version changed from the one above it. The first is given by how it differs from the defaults."""
+"""The table of rules by release. A row holds what changed from the row above it, or from the row `based_on`.
+
+The first row holds how it differs from the defaults.
+"""
 
 
 def _versions() -> dict[str, Behaviour]:
-    last = Behaviour()
-    return {name: (last := replace(last, version=name, **changes)) for name, changes in _CHANGES.items()}
+    versions, last = dict[str, Behaviour](), Behaviour()
+    for name, row in _CHANGES.items():
+        changes = dict(row)
+        last = versions[name] = replace(versions.get(changes.pop("based_on", ""), last), version=name, **changes)
+    return versions
 
 
 VERSIONS: Mapping[str, Behaviour] = _versions()
@@ -148,7 +155,7 @@ def parse_overrides(text: str) -> dict[str, str]:
 def overridden(
     behaviour: Behaviour, overrides: Mapping[str, object], old_names: Mapping[str, Behaviour] = OLD_NAMES
 ) -> Behaviour:
-    """Naming a version starts afresh from it."""
+    """A `version` among the overrides replaces `behaviour` first."""
     texts = {key.replace("-", "_"): str(value).lower() for key, value in overrides.items()}
     if (name := texts.pop("version", None)) is not None:
         if name not in VERSIONS and name not in old_names:

@@ -41,7 +41,7 @@ class Calibrator:
         return usable
 
     def update(self, vehicle: VehicleState, pose: Floats, pose_std: Floats) -> bool:
-        """Observes, and after each second of usable road recalibrates the world. Returns whether it did."""
+        """Observes, and after each second of usable road updates the vehicle's calibration. Returns whether it did."""
         due = self.observe(vehicle.calibration or (0.0, 0.0, 0.0), pose, pose_std) and self.count % _UPDATE_EVERY == 0
         if due:
             vehicle.calibration = self.estimate

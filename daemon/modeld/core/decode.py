@@ -1,8 +1,8 @@
-"""From the network's flat output to means, standard deviations and probabilities, in a dozen array operations."""
+"""The table of heads, and the decoder that turns a flat output into means, standard deviations and probabilities."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,27 +21,6 @@ MAX_LOG = 11
 MAX_FINITE_LOG = 88
 """For releases with no limit: the exponential of anything much larger overflows a float32."""
 _PATH_FIT = np.linalg.pinv(np.vander(T_IDXS, 5, increasing=True)).T
-_REQUIRED = {
-    "plan": (990, 4955),
-    "lane_lines": (528,),
-    "lane_lines_prob": (8,),
-    "road_edges": (264,),
-    "lead": (144, 102),
-    "lead_prob": (3,),
-    "meta": (55, 53, 48),
-    "pose": (12,),
-}
-_OPTIONAL = {
-    "desire_state": (8,),
-    "desire_pred": (32,),
-    "wide_from_device_euler": (6,),
-    "road_transform": (12,),
-    "action": (4,),
-    "desired_curvature": (2,),
-    "planplus": (990, 4955),
-    "sim_pose": (12,),
-    "lat_planner_solution": (264,),
-}
 _META_LAYOUTS = {  # by length: the step between horizons, then the elements of gas press and brake press
     55: (6, range(31, 55, 4), range(32, 55, 4)),
     53: (8, range(7, 41, 8), range(8, 41, 8)),
@@ -49,50 +28,108 @@ _META_LAYOUTS = {  # by length: the step between horizons, then the elements of 
 }
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """Named views of `flat`. The view of a head that the model lacks is empty."""
+class Activation(Enum):
+    """In the order of `Prediction.flat`, where each is applied once to all of its values."""
 
-    flat: NDArray[Any]
-    has_temporal_pose: bool
-    plan: NDArray[Any]
-    """(33 times, 15): position, velocity, acceleration, orientation and its rate, three columns each."""
-    plan_std: NDArray[Any]
-    lane_lines: NDArray[Any]
-    """(4 lines from left to right, 33 distances, y and z)."""
-    lane_lines_std: NDArray[Any]
-    lane_line_probs: NDArray[Any]
-    road_edges: NDArray[Any]
-    road_edges_std: NDArray[Any]
-    leads: NDArray[Any]
-    """(3 slots, 6 times, x y v a)."""
-    leads_std: NDArray[Any]
-    lead_probs: NDArray[Any]
-    pose: NDArray[Any]
-    pose_std: NDArray[Any]
-    sim_pose: NDArray[Any]
-    sim_pose_std: NDArray[Any]
-    wide_euler: NDArray[Any]
-    wide_euler_std: NDArray[Any]
-    road_transform: NDArray[Any]
-    road_transform_std: NDArray[Any]
-    engaged: NDArray[Any]
-    disengage: NDArray[Any]
-    """(gas, brake, steering, braking over 3, 4 and 5 m/s²; 5 horizons)."""
-    gas_press: NDArray[Any]
-    brake_press: NDArray[Any]
-    desire_state: NDArray[Any]
-    desire_prediction: NDArray[Any]
-    action: NDArray[Any]
-    curvature: NDArray[Any]
-    plan_plus: NDArray[Any]
-    """A correction, which `plan` already includes."""
-    planner: NDArray[Any]
-    """(33 times, x y yaw and yaw rate)."""
+    NONE = auto()
+    EXP = auto()
+    SIGMOID = auto()
+    SOFTMAX_OF_8 = auto()
+
+
+Select = Callable[[Indices], Indices]
+"""Picks and shapes a field's elements from those of its head."""
+Fields = dict[str, tuple[Activation, Select]]
+
+
+class Head(NamedTuple):
+    lengths: tuple[int, ...]
+    fields: Fields
+    """The attributes of `Prediction` that it gives."""
+    required: bool = False
+
+
+def _values(name: str, select: Select = np.ravel) -> Fields:
+    return {name: (Activation.NONE, select)}
+
+
+def _sigmoid(name: str, select: Select = np.ravel) -> Fields:
+    return {name: (Activation.SIGMOID, select)}
+
+
+def _softmax(name: str) -> Fields:
+    return {name: (Activation.SOFTMAX_OF_8, np.ravel)}
+
+
+def _gaussian(name: str, shape: tuple[int, ...] = (-1,), select: Select = np.ravel) -> Fields:
+    """Means, followed by the logarithms of their standard deviations."""
+    return {
+        name: (Activation.NONE, lambda head: select(head).reshape(2, *shape)[0]),
+        f"{name}_std": (Activation.EXP, lambda head: select(head).reshape(2, *shape)[1]),
+    }
+
+
+def _three_leads(head: Indices) -> Indices:
+    """With hypotheses, every slot starts at the first one. `Decoder` picks the best on each step."""
+    return head if len(head) == 144 else head[:48].reshape(2, 1, -1).repeat(3, axis=1)
+
+
+def _disengage(meta: Indices) -> Indices:
+    return meta[1 : 1 + 5 * _META_LAYOUTS[len(meta)][0]].reshape(5, -1).T[:6]
+
+
+HEADS = {
+    # 33 times by 15: position, velocity, acceleration, orientation and its rate, three columns each.
+    "plan": Head((990, 4955), _gaussian("plan", (33, 15), lambda head: head[:990]), required=True),
+    # 4 lines from left to right, 33 distances, y and z.
+    "lane_lines": Head((528,), _gaussian("lane_lines", (4, 33, 2)), required=True),
+    "lane_lines_prob": Head((8,), _sigmoid("lane_line_probs", lambda head: head[1::2]), required=True),
+    "road_edges": Head((264,), _gaussian("road_edges", (2, 33, 2)), required=True),
+    # 3 slots, 6 times, x y v a.
+    "lead": Head((144, 102), _gaussian("leads", (3, 6, 4), _three_leads), required=True),
+    "lead_prob": Head((3,), _sigmoid("lead_probs"), required=True),
+    "meta": Head(
+        tuple(_META_LAYOUTS),
+        _sigmoid("engaged", lambda meta: meta[:1])
+        # Gas, brake, steering, and braking over 3, 4 and 5 m/s², at 5 horizons each.
+        | _sigmoid("disengage", _disengage)
+        | _sigmoid("gas_press", lambda meta: meta[list(_META_LAYOUTS[len(meta)][1])])
+        | _sigmoid("brake_press", lambda meta: meta[list(_META_LAYOUTS[len(meta)][2])]),
+        required=True,
+    ),
+    "pose": Head((12,), _gaussian("pose"), required=True),
+    "desire_state": Head((8,), _softmax("desire_state")),
+    "desire_pred": Head((32,), _softmax("desire_prediction")),
+    "wide_from_device_euler": Head((6,), _gaussian("wide_euler")),
+    "road_transform": Head((12,), _gaussian("road_transform")),
+    "action": Head((4,), _values("action", lambda head: head[:2])),
+    "desired_curvature": Head((2,), _values("curvature", lambda head: head[:1])),
+    # A correction, which the decoded plan already includes.
+    "planplus": Head((990, 4955), _values("plan_plus", lambda head: head[:495].reshape(33, 15))),
+    "sim_pose": Head((12,), _gaussian("sim_pose")),
+    # 33 times by x, y, yaw and yaw rate.
+    "lat_planner_solution": Head((264,), _values("planner", lambda head: head[:132].reshape(33, 4))),
+}
+"""The table of a driving model's heads, by their names in `output_slices`. Any other head is ignored."""
+_FIELD_NAMES = [name for head in HEADS.values() for name in head.fields]
+
+
+class Prediction:
+    """Views of `flat`: one attribute for each field in `HEADS`. It is empty if the model lacks that head."""
+
     line_times: NDArray[Any]
     """When the plan reaches each of the 33 distances. They come first in `flat`, and may be NaN."""
     path: NDArray[Any]
     """(x y z, 5): polynomials in time through the plan's positions, constant term first. See `fit_path`."""
+
+    def __init__(self, flat: NDArray[Any], has_temporal_pose: bool, **views: NDArray[Any]) -> None:
+        self.flat, self.has_temporal_pose = flat, has_temporal_pose
+        for name, view in (dict.fromkeys(_FIELD_NAMES, flat[:0]) | views).items():
+            setattr(self, name, view)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NDArray[Any]: ...
 
     def is_finite(self) -> bool:
         return all_finite(self.flat[self.line_times.size :])
@@ -112,51 +149,26 @@ class _Choice(NamedTuple):
 
 
 def check_heads(heads: Heads) -> None:
-    if missing := [name for name in _REQUIRED if name not in heads]:
+    if missing := [name for name, head in HEADS.items() if head.required and name not in heads]:
         raise InputError(f"it has no {' or '.join(missing)} head, which a driving model needs; export it with one")
-    for name, lengths in (_REQUIRED | _OPTIONAL).items():
-        if name in heads and len(heads[name]) not in lengths:
-            known = " or ".join(map(str, lengths))
+    for name, head in HEADS.items():
+        if name in heads and len(heads[name]) not in head.lengths:
+            known = " or ".join(map(str, head.lengths))
             raise InputError(f"its {name} head has {len(heads[name])} values, not {known}; check its output_slices")
 
 
-def _sources(heads: Heads, behaviour: Behaviour) -> tuple[dict[str, Indices], ...]:
-    """The raw element behind each decoded one, grouped by the function applied: none, exp, sigmoid, softmax."""
-
-    def head(name: str) -> Indices:
-        return np.array(heads.get(name, ()), np.intp)
-
-    lead = head("lead")
-    gaussians = {
-        "plan": head("plan")[:990].reshape(2, 33, 15),
-        "lane_lines": head("lane_lines").reshape(2, 4, 33, 2),
-        "road_edges": head("road_edges").reshape(2, 2, 33, 2),
-        "leads": lead.reshape(2, 3, 6, 4) if len(lead) == 144 else lead[:48].reshape(2, 1, 6, 4).repeat(3, axis=1),
-        "pose": head("pose").reshape(2, 6),
-        "sim_pose": head("sim_pose").reshape(2, -1),
-        "wide_euler": head("wide_from_device_euler").reshape(2, -1),
-        "road_transform": head("road_transform").reshape(2, -1),
+def _sources(heads: Heads, behaviour: Behaviour) -> list[dict[str, Indices]]:
+    """For each activation and each of its fields, the raw element behind each decoded one."""
+    groups: dict[Activation, dict[str, Indices]] = {activation: {} for activation in Activation}
+    # These two only reserve their space. They are computed from the plan.
+    groups[Activation.NONE] = {
+        "line_times": np.zeros(33 * behaviour.line_times, np.intp),
+        "path": np.zeros((3, 5), np.intp),
     }
-    meta = head("meta")
-    step, gas_press, brake_press = _META_LAYOUTS[len(meta)]
-    return (
-        # The first two only get their room: they are computed afterwards.
-        {"line_times": np.zeros(33 * behaviour.line_times, np.intp), "path": np.zeros((3, 5), np.intp)}
-        | {name: block[0] for name, block in gaussians.items()}
-        | {"action": head("action")[:2], "curvature": head("desired_curvature")[:1]}
-        | {"plan_plus": head("planplus")[:495].reshape(-1, 15)}
-        | {"planner": head("lat_planner_solution")[:132].reshape(-1, 4)},
-        {f"{name}_std": block[1] for name, block in gaussians.items()},
-        {
-            "lane_line_probs": head("lane_lines_prob")[1::2],
-            "lead_probs": head("lead_prob"),
-            "engaged": meta[:1],
-            "disengage": meta[1 + np.arange(6)[:, None] + step * np.arange(5)],
-            "gas_press": meta[list(gas_press)],
-            "brake_press": meta[list(brake_press)],
-        },
-        {"desire_state": head("desire_state"), "desire_prediction": head("desire_pred")},
-    )
+    for name in filter(heads.__contains__, HEADS):
+        for field, (activation, select) in HEADS[name].fields.items():
+            groups[activation][field] = select(np.array(heads[name], np.intp))
+    return list(groups.values())
 
 
 def _arrival_times(x: Doubles) -> Doubles:
@@ -176,7 +188,7 @@ def _arrival_times(x: Doubles) -> Doubles:
 
 
 class Decoder:
-    """Decodes one model's outputs into the same `Prediction` each time."""
+    """Decodes into the same `Prediction` each time. The number of array operations does not grow with the heads."""
 
     def __init__(self, heads: Heads, behaviour: Behaviour = VERSIONS[LATEST]) -> None:
         check_heads(heads)

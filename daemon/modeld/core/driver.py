@@ -34,8 +34,8 @@ OLDEST_SIZE = 84
 
 def _fixed_seats(*unused: str) -> dict[str, range]:
     return {
-        f"{name}_{seat}": range(at.start + _FIXED_SEAT_SIZE * place, at.stop + _FIXED_SEAT_SIZE * place)
-        for place, seat in enumerate(SEATS)
+        f"{name}_{seat}": range(at.start + _FIXED_SEAT_SIZE * index, at.stop + _FIXED_SEAT_SIZE * index)
+        for index, seat in enumerate(SEATS)
         for name, at in _FIXED_SEAT.items()
         if name not in unused
     }
@@ -75,7 +75,7 @@ def driver_matrix(camera: Pinhole) -> Floats:
 
 
 def decode_driver(raw: Floats, heads: Heads) -> Mapping[str, Floats]:
-    """Each head as probabilities, but for the faces: those are six means, then their standard deviations."""
+    """Each head as probabilities, except the faces: those are six means, then their standard deviations."""
 
     def decoded(name: str, values: Floats) -> Floats:
         if name not in (f"{_FACE}_{seat}" for seat in SEATS):

@@ -1,4 +1,4 @@
-"""Which frames make a step, and how many were missed."""
+"""Camera frames: pairs them into steps, counts dropped ones, and checks each stream's ids and times."""
 
 from collections import deque
 from enum import Enum, auto
@@ -17,8 +17,16 @@ FRAME_IDS = 2**32
 _MAX_WAITING = 12
 _MAX_AHEAD_NS, _MAX_BEHIND_NS = 125_000_000, 75_000_000
 """A wide frame that began much later is no partner, and a wide camera that is further behind is not back."""
-_PATIENCE_FRAMES, _PATIENCE_NS = 4, 120_000_000
-"""The wide camera is waited for until both have passed, so that a burst of frames does not use the patience up."""
+_TIMEOUT_FRAMES, _TIMEOUT_NS = 4, 120_000_000
+"""The wide camera is waited for until both have passed, so that a burst of frames does not end the wait."""
+_LONG_GAP = 10
+"""Shorter gaps are dropped frames, which are counted elsewhere."""
+_MAX_DUPLICATES = 2
+"""A camera that goes on filling buffers under one id and one time simply does not stamp its frames."""
+_RATE_WINDOW, _LATEST_FRAMES = 20, 6
+_RATE_TOLERANCE = 0.15
+_USUAL_PERIODS_NS = range(STEP_NS * 9 // 10, STEP_NS * 11 // 10)
+"""Well within the tolerance, so that the rate need not be computed after a run of these."""
 
 
 class Frame(NamedTuple):
@@ -86,7 +94,7 @@ class Pairer:
                     self.alone = False
                     return self._taken(main, extra)
         if self._two_cameras and not self.alone:
-            if len(mains) < _PATIENCE_FRAMES or mains[-1].received_ns - mains[0].received_ns < _PATIENCE_NS:
+            if len(mains) < _TIMEOUT_FRAMES or mains[-1].received_ns - mains[0].received_ns < _TIMEOUT_NS:
                 return None
             self.alone = True
         return self._taken(mains[-1], mains[-1])
@@ -125,19 +133,6 @@ class DropMeter:
         return dropped > 0, dropped if self._steps > 1 else 0, 100 * self._rate / (1 + self._rate)
 
 
-# What a stream's frame ids and times say about its camera.
-
-
-_LONG_GAP = 10
-"""Shorter gaps are dropped frames, which are counted elsewhere."""
-_MAX_DUPLICATES = 2
-"""A camera that goes on filling buffers under one id and one time simply does not stamp its frames."""
-_RATED_FRAMES, _LATEST_FRAMES = 20, 6
-_RATE_TOLERANCE = 0.15
-_USUAL_PERIODS_NS = range(STEP_NS * 9 // 10, STEP_NS * 11 // 10)
-"""Well within the tolerance, so that a run of these needs no rating."""
-
-
 class StreamFault(Enum):
     DUPLICATE = auto()
     ID_REPEATS = auto()
@@ -149,13 +144,15 @@ class StreamFault(Enum):
 
 
 class StreamChecker:
+    """Watches one camera's frame ids and timestamps."""
+
     def __init__(self) -> None:
         self.latest: Frame | None = None
         self._repeats = self._usual = 0
-        self._periods_ns: deque[int] = deque(maxlen=_RATED_FRAMES)
+        self._periods_ns: deque[int] = deque(maxlen=_RATE_WINDOW)
 
     def check(self, frame: Frame) -> tuple[StreamFault, str] | None:
-        """What is wrong with the stream, going by this frame, and how to say so after the camera's name."""
+        """The fault that this frame shows, if any, and a message that follows the camera's name."""
         last, self.latest = self.latest, frame
         if last is None:
             return None
@@ -165,7 +162,7 @@ class StreamChecker:
         if step == 1 and period_ns > 0:
             self._periods_ns.append(period_ns)
             self._usual = self._usual + 1 if period_ns in _USUAL_PERIODS_NS else 0
-            return None if self._usual >= _RATED_FRAMES else self._rate()
+            return None if self._usual >= _RATE_WINDOW else self._rate()
         if self._repeats and (self._repeats <= _MAX_DUPLICATES or frame.buffer == last.buffer):
             return StreamFault.DUPLICATE, f"announced frame {frame.frame_id} twice; ignoring the repeat"
         if step == 0:
@@ -187,10 +184,10 @@ class StreamChecker:
         return None
 
     def _rate(self) -> tuple[StreamFault, str] | None:
-        if len(self._periods_ns) < _RATED_FRAMES:
+        if len(self._periods_ns) < _RATE_WINDOW:
             return None
         periods_ns = self._periods_ns
-        ratio = (_RATED_FRAMES - 1) * STEP_NS / (sum(periods_ns) - max(periods_ns))  # one pause is not a rate
+        ratio = (_RATE_WINDOW - 1) * STEP_NS / (sum(periods_ns) - max(periods_ns))  # one pause is not a rate
         if abs(ratio - 1) <= _RATE_TOLERANCE:
             return None
         rate_hz = 1e9 / fmean(list(periods_ns)[-_LATEST_FRAMES:])  # the others may be from before it changed

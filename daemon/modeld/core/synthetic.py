@@ -1,4 +1,4 @@
-"""A seeded drive to try a model on, and the measure of how far two runs of it differ."""
+"""A seeded synthetic drive for validating a model, and the measure of how far two runs of it differ."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from modeld.core.arrays import Floats
 from modeld.core.decode import Heads
 from modeld.core.driver import driver_camera, driver_matrix
 from modeld.core.geometry import Pinhole, camera_set, warp_matrix
-from modeld.core.inputs import DESIRES, StepInputs
+from modeld.core.inputs import DESIRES, HOST_SIGNALS, Signal, StepInputs
 from modeld.core.nv12 import Image, Nv12, Size
 from modeld.core.warp import View
 
@@ -36,6 +36,7 @@ def synthetic_steps(view: View, sizes: Sequence[Size], count: int) -> Iterator[S
         inputs.traffic_convention[2 * step // count] = 1
         inputs.action_t[:], inputs.lateral_control[:], inputs.calibration[:] = (0.275, 0.525), (speed, 0.2), rpy
         inputs.planner_state[2:] = 0.01 * np.sin(step / 7), 0.01 * np.cos(step / 7)
+        inputs.values[HOST_SIGNALS[Signal.CALIBRATION].stop :] = np.sin(step / 11)  # any later rows of the table
         yield picture(cameras[0], step % _PICTURES), picture(cameras[1], step % _PICTURES), inputs
 
 

@@ -1,4 +1,4 @@
-"""The warps in NumPy: nearest-neighbour sampling of an NV12 frame into what a network sees."""
+"""The warp from a camera's NV12 frame to a network's image: sampling in NumPy, and keeping its matrices current."""
 
 from dataclasses import dataclass
 
@@ -16,6 +16,10 @@ LUMA_PHASES = ((0, 0), (1, 0), (0, 1), (1, 1))
 """The (row, column) within each 2x2 block of luma that planes 0 to 3 take. Planes 4 and 5 are U and V."""
 
 _TO_CHROMA = np.array([[1, 1, 0.5], [1, 1, 0.5], [2, 2, 1]], np.float32)
+_OFFSET_KEPT = 0.9
+"""The share of the way to a new camera offset that is left after each calibration message."""
+_SILENT_STEPS = 40
+_CLOSE_ENOUGH_M = 1e-6
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Warp:
         self._outside: Indices = np.empty(0, np.intp)
 
     def prepare(self, matrix: Floats, layout: Nv12) -> None:
-        """Call it before the frame comes, to spare the frame the work."""
+        """Computes the offsets. Call it before the frame arrives, to take that work off the frame's path."""
         matrix = matrix.copy()  # another process may be writing it
         if (key := (matrix.tobytes(), layout)) != self._key:
             self._key = key
@@ -117,9 +121,6 @@ def as_frame(planes: Bytes) -> Image:
     return Image(pixels, layout)
 
 
-# Which pinhole a frame was taken through.
-
-
 @dataclass(frozen=True)
 class CameraIntrinsics:
     """What the user says about the cameras. Focal lengths are in pixels of the frames as they arrive."""
@@ -128,7 +129,7 @@ class CameraIntrinsics:
     wide_focal_px: float | None = None
 
     def pinhole(self, frame: Frame, vehicle: VehicleState) -> Pinhole:
-        """The user's word counts first, then the camera's own, then the table of comma's cameras."""
+        """From the user's setting, or else from what the camera declares, or else from the table of comma's cameras."""
         wide, size = frame.stream is Stream.WIDE, (frame.layout.width, frame.layout.height)
         if focal_px := self.wide_focal_px if wide else self.focal_px:
             return Pinhole.centred(*size, focal_px)
@@ -139,47 +140,40 @@ class CameraIntrinsics:
         return (cameras.wide if wide else cameras.narrow).scaled(*size)
 
 
-# Keeps the two warp matrices in step with the calibration, the cameras and the user's camera offset.
-
-
-_OFFSET_KEPT = 0.9
-"""The share of the way to a new camera offset that is left after each calibration message."""
-_SILENT_STEPS = 40
-_CLOSE_ENOUGH_M = 1e-6
-
-
 class WarpMatrices:
+    """Keeps both matrices up to date with the calibration, the cameras and the user's camera offset."""
+
     def __init__(self, intrinsics: CameraIntrinsics, view: View) -> None:
-        self._optics, self._view = intrinsics, view
-        self._basis: tuple[object, ...] = ()
-        self._offset_m, self._calibrations, self._steps_unheard = 0.0, 0, 0
+        self._intrinsics, self._view = intrinsics, view
+        self._key: tuple[object, ...] = ()
+        self._offset_m, self._calibrations, self._steps_since_calibration = 0.0, 0, 0
         self.calibrated = False
 
     def count_step(self) -> None:
-        self._steps_unheard += 1
+        self._steps_since_calibration += 1
 
     def update(self, warps: Floats, pair: FramePair, vehicle: VehicleState) -> None:
         """Writes to `warps`, which must be the same array each time, only if something has changed."""
         self._ease_offset(vehicle)
         main, extra = pair
         cameras = vehicle.device_type, vehicle.sensor, vehicle.declared_cameras, main[:2], extra[:2]
-        if (basis := (vehicle.calibration, vehicle.camera_height_m, self._offset_m, cameras)) == self._basis:
+        if (key := (vehicle.calibration, vehicle.camera_height_m, self._offset_m, cameras)) == self._key:
             return
-        self._basis, self.calibrated = basis, vehicle.calibration is not None
+        self._key, self.calibrated = key, vehicle.calibration is not None
         rpy = vehicle.calibration or (0.0, 0.0, 0.0)
         for warp, frame, model_frame in zip(warps, pair, self._view.model_frames, strict=True):
-            camera = self._optics.pinhole(frame, vehicle)
+            camera = self._intrinsics.pinhole(frame, vehicle)
             warp[:] = shifted(
                 warp_matrix(camera, model_frame, rpy), camera, rpy, self._offset_m / vehicle.camera_height_m
             )
 
     def _ease_offset(self, vehicle: VehicleState) -> None:
-        if heard := vehicle.calibrations - self._calibrations:
-            self._calibrations, self._steps_unheard = vehicle.calibrations, 0
-        left_m = (vehicle.camera_offset_m - self._offset_m) * _OFFSET_KEPT**heard
+        if received := vehicle.calibrations - self._calibrations:
+            self._calibrations, self._steps_since_calibration = vehicle.calibrations, 0
+        left_m = (vehicle.camera_offset_m - self._offset_m) * _OFFSET_KEPT**received
         # Only a change between frames is eased in, and a fixed calibration sends no messages to do that with.
-        first, silent = not self._basis, not vehicle.calibrations or self._steps_unheard > _SILENT_STEPS
+        first, silent = not self._key, not vehicle.calibrations or self._steps_since_calibration > _SILENT_STEPS
         if first or silent or abs(left_m) < _CLOSE_ENOUGH_M:
             self._offset_m = vehicle.camera_offset_m
-        elif heard:
+        elif received:
             self._offset_m = vehicle.camera_offset_m - left_m

@@ -1,8 +1,8 @@
-"""What a model needs and gives, as data. Engines follow it without knowing of families."""
+"""A model's inputs, heads and rules, as data. Engines follow the contract and know nothing of families."""
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +12,10 @@ from numpy.typing import NDArray
 
 from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Heads
-from modeld.core.inputs import StepInputs
+from modeld.core.inputs import HOST_SIGNALS as HOST_SIGNALS
+from modeld.core.inputs import IMAGE_SIGNALS as IMAGE_SIGNALS
+from modeld.core.inputs import Signal as Signal
+from modeld.core.inputs import Window as Window
 from modeld.core.warp import View
 from modeld.util.errors import InputError
 
@@ -44,64 +47,7 @@ class NetworkRole(StrEnum):
     DRIVER = "driver monitoring"
 
 
-class Signal(StrEnum):
-    """Something that has one value per step."""
-
-    NARROW_IMAGE = "narrow image"
-    WIDE_IMAGE = "wide image"
-    BOTH_IMAGES = "both images"
-    DRIVER_IMAGE = "driver image"
-    DESIRE = "desire pulse"
-    TRAFFIC_CONVENTION = "traffic convention"
-    ACTION_T = "action times"
-    LATERAL_CONTROL = "speed and lateral delay"
-    PLANNER_STATE = "planner state"
-    CALIBRATION = "calibration"
-    FEATURES = "features"
-    CURVATURE = "curvature"
-    CONSTANT = "constant"
-    STATE = "state"
-    """What the graph's own `next_` output of the input's name held after the previous step."""
-
-
-IMAGE_SIGNALS = {
-    Signal.NARROW_IMAGE: slice(0, 1),
-    Signal.WIDE_IMAGE: slice(1, 2),
-    Signal.BOTH_IMAGES: slice(0, 2),
-    Signal.DRIVER_IMAGE: slice(0, 1),
-}
-"""The signals that the warp supplies, and which of its cameras."""
-
 _FED_BACK = (Signal.FEATURES, Signal.CURVATURE, Signal.STATE)
-
-HOST_SIGNALS = {
-    Signal.DESIRE: StepInputs.DESIRE,
-    Signal.TRAFFIC_CONVENTION: StepInputs.TRAFFIC_CONVENTION,
-    Signal.ACTION_T: StepInputs.ACTION_T,
-    Signal.LATERAL_CONTROL: StepInputs.LATERAL_CONTROL,
-    Signal.PLANNER_STATE: StepInputs.PLANNER_STATE,
-    Signal.CALIBRATION: StepInputs.CALIBRATION,
-}
-"""The signals that the host supplies, and where in a step's inputs."""
-
-
-@dataclass(frozen=True)
-class Window:
-    """Which past steps make up an input. Steps before the first are zero."""
-
-    ages: tuple[int, ...] = (0,)
-    """How many steps ago each row was current, oldest first."""
-    span: int = 1
-    """Each row is the maximum over this many steps, going back from its age."""
-
-    @classmethod
-    def every(cls, skip: int, rows: int, *, newest: int = 0, span: int = 1) -> "Window":
-        return cls(tuple(newest + skip * row for row in reversed(range(rows))), span)
-
-    @property
-    def all_ages(self) -> list[int]:
-        """The age of every step that is read, `span` of them for each row."""
-        return [age + back for age in self.ages for back in reversed(range(self.span))]
 
 
 class Queue(NamedTuple):
@@ -117,7 +63,7 @@ class Input:
     shape: tuple[int, ...]
     dtype: str
     signal: Signal
-    window: Window = Window()
+    window: Window = field(default_factory=Window)
     queue: Queue | None = None
     ones: tuple[int, ...] = ()
     """The elements of a constant that are not zero."""
@@ -157,7 +103,7 @@ class Network:
     output_size: int
     heads: Heads
     feedback: Mapping[Signal, range]
-    """The signals that are taken from its output."""
+    """The signals that are fed back from its output."""
     operators: frozenset[str] = frozenset()
     checkpoint: str | None = None
 
@@ -221,7 +167,7 @@ class Contract:
 
     @property
     def heads(self) -> Heads:
-        """The heads within the joined output. Where a name repeats, the later network's counts."""
+        """The heads within the joined output. Where a name repeats, the later network's head is used."""
         heads, offset = dict[str, range](), 0
         for network in self.networks:
             heads |= {name: range(at.start + offset, at.stop + offset) for name, at in network.heads.items()}
@@ -239,7 +185,7 @@ class Contract:
 
     @property
     def history_steps(self) -> int:
-        """After so many steps, nothing is left of the empty history."""
+        """How many steps it takes to fill the history."""
         opaque = any(spec.signal is Signal.STATE and not spec.queue for spec in self.inputs)
         images = [spec for spec in self.inputs if spec.signal in IMAGE_SIGNALS or spec.dtype == "uint8"]
         # What the network itself put into the history was computed from images that had a history of their own.
@@ -256,10 +202,8 @@ class Contract:
         return [signal for signal in self.history_depths if signal in kept]
 
 
-# A contract as plain values, for people and their scripts.
-
-
 def describe(contract: Contract) -> dict[str, Any]:
+    """The contract as JSON values, for `modeld inspect`."""
     return {
         "name": contract.name,
         "family": str(contract.family),

@@ -1,4 +1,4 @@
-"""Reads what one ONNX file says of itself, and refuses one that is not what it seems."""
+"""Reads what one ONNX file declares: inputs, states and heads. Refuses a file that is damaged or is not a model."""
 
 import base64
 import io
@@ -13,20 +13,21 @@ from modeld.core.decode import Heads
 from modeld.models import families
 from modeld.models.contract import PREDICTIONS, TOY_KEY
 from modeld.models.families import STATE_PREFIX, Declaration, TensorSpec, TensorSpecs
-from modeld.models.graph import constants_of, find_queue, live_operators, plain, read_without_weights
-from modeld.models.model_files import COMPILED, OpenFiles, opening
+from modeld.models.graph import constants_of, find_queue, live_operators, read_without_weights, standardised
+from modeld.models.model_files import COMPILED, OpenFiles, first_bytes
 from modeld.util.errors import InputError, first_line
 
-_IMPOSTORS = {b"<": "it is a web page, not the model; download the raw file", b"\x80": COMPILED}
+_WRONG_FILE_TYPES = {b"<": "it is a web page, not the model; download the raw file", b"\x80": COMPILED}
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
+MAX_TEXT_BYTES = 64 << 10
 
 
 def read_declaration(path: Path, files: OpenFiles) -> Declaration:
     try:
-        for start, diagnosis in _IMPOSTORS.items():
-            if opening(files.open(path.name)).startswith(start):
+        for start, diagnosis in _WRONG_FILE_TYPES.items():
+            if first_bytes(files.open(path.name)).startswith(start):
                 raise InputError(diagnosis)
-        return _declared(path, plain(read_without_weights(path.name, files.open)), files)
+        return _declaration(path, standardised(read_without_weights(path.name, files.open)), files)
     except OSError as error:
         reason = f"cannot read the model {error.filename or path}: {error.strerror}"
         raise InputError(f"{reason}; name a readable ONNX file, or its folder") from error
@@ -36,7 +37,7 @@ def read_declaration(path: Path, files: OpenFiles) -> Declaration:
         raise InputError(f"cannot use the model {path}: it is damaged ({first_line(error)}); fetch it again") from error
 
 
-def _declared(path: Path, model: onnx.ModelProto, files: OpenFiles) -> Declaration:
+def _declaration(path: Path, model: onnx.ModelProto, files: OpenFiles) -> Declaration:
     graph, metadata = model.graph, {entry.key: entry.value for entry in model.metadata_props}
     for node in graph.node:
         if node.domain not in _DOMAINS or not (node.domain or onnx.defs.has(node.op_type)):
@@ -44,30 +45,30 @@ def _declared(path: Path, model: onnx.ModelProto, files: OpenFiles) -> Declarati
             raise InputError(f"it uses the operator {operator}, which no engine has; export it with ONNX's own")
 
     weights = {tensor.name for tensor in graph.initializer}
-    inputs = _ports((value for value in graph.input if value.name not in weights), like={})
-    outputs = _ports(graph.output, like={STATE_PREFIX + name: port for name, port in inputs.items()})
+    inputs = _tensor_specs((value for value in graph.input if value.name not in weights), like={})
+    outputs = _tensor_specs(graph.output, like={STATE_PREFIX + name: spec for name, spec in inputs.items()})
     role, constants, states = families.role_of(path.name, inputs, outputs), constants_of(graph), {}
-    for name, port in inputs.items():
+    for name, spec in inputs.items():
         if successor := outputs.get(STATE_PREFIX + name):
-            if successor != port:
+            if successor != spec:
                 raise InputError(
-                    f"its state {name} is {port}, but {STATE_PREFIX}{name} is {successor}; export it again"
+                    f"its state {name} is {spec}, but {STATE_PREFIX}{name} is {successor}; export it again"
                 )
-            states[name] = find_queue(graph, constants, name, port.shape)
+            states[name] = find_queue(graph, constants, name, spec.shape)
 
     if (output := next(iter(outputs)) if len(outputs) == 1 else PREDICTIONS) not in outputs:
         raise InputError(f"it has no output named {PREDICTIONS}; export its predictions under that name")
     size = math.prod(outputs[output].shape)
-    tabled = "output_slices" in metadata and not families.has_fixed_heads(role, size)
-    heads = decode_slices(metadata["output_slices"], size) if tabled else families.untabled_heads(role, size)
+    has_slices = "output_slices" in metadata and not families.has_fixed_heads(role, size)
+    heads = decode_slices(metadata["output_slices"], size) if has_slices else families.heads_by_size(role, size)
     about = live_operators(graph, inputs), metadata.get("model_checkpoint"), metadata.get(TOY_KEY)
     return Declaration(path, files.sources(), role, inputs, states, output, size, heads, *about)
 
 
-def _ports(values: Iterable[onnx.ValueInfoProto], like: TensorSpecs) -> TensorSpecs:
+def _tensor_specs(values: Iterable[onnx.ValueInfoProto], like: TensorSpecs) -> TensorSpecs:
     """Some exporters leave an output's shape open, although its input settles it: `like` has those."""
 
-    def port(value: onnx.ValueInfoProto) -> TensorSpec:
+    def spec(value: onnx.ValueInfoProto) -> TensorSpec:
         tensor = value.type.tensor_type
         if value.name in like and any(dim.dim_value < 1 for dim in tensor.shape.dim):
             return like[value.name]
@@ -76,16 +77,12 @@ def _ports(values: Iterable[onnx.ValueInfoProto], like: TensorSpecs) -> TensorSp
         shape = tuple(max(dim.dim_value, 1) for dim in tensor.shape.dim)  # an open batch size is 1
         return TensorSpec(shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
 
-    return {value.name: port(value) for value in values}
-
-
-# The `output_slices` metadata: a pickle inside the model file, so it is never loaded unrestricted.
-
-
-MAX_TEXT_BYTES = 64 << 10
+    return {value.name: spec(value) for value in values}
 
 
 class _SliceUnpickler(pickle._Unpickler):  # the C unpickler allocates whatever size the data claims
+    """`output_slices` is a pickle inside the model file, so it may create nothing but slices."""
+
     def find_class(self, module: str, name: str) -> type[slice]:
         if module in ("builtins", "__builtin__") and name == "slice":
             return slice
@@ -99,7 +96,7 @@ def encode_slices(slices: Mapping[str, slice]) -> str:
 
 
 def decode_slices(text: str, output_size: int) -> Heads:
-    """The heads, with their bounds resolved and without the filler."""
+    """The heads, with their bounds resolved and without the padding."""
     if len(text) > MAX_TEXT_BYTES:
         raise InputError(f"its output_slices is over the limit of {MAX_TEXT_BYTES >> 10} KiB; export it again")
     try:

@@ -1,4 +1,8 @@
-"""Loads a network's graph for an engine, and finds patterns in it."""
+"""Loads an ONNX graph, with or without its weights, and finds patterns in it.
+
+protobuf parses only whole messages, which for a big model takes twice its size in memory. So the parser here skips the
+weights, and leaves references to where they lie, in ONNX's own form for external data.
+"""
 
 import hashlib
 import math
@@ -19,6 +23,26 @@ from modeld.util.errors import InputError, ModeldError
 Arrays = dict[str, NDArray[Any]]
 
 
+_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in a model, a graph and a tensor
+_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
+INLINE_BYTES = 1024  # shapes and indices stay in the graph, where shape inference needs them
+_MAX_FIELDS = 100_000
+_MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
+
+
+class Blob(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> bytes | bytearray: ...
+
+
+class ExternalData(NamedTuple):
+    """Where a tensor's bytes lie. The model's own file has its own name."""
+
+    file: str
+    offset: int
+    size: int
+
+
 class Loaded(NamedTuple):
     model: onnx.ModelProto
     weights: Arrays
@@ -26,15 +50,15 @@ class Loaded(NamedTuple):
 
 
 def load_graph(network: Network) -> Loaded:
-    """Of exactly the bytes whose hashes the network has."""
+    """Fails if the files no longer have the hashes in `network`."""
     files = {source.name: _verified(source) for source in network.sources}
-    model = plain(read_without_weights(network.path.name, files.__getitem__))
+    model = standardised(read_without_weights(network.path.name, files.__getitem__))
     weights = {
         tensor.name: np.ndarray(
-            tensor.dims, helper.tensor_dtype_to_np_dtype(tensor.data_type), files[place.file], place.offset
+            tensor.dims, helper.tensor_dtype_to_np_dtype(tensor.data_type), files[data.file], data.offset
         )
         for tensor in model.graph.initializer
-        if (place := external_data_of(tensor))
+        if (data := external_data_of(tensor))
     }
     return Loaded(model, weights)
 
@@ -47,8 +71,8 @@ def _verified(source: SourceFile) -> bytearray:
     return data
 
 
-def plain(model: onnx.ModelProto) -> onnx.ModelProto:
-    """In ONNX's own operators, where that is possible."""
+def standardised(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Rewrites the model with ONNX's own operators, where that is possible."""
     if model.functions:
         from onnx.inliner import inline_local_functions
 
@@ -128,32 +152,6 @@ def find_queue(
     return Queue(axis, concat.input[1]) if shifts and axis == attributes_of(concat)["axis"] % len(shape) else None
 
 
-# An ONNX model without its weights.
-#
-# protobuf parses only whole messages, which for a big model takes twice its size in memory. Here the weights are
-# stepped over, and left as references to where they lie, in ONNX's own form for external data.
-
-
-_GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9  # field numbers in a model, a graph and a tensor
-_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
-INLINE_BYTES = 1024  # shapes and indices stay in the graph, where shape inference needs them
-_MAX_FIELDS = 100_000
-_MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
-
-
-class Blob(Protocol):
-    def __len__(self) -> int: ...
-    def __getitem__(self, span: slice, /) -> bytes | bytearray: ...
-
-
-class ExternalData(NamedTuple):
-    """Where a tensor's bytes lie. The model's own file has its own name."""
-
-    file: str
-    offset: int
-    size: int
-
-
 def read_without_weights(name: str, blob_of: Callable[[str], Blob]) -> onnx.ModelProto:
     """`blob_of` gives the file of that name, and those of its external data."""
     if len(blob := blob_of(name)) > _MAX_FILE_BYTES:
@@ -166,11 +164,11 @@ def read_without_weights(name: str, blob_of: Callable[[str], Blob]) -> onnx.Mode
         raise InputError("it is empty or truncated; fetch it again")
 
     for tensor, is_weight in _tensors(model.graph):
-        if place := external_data_of(tensor):
-            if place.offset + place.size > len(blob := blob_of(place.file)):
-                raise InputError(f"its weights in {place.file} are truncated; fetch that file again")
-            if place.size <= INLINE_BYTES or not is_weight:
-                tensor.raw_data = bytes(blob[place.offset : place.offset + place.size])
+        if data := external_data_of(tensor):
+            if data.offset + data.size > len(blob := blob_of(data.file)):
+                raise InputError(f"its weights in {data.file} are truncated; fetch that file again")
+            if data.size <= INLINE_BYTES or not is_weight:
+                tensor.raw_data = bytes(blob[data.offset : data.offset + data.size])
                 tensor.ClearField("external_data")
                 tensor.ClearField("data_location")
     return model
@@ -183,9 +181,9 @@ def external_data_of(tensor: TensorProto) -> ExternalData | None:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     try:
         size = math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        place = ExternalData(entries["location"], int(entries.get("offset", 0)), int(entries.get("length", size)))
-        if place.size == size and min(place.offset, size, *tensor.dims) >= 0:
-            return place
+        data = ExternalData(entries["location"], int(entries.get("offset", 0)), int(entries.get("length", size)))
+        if data.size == size and min(data.offset, size, *tensor.dims) >= 0:
+            return data
     except (KeyError, ValueError):
         pass
     raise InputError(f"its tensor {tensor.name} does not match its own type and shape; fetch the model again")

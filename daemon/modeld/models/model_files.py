@@ -1,4 +1,4 @@
-"""Finds and opens the files of a model. Each is stored whole or in chunks, as the forks of openpilot do."""
+"""Finds and opens a model's files. openpilot's forks store big files in chunks, to meet Git hosts' size limits."""
 
 import ctypes
 import glob
@@ -19,6 +19,15 @@ from modeld.models.contract import BIG_PREFIX, SourceFile
 from modeld.util.errors import InputError, ModeldError
 from modeld.util.files import edited_text, user_path
 
+SAMPLE = Path(__file__).with_name("sample.onnx")
+COMPILED = (
+    "it was compiled for one device and one runner, and modeld runs only what it compiles itself; use the ONNX files "
+    "that it was built from, which are in selfdrive/modeld/models of its fork at the model's commit (`git lfs pull`)"
+)
+_COMPILED_SUFFIXES = (".pkl", ".thneed", ".dlc")
+_DRIVING_PREFIXES, _DRIVER_PREFIX, _MAP_PREFIX = ("driving", "supercombo"), "dmonitoring", "navmodel"
+_SPLIT_STEMS = ("driving_vision", "driving_policy", "driving_on_policy", "driving_off_policy")
+
 CHUNK_BYTES = 45 << 20
 MANIFEST = ".chunkmanifest"
 
@@ -26,6 +35,63 @@ _PART = re.compile(r"\.(chunkmanifest|chunk\d{2,4}of(\d{2,4})|p(\d\d))$")
 _MAX_CHUNKS = 9999
 _BLOCK_BYTES = 1 << 20
 _MAP_FIXED = 0x10
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def model_files(paths: Sequence[Path], *, driver: bool = False) -> list[Path]:
+    """A folder stands for its driving model or, with `driver` or without one, for its driver-monitoring model."""
+    paths = [part for path in paths for part in _listed(path)]
+    files = [file for path in paths for file in (_in_folder(path, driver) if path.is_dir() else [whole_name(path)])]
+    for file in files:
+        if file.suffix.lower() in _COMPILED_SUFFIXES:
+            raise InputError(f"cannot use the model {file}: {COMPILED}")
+    return list(dict.fromkeys(files + _split_files(files[0]) if len(files) == 1 else files))
+
+
+def _listed(path: Path) -> list[Path]:
+    """A flag or a setting has one value, so there several files go between commas."""
+    parts = [user_path(part.strip()) for part in str(path).split(",") if part.strip()]
+    return parts if parts != [path] and not is_stored(path) and any(map(is_stored, parts)) else [path]
+
+
+def is_stored(path: Path) -> bool:
+    """Whether the file exists, whole or in chunks."""
+    return os.path.lexists(path) or (os.path.isdir(path.parent) and path in _names(path.parent))  # noqa: PTH112
+
+
+def _names(folder: Path) -> list[Path]:
+    return sorted(
+        {whole_name(path) for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir()}
+    )
+
+
+def _in_folder(folder: Path, driver: bool) -> list[Path]:
+    names = _names(folder)
+    graphs = [path for path in names if path.suffix.lower() == ".onnx" and not path.name.startswith(_MAP_PREFIX)]
+    compiled = [path for path in names if path.suffix.lower() in _COMPILED_SUFFIXES]
+    monitoring = _starting(graphs, _DRIVER_PREFIX)
+    driving = [path for path in graphs if path not in monitoring]
+    # A release may ship one model compiled and the other as ONNX. The first is then refused, not ignored.
+    if driver:
+        chosen = monitoring or _starting(compiled, _DRIVER_PREFIX) or driving
+    else:
+        chosen = driving or _starting(compiled, *_DRIVING_PREFIXES) or monitoring
+    # openpilot keeps its standard and its big model in one folder.
+    chosen = [path for path in chosen if not path.name.startswith(BIG_PREFIX)] or chosen
+    if not (chosen := chosen or compiled):
+        raise InputError(f"{folder} holds no ONNX model; name the folder that does, or the files")
+    return chosen
+
+
+def _starting(paths: Sequence[Path], *prefixes: str) -> list[Path]:
+    return [path for path in paths if path.name.removeprefix(BIG_PREFIX).startswith(prefixes)]
+
+
+def _split_files(file: Path) -> list[Path]:
+    """One file of a split model stands for them all."""
+    prefix = BIG_PREFIX if file.name.startswith(BIG_PREFIX) else ""
+    names = [file.with_name(f"{prefix}{stem}.onnx") for stem in _SPLIT_STEMS]
+    return [path for path in _names(file.parent) if path in names] if file in names and file.parent.is_dir() else []
 
 
 def whole_name(path: Path) -> Path:
@@ -38,7 +104,7 @@ def chunk_paths(path: Path, count: int) -> list[Path]:
 
 
 def find_parts(path: Path) -> list[Path]:
-    """The files that make up `path`. As in openpilot, a manifest counts over a whole file beside it."""
+    """The files that make up `path`. As in openpilot, a manifest overrides a whole file beside it."""
     manifest = path.with_name(path.name + MANIFEST)
     if manifest.is_file():
         parts = chunk_paths(path, _count_in(manifest))
@@ -91,7 +157,7 @@ class ChunkedFile(ExitStack):
             self._descriptors = [opened.enter_context(part.open("rb")).fileno() for part in parts]
             self.push(opened.pop_all())
         self.identities = [FileIdentity.of(os.fstat(descriptor)) for descriptor in self._descriptors]
-        """Of the parts, when they were opened."""
+        """Those of the parts, as they were when opened."""
         self._starts = [0, *accumulate(identity.size for identity in self.identities)]
 
     def __len__(self) -> int:
@@ -116,7 +182,7 @@ class ChunkedFile(ExitStack):
         return data
 
     def read_into(self, buffer: Bytes, offset: int) -> None:
-        """Fills it. Threads may do so side by side."""
+        """Fills `buffer`. Several threads may call this at once."""
         filled = sum(
             os.preadv(descriptor, [buffer.data[max(first - offset, 0) : end - offset]], max(offset - first, 0))
             for descriptor, first, end in self._spans()
@@ -134,12 +200,12 @@ class ChunkedFile(ExitStack):
     def map(self) -> Bytes:
         """All parts side by side, paged in on demand. Each but the last must be whole pages, as our chunks are."""
         whole = np.frombuffer(mmap.mmap(-1, len(self)), np.uint8)
-        place = ctypes.CDLL(None, use_errno=True).mmap  # Python's own cannot choose the address
-        place.restype = ctypes.c_size_t
+        map_at = ctypes.CDLL(None, use_errno=True).mmap  # Python's own cannot choose the address
+        map_at.restype = ctypes.c_size_t
         for descriptor, first, end in self._spans():
             address = whole.ctypes.data + first
             how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, descriptor, ctypes.c_long(0)
-            if place(ctypes.c_size_t(address), ctypes.c_size_t(end - first), *how) != address:
+            if map_at(ctypes.c_size_t(address), ctypes.c_size_t(end - first), *how) != address:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return whole
 
@@ -147,14 +213,8 @@ class ChunkedFile(ExitStack):
         return zip(self._descriptors, self._starts, self._starts[1:], strict=False)
 
 
-# The files of one graph, held open so that what is hashed is what was read.
-
-
-_LFS_POINTER = b"version https://git-lfs"
-
-
 class OpenFiles(ExitStack):
-    """A graph's file and those of its weights, each opened when it is first asked for."""
+    """A graph's file and those of its weights, kept open so that the bytes that are hashed are those that were read."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
@@ -165,7 +225,7 @@ class OpenFiles(ExitStack):
             parts = find_parts(self._path) if name == self._path.name else self._weights(name)
             for part in parts:
                 with ChunkedFile([part]) as file:
-                    if opening(file).startswith(_LFS_POINTER):
+                    if first_bytes(file).startswith(_LFS_POINTER):
                         raise InputError(f"{part.name} is a Git LFS pointer; run `git lfs pull` in its checkout")
             self._opened[name] = parts, self.enter_context(ChunkedFile(parts))
         return self._opened[name][1]
@@ -180,7 +240,7 @@ class OpenFiles(ExitStack):
 
     @property
     def identities(self) -> list[FileIdentity]:
-        """Of all that have been opened."""
+        """Those of every file that has been opened."""
         return [identity for _, file in self._opened.values() for identity in file.identities]
 
     def _weights(self, name: str) -> list[Path]:
@@ -195,74 +255,5 @@ class OpenFiles(ExitStack):
         raise InputError(f"its weights are in {name}, outside its folder; save it with its external data beside it")
 
 
-def opening(file: ChunkedFile) -> bytes:
+def first_bytes(file: ChunkedFile) -> bytes:
     return file[:256].lstrip(b" \t\r\n\xef\xbb\xbf")
-
-
-# From what the user names to the ONNX files of one model.
-
-
-SAMPLE = Path(__file__).with_name("sample.onnx")
-COMPILED = (
-    "it was compiled for one device and one runner, and modeld runs only what it compiles itself; use the ONNX files "
-    "that it was built from, which are in selfdrive/modeld/models of its fork at the model's commit (`git lfs pull`)"
-)
-_COMPILED_SUFFIXES = (".pkl", ".thneed", ".dlc")
-_DRIVING_PREFIXES, _DRIVER_PREFIX, _MAP_PREFIX = ("driving", "supercombo"), "dmonitoring", "navmodel"
-_SPLIT_STEMS = ("driving_vision", "driving_policy", "driving_on_policy", "driving_off_policy")
-
-
-def model_files(paths: Sequence[Path], *, driver: bool = False) -> list[Path]:
-    """A folder stands for its driving model or, with `driver` or without one, for its driver-monitoring model."""
-    paths = [part for path in paths for part in _listed(path)]
-    files = [file for path in paths for file in (_in_folder(path, driver) if path.is_dir() else [whole_name(path)])]
-    for file in files:
-        if file.suffix.lower() in _COMPILED_SUFFIXES:
-            raise InputError(f"cannot use the model {file}: {COMPILED}")
-    return list(dict.fromkeys(files + _partners(files[0]) if len(files) == 1 else files))
-
-
-def _listed(path: Path) -> list[Path]:
-    """A flag or a setting has one value, so there several files go between commas."""
-    parts = [user_path(part.strip()) for part in str(path).split(",") if part.strip()]
-    return parts if parts != [path] and not is_stored(path) and any(map(is_stored, parts)) else [path]
-
-
-def is_stored(path: Path) -> bool:
-    """Whole or in chunks."""
-    return os.path.lexists(path) or (os.path.isdir(path.parent) and path in _names(path.parent))  # noqa: PTH112
-
-
-def _names(folder: Path) -> list[Path]:
-    return sorted(
-        {whole_name(path) for path in folder.iterdir() if not path.name.startswith(".") and not path.is_dir()}
-    )
-
-
-def _in_folder(folder: Path, driver: bool) -> list[Path]:
-    names = _names(folder)
-    graphs = [path for path in names if path.suffix.lower() == ".onnx" and not path.name.startswith(_MAP_PREFIX)]
-    compiled = [path for path in names if path.suffix.lower() in _COMPILED_SUFFIXES]
-    monitoring = _starting(graphs, _DRIVER_PREFIX)
-    driving = [path for path in graphs if path not in monitoring]
-    # A release may ship one model compiled and the other as ONNX. The first is then refused, not passed over.
-    if driver:
-        chosen = monitoring or _starting(compiled, _DRIVER_PREFIX) or driving
-    else:
-        chosen = driving or _starting(compiled, *_DRIVING_PREFIXES) or monitoring
-    # openpilot keeps its standard and its big model in one folder.
-    chosen = [path for path in chosen if not path.name.startswith(BIG_PREFIX)] or chosen
-    if not (chosen := chosen or compiled):
-        raise InputError(f"{folder} holds no ONNX model; name the folder that does, or the files")
-    return chosen
-
-
-def _starting(paths: Sequence[Path], *prefixes: str) -> list[Path]:
-    return [path for path in paths if path.name.removeprefix(BIG_PREFIX).startswith(prefixes)]
-
-
-def _partners(file: Path) -> list[Path]:
-    """One file of a split model stands for them all."""
-    prefix = BIG_PREFIX if file.name.startswith(BIG_PREFIX) else ""
-    names = [file.with_name(f"{prefix}{stem}.onnx") for stem in _SPLIT_STEMS]
-    return [path for path in _names(file.parent) if path in names] if file in names and file.parent.is_dir() else []

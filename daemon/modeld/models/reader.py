@@ -1,4 +1,4 @@
-"""Reads a model's contract from its ONNX files and their sidecar."""
+"""Reads a model's contract from its ONNX files and their sidecar, and caches what the files declare."""
 
 import hashlib
 import json
@@ -21,52 +21,69 @@ from modeld.util.files import read_toml, replacing, source_digest
 
 SIDECAR = "behaviour.toml"
 SIDECAR_FORMAT = 1
+CACHE_FORMAT = 1
 
+_PACKAGE = Path(__file__).parents[1]
+_MAX_BYTES = 1 << 20
+_SECOND_NS = 1_000_000_000
+_FINE_TICK_NS, _COARSE_TICK_NS = _SECOND_NS // 10, 3 * _SECOND_NS  # with room to spare: Linux's is 10 ms, FAT's 2 s
 _POLICIES = (NetworkRole.OFF_POLICY, NetworkRole.POLICY)
 
 
 def read_contract(*paths: Path, behaviour: str = "", driver: bool | None = None, home: Path | None = None) -> Contract:
-    """Of files, or a folder. `behaviour` counts over a sidecar. `driver` says which kind is needed, if only one is.
+    return ContractReader(*paths, driver=driver, home=home).contract(behaviour)
+
+
+class ContractReader:
+    """Reads the files, or a folder, once. `driver` says which kind of model is needed, if only one is.
 
     With a `home`, files that are unchanged since they were last read are neither parsed nor hashed again.
     """
-    notes = {path: Note(home, path) if home else None for path in model_files(paths, driver=bool(driver))}
-    graphs = _one_model([_declared(path, note) for path, note in notes.items()])
-    release, (sidecar, stored), given = match_release(graphs), _sidecar(graphs), parse_overrides(behaviour)
-    old_names = old_names_for(graphs, release)
-    try:
-        chosen = overridden(release.fits[0], stored, old_names)
-    except InputError as error:
-        raise InputError(f"in {sidecar}, {error}") from error
-    chosen = overridden(chosen, given, old_names)
-    try:
-        contract = families.contract_of(graphs, chosen)
-        if driver is not None and driver != (contract.family is Family.DRIVER_MONITORING):
-            raise InputError(
-                "it is a driving model; pass it as --model"
-                if driver
-                else "it is a driver-monitoring model; pass it as --driver-model"
-            )
-    except InputError as error:
-        name = " + ".join([str(graphs[0].path), *(graph.path.name for graph in graphs[1:])])
-        raise InputError(f"cannot use the model {name}: {error}") from error
-    for note in filter(None, notes.values()):  # only now, so that a model that is refused leaves nothing
-        note.save()
-    # No rule of driver monitoring differs between releases that share a file.
-    settled = "version" in stored or "version" in given or contract.family is Family.DRIVER_MONITORING
-    others = () if settled else tuple(fit.version for fit in release.fits[1:])
-    return replace(contract, catalog_ids=release.ids, other_versions=others)
+
+    def __init__(self, *paths: Path, driver: bool | None = None, home: Path | None = None) -> None:
+        files = model_files(paths, driver=bool(driver))
+        self._caches = {path: DeclarationCache(home, path) for path in files} if home else {}
+        self._graphs = _one_model([_declaration(path, self._caches.get(path)) for path in files])
+        self._driver = driver
+
+    def contract(self, behaviour: str = "") -> Contract:
+        """`behaviour` overrides the sidecar."""
+        graphs, driver = self._graphs, self._driver
+        release, (sidecar, stored), given = match_release(graphs), _sidecar(graphs), parse_overrides(behaviour)
+        old_names = old_names_for(graphs, release)
+        try:
+            chosen = overridden(release.fits[0], stored, old_names)
+        except InputError as error:
+            raise InputError(f"in {sidecar}, {error}") from error
+        chosen = overridden(chosen, given, old_names)
+        try:
+            contract = families.contract_of(graphs, chosen)
+            if driver is not None and driver != (contract.family is Family.DRIVER_MONITORING):
+                raise InputError(
+                    "it is a driving model; pass it as --model"
+                    if driver
+                    else "it is a driver-monitoring model; pass it as --driver-model"
+                )
+        except InputError as error:
+            name = " + ".join([str(graphs[0].path), *(graph.path.name for graph in graphs[1:])])
+            raise InputError(f"cannot use the model {name}: {error}") from error
+        for cache in self._caches.values():  # only now, so that a refused model leaves no file behind
+            cache.save()
+        # No rule of driver monitoring differs between releases that share a file.
+        certain = "version" in stored or "version" in given or contract.family is Family.DRIVER_MONITORING
+        others = () if certain else tuple(fit.version for fit in release.fits[1:])
+        return replace(contract, catalog_ids=release.ids, other_versions=others)
 
 
-def _declared(path: Path, note: "Note | None") -> Declaration:
-    if note and (declared := note.recall()):
+def _declaration(path: Path, cache: "DeclarationCache | None") -> Declaration:
+    if cache and (declared := cache.load()):
         return declared
     from modeld.models.declaration import read_declaration  # onnx is slow to import
 
     with OpenFiles(path) as files:
         declared = read_declaration(path, files)
-        if note:
-            note.take(declared, files.identities)
+        if cache:
+            cache.put(declared, files.identities)
     return declared
 
 
@@ -74,13 +91,13 @@ def _one_model(graphs: Sequence[Declaration]) -> list[Declaration]:
     """In the order that they run."""
     by_role: dict[NetworkRole, Declaration] = {}
     for graph in graphs:
-        if (rival := by_role.setdefault(graph.role, graph)) is not graph:
-            raise InputError(f"{rival.path} and {graph.path} are both {graph.role} networks; name the files to use")
+        if (other := by_role.setdefault(graph.role, graph)) is not graph:
+            raise InputError(f"{other.path} and {graph.path} are both {graph.role} networks; name the files to use")
     first, *others = (by_role[role] for role in NetworkRole if role in by_role)
     if first.role in _POLICIES:
         raise InputError(f"{first.path} is a policy without its vision network; put driving_vision.onnx beside it")
-    if strangers := [graph for graph in others if first.role is not NetworkRole.VISION or graph.role not in _POLICIES]:
-        raise InputError(f"{first.path} and {strangers[0].path} belong to different models; name the files to use")
+    if unrelated := [graph for graph in others if first.role is not NetworkRole.VISION or graph.role not in _POLICIES]:
+        raise InputError(f"{first.path} and {unrelated[0].path} belong to different models; name the files to use")
     if first.role is NetworkRole.VISION and NetworkRole.POLICY not in by_role:
         raise InputError(f"{first.path} is a vision network without its policy; put driving_policy.onnx beside it")
     return [first, *others]
@@ -100,7 +117,7 @@ def _sidecar(graphs: Sequence[Declaration]) -> tuple[Path | None, Mapping[str, o
 
 
 def _refuse_misnamed(sidecars: Sequence[Path]) -> None:
-    """Passing over one would change the steering without a word. Notepad adds `.txt`, and Explorer hides that."""
+    """Ignoring one would silently change the steering. Notepad adds `.txt`, and Explorer hides that."""
     for sidecar in sidecars:
         for path in sidecar.parent.glob("*"):
             name = path.name.lower().removesuffix(".txt").replace("behavior", "behaviour").replace(".onnx.", ".")
@@ -108,51 +125,45 @@ def _refuse_misnamed(sidecars: Sequence[Path]) -> None:
                 raise InputError(f"cannot read {path} as a sidecar; make it a plain file named {sidecar.name}")
 
 
-# What a model's files declared when they were last read, so that a start need not import onnx, nor hash them.
-#
-# A note is sealed with a hash of itself, of the files' identities and of the code that read them. Whatever breaks the
-# seal only means that the files are read again.
-
-
-FORMAT = 1
-
-_PACKAGE = Path(__file__).parents[1]
-_MAX_BYTES = 1 << 20
-_SECOND_NS = 1_000_000_000
-_FINE_TICK_NS, _COARSE_TICK_NS = _SECOND_NS // 10, 3 * _SECOND_NS  # with room to spare: Linux's is 10 ms, FAT's 2 s
-
-
-def settled(identity: FileIdentity, now_ns: int) -> bool:
-    """Whether any write from now on will show. One within the same tick of the file system's clock would not."""
+def old_enough(identity: FileIdentity, now_ns: int) -> bool:
+    """Whether a later write would change its times. A write within the same tick of the clock would not."""
     times_ns = identity.modified_ns, identity.changed_ns
     tick_ns = _FINE_TICK_NS if all(time_ns % _SECOND_NS for time_ns in times_ns) else _COARSE_TICK_NS
     return max(times_ns) + tick_ns < now_ns
 
 
-class Note:
-    """Make it before the files are opened."""
+class DeclarationCache:
+    """One file's declaration, kept so that a start need not import onnx or hash the file. Create it before reading.
+
+    An entry holds a checksum of itself, of the files' identities and of the code that read them. If that does not
+    match, the files are read again.
+    """
 
     def __init__(self, home: Path, path: Path) -> None:
-        self._path, self._begun_ns, self._unsaved = path, time.time_ns(), ""
+        self._path, self._started_ns, self._unsaved = path, time.time_ns(), ""
         self._file = (
             home / "cache" / "declared" / f"{hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:16]}.json"
         )
 
-    def recall(self) -> Declaration | None:
+    def load(self) -> Declaration | None:
         with suppress(OSError, InputError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             with self._file.open("rb") as file:
-                note = json.loads(file.read(_MAX_BYTES))
+                entry = json.loads(file.read(_MAX_BYTES))
             with OpenFiles(self._path) as files:
-                declared = _decoded(note["declared"], self._path, files)
-                if note["format"] == FORMAT and note["seal"] == _seal(note["declared"], files.identities):
+                declared = _decoded(entry["declared"], self._path, files)
+                if entry["format"] == CACHE_FORMAT and entry["checksum"] == _checksum(
+                    entry["declared"], files.identities
+                ):
                     return declared
         return None
 
-    def take(self, declared: Declaration, identities: Sequence[FileIdentity]) -> None:
-        """`identities` are from before the files were read, so a write during the reading breaks the seal."""
-        if all(settled(identity, self._begun_ns) for identity in identities):
+    def put(self, declared: Declaration, identities: Sequence[FileIdentity]) -> None:
+        """`identities` are from before the files were read, so a write during the reading invalidates the entry."""
+        if all(old_enough(identity, self._started_ns) for identity in identities):
             fields = _encoded(declared)
-            self._unsaved = json.dumps({"format": FORMAT, "seal": _seal(fields, identities), "declared": fields})
+            self._unsaved = json.dumps(
+                {"format": CACHE_FORMAT, "checksum": _checksum(fields, identities), "declared": fields}
+            )
 
     def save(self) -> None:
         if self._unsaved:
@@ -160,7 +171,7 @@ class Note:
                 staged.write_text(self._unsaved)
 
 
-def _seal(fields: dict[str, Any], identities: Sequence[FileIdentity]) -> str:
+def _checksum(fields: dict[str, Any], identities: Sequence[FileIdentity]) -> str:
     reader = source_digest(_PACKAGE / "core", _PACKAGE / "models")
     return hashlib.sha256(json.dumps([fields, identities, reader]).encode()).hexdigest()
 

@@ -1,4 +1,4 @@
-"""Writes ONNX graphs with seeded random weights."""
+"""Writes ONNX graphs with seeded random weights, and puts a layout's inputs, states and metadata around a body."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +19,15 @@ _TINYGRAD_DOMAIN = "org.tinygrad"
 _IR_VERSION = 10
 RECTIFIED_GAIN = math.sqrt(2)
 """Makes up for the half of the signal that a ReLU or GELU removes."""
+
+(_STANDARD,) = LAYOUTS["stateful"].graphs
+OUTPUT_SIZE, SLICES = _STANDARD.outputs.size, dict(_STANDARD.outputs.slices)
+"""Of the standard stateful network."""
+
+_SKIP = 4
+_CAMERAS = (("img", "big_img"), ("input_imgs", "big_input_imgs"))
+_CAMERA_SHAPE, _DRIVER_SHAPE = (1, 24, 128, 256), (1, 1, 960, 1440)
+
 
 Gain = float | NDArray[np.float32]
 """One for all of a layer's inputs, or one for each."""
@@ -100,10 +109,10 @@ class Builder:
         return self.op("LayerNormalization", x, self.random([width], 0.05, 1.0), self._bias(width), axis=-1)
 
     def model(self, inputs: TensorSpecs, outputs: TensorSpecs, metadata: dict[str, str]) -> onnx.ModelProto:
-        def declare(ports: TensorSpecs) -> list[onnx.ValueInfoProto]:
+        def declare(specs: TensorSpecs) -> list[onnx.ValueInfoProto]:
             return [
                 helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
-                for name, (shape, dtype) in ports.items()
+                for name, (shape, dtype) in specs.items()
             ]
 
         self._graph.name = "driving"
@@ -122,18 +131,6 @@ class Builder:
 
     def _bias(self, width: int) -> str:
         return self.random([width], 0.02)
-
-
-# Puts a layout's inputs, queues, outputs and metadata around any body.
-
-
-(_STANDARD,) = LAYOUTS["stateful"].graphs
-OUTPUT_SIZE, SLICES = _STANDARD.outputs.size, dict(_STANDARD.outputs.slices)
-"""Of the standard stateful network."""
-
-_SKIP = 4
-_CAMERAS = (("img", "big_img"), ("input_imgs", "big_input_imgs"))
-_CAMERA_SHAPE, _DRIVER_SHAPE = (1, 24, 128, 256), (1, 1, 960, 1440)
 
 
 class Value(NamedTuple):
@@ -158,13 +155,13 @@ Body = Callable[[Builder, BodyInputs], str]
 
 def graph_model(graph: Graph, body: Body, seed: int, description: str) -> onnx.ModelProto:
     b = Builder(seed, graph.opset)
-    states = {STATE_PREFIX + name: port for name, port in graph.inputs.items() if name.startswith("state_")}
+    states = {STATE_PREFIX + name: spec for name, spec in graph.inputs.items() if name.startswith("state_")}
     if states:
         _stateful(b, graph, body)
     elif graph.output_dtype == "float16":
-        b.op("Identity", body(b, _given(b, graph)), output=PREDICTIONS)
+        b.op("Identity", body(b, _body_inputs(b, graph)), output=PREDICTIONS)
     else:
-        b.cast(body(b, _given(b, graph)), graph.output_dtype, output=PREDICTIONS)
+        b.cast(body(b, _body_inputs(b, graph)), graph.output_dtype, output=PREDICTIONS)
 
     metadata = {}
     if graph.outputs.slices:
@@ -179,7 +176,7 @@ def stateful_model(body: Body, seed: int, description: str) -> onnx.ModelProto:
     return graph_model(_STANDARD, body, seed, description)
 
 
-def _given(b: Builder, graph: Graph) -> BodyInputs:
+def _body_inputs(b: Builder, graph: Graph) -> BodyInputs:
     rest = dict(graph.inputs)
 
     def half(name: str) -> str:
@@ -192,7 +189,7 @@ def _given(b: Builder, graph: Graph) -> BodyInputs:
     if "input_img" in rest:
         white, shape = 255 if rest["input_img"].dtype == "uint8" else 1, _DRIVER_SHAPE
         images = _normalised(b, b.reshape(half("input_img"), *shape), 1, white)
-    others = {name: Value(half(name), port.shape) for name, port in list(rest.items())}
+    others = {name: Value(half(name), spec.shape) for name, spec in list(rest.items())}
     return BodyInputs(images, shape, others, graph)
 
 

@@ -1,4 +1,4 @@
-"""The groups of heads that real files are made of, and the three ways that their slices are stored."""
+"""Every known layout of openpilot's model files: their names, inputs, heads and opsets."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -67,9 +67,6 @@ def open_ended(sizes: Sizes) -> Outputs:
     return Outputs(size, {name: at for name, at in slices.items() if stop or name != "pad"})
 
 
-# Every known layout of openpilot's model files: their names, inputs, outputs and opsets.
-
-
 @dataclass(frozen=True)
 class Graph:
     """One ONNX file."""
@@ -94,12 +91,12 @@ class Layout:
     """What sets it apart, and what about it is assumed."""
 
 
-def _ports(dtype: str, **shapes: tuple[int, ...]) -> dict[str, TensorSpec]:
+def _specs(dtype: str, **shapes: tuple[int, ...]) -> dict[str, TensorSpec]:
     return {name: TensorSpec(shape, dtype) for name, shape in shapes.items()}
 
 
 def _halves(**shapes: tuple[int, ...]) -> dict[str, TensorSpec]:
-    return _ports("float16", **shapes)
+    return _specs("float16", **shapes)
 
 
 def _history(
@@ -115,8 +112,8 @@ def _lateral(rows: int) -> dict[str, TensorSpec]:
 
 _FRAMES = (1, 12, 128, 256)
 _FLOAT_IMAGES = _halves(input_imgs=_FRAMES, big_input_imgs=_FRAMES)
-_BYTE_IMAGES = _ports("uint8", input_imgs=_FRAMES, big_input_imgs=_FRAMES)
-_IMAGES = _ports("uint8", img=_FRAMES, big_img=_FRAMES)
+_BYTE_IMAGES = _specs("uint8", input_imgs=_FRAMES, big_input_imgs=_FRAMES)
+_IMAGES = _specs("uint8", img=_FRAMES, big_img=_FRAMES)
 _NAV = _halves(nav_features=(1, 256), nav_instructions=(1, 150))
 _ACTION_T = _halves(action_t=(1, 2))
 _ROAD_HYPOTHESES = PLAN_HYPOTHESES | LINES | LEAD_HYPOTHESES
@@ -241,14 +238,14 @@ def _merged() -> dict[str, Layout]:
 def _stateful() -> dict[str, Layout]:
     def layout(note: str, heads: Sizes, *, big: bool = False, image: str = "new_img", interim: bool = False) -> Layout:
         frame, steps, features = (6, 128, 256), 128 if big else 96, heads["hidden_state"]
-        inputs = _ports("uint8", **{image: (2, *frame)})
-        inputs |= _ports("float32", desire=(8,), traffic_convention=(1, 2), action_t=(1, 2))
+        inputs = _specs("uint8", **{image: (2, *frame)})
+        inputs |= _specs("float32", desire=(8,), traffic_convention=(1, 2), action_t=(1, 2))
         if interim:
-            inputs |= _ports("uint8", state_img_q=(5, *frame), state_big_img_q=(5, *frame))
-            inputs |= _ports("float32", state_prev_feat=(1, features))
+            inputs |= _specs("uint8", state_img_q=(5, *frame), state_big_img_q=(5, *frame))
+            inputs |= _specs("float32", state_prev_feat=(1, features))
         else:
-            inputs |= _ports("uint8", state_img_q=(2, 5, *frame))
-        inputs |= _ports("float32", state_desire_q=(steps + 4, 1, 8), state_feat_q=(steps, 1, features))
+            inputs |= _specs("uint8", state_img_q=(2, 5, *frame))
+        inputs |= _specs("float32", state_desire_q=(steps + 4, 1, 8), state_feat_q=(steps, 1, features))
         graph = Graph(f"{'big_' * big}driving_supercombo.onnx", 20, inputs, exact(heads), "float32")
         return Layout(Family.STATEFUL, (graph,), note)
 

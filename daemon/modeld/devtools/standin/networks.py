@@ -1,4 +1,4 @@
-"""The least network whose outputs depend on all of its inputs, for any layout. It compiles in seconds."""
+"""The bodies of the three stand-ins: tiny for tests, and small and big with the layers of openpilot's networks."""
 
 import math
 
@@ -23,7 +23,8 @@ _GAINS: dict[str, Gain] = {
 
 
 def tiny_body(b: Builder, inputs: BodyInputs) -> str:
-    terms = [_seen(b, inputs)] if inputs.images else []
+    """The smallest network whose outputs depend on all of its inputs, for any layout. It compiles in seconds."""
+    terms = [_image_features(b, inputs)] if inputs.images else []
     terms += [_encoded(b, value, _GAINS.get(name, _USUAL_GAIN)) for name, value in sorted(inputs.others.items())]
     x, size = terms[0], inputs.graph.outputs.size
     for term in terms[1:]:
@@ -41,7 +42,7 @@ def tiny_body(b: Builder, inputs: BodyInputs) -> str:
     return y
 
 
-def _seen(b: Builder, inputs: BodyInputs) -> str:
+def _image_features(b: Builder, inputs: BodyInputs) -> str:
     _, channels, rows, columns = inputs.image_shape
     stride = rows // 8
     x = b.conv(inputs.images, channels, 4, 3, stride=stride)
@@ -73,9 +74,6 @@ def _bounded(b: Builder, x: str) -> str:
     return b.op("Div", x, b.op("Clip", norm, min=1.0) if b.opset < 11 else b.op("Clip", norm, b.constant(1)))
 
 
-# openpilot's standard network of 2026, layer for layer: a FastViT trunk, three branches, a one-layer transformer.
-
-
 _SMALL_STAGES = ((64, 2), (128, 2), (256, 6), (512, 2))  # width, depth
 _SMALL_WIDTH = _FEATURES = 512
 _HEAD_SIZES = {name: at.stop - at.start for name, at in SLICES.items()}
@@ -85,6 +83,7 @@ _SMALL_BRANCH_GAIN = 0.5  # keeps a chain of residual blocks from growing
 
 
 def small_body(b: Builder, inputs: BodyInputs) -> str:
+    """openpilot's standard network of 2026: a FastViT trunk, three branches and a one-layer transformer."""
     trunk = _small_trunk(b, inputs.images)
 
     def branch(blocks: int) -> str:
@@ -187,9 +186,6 @@ def _small_attention(b: Builder, x: str) -> str:
     return b.token_linear(b.reshape(mixed, 1, _SMALL_TOKENS, _SMALL_WIDTH), _SMALL_WIDTH, _SMALL_WIDTH)
 
 
-# openpilot's big network of late 2026, layer for layer: a ConvNeXt-XLarge trunk and two four-layer transformers.
-
-
 _BIG_STAGES = ((256, 3), (512, 3), (1024, 27), (2048, 3))  # width, depth
 _BIG_WIDTH, _BIG_ATTENTION_HEADS, _LAYERS = 512, 8, 4
 _STEPS, _FRAME_TOKENS = 9, 32
@@ -200,6 +196,7 @@ _BRANCHES = (("plan", "lead", "lead_prob", "desire_state"), ("action",))  # the 
 
 
 def big_body(b: Builder, inputs: BodyInputs) -> str:
+    """openpilot's big network of late 2026: a ConvNeXt-XLarge trunk and two four-layer transformers."""
     frame, outputs = b.contiguous(_big_trunk(b, inputs.images)), inputs.graph.outputs
     tokens = _newest_tokens(b, frame, inputs)
     sources = dict.fromkeys(outputs.slices, b.op("ReduceMean", frame, b.ints(1), keepdims=0))
