@@ -9,13 +9,29 @@ groups:
         annotations:
           summary: modeld does not answer. See `systemctl status modeld`.
 
-      # A parked car has no camera, which is no fault.
+      # A parked car has no camera, which is normal.
       - alert: ModeldUnhealthy
         expr: modeld_healthy == 0 and ignoring(state) modeld_state{state="waitingForCamera"} == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: The chosen model is not publishing valid outputs. `modeld status` says why.
+          summary: modeld is not healthy. `modeld status` says why.
+
+      # This one also fires while the car is parked.
+      - alert: ModeldProblem
+        expr: modeld_problems > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.kind }} is failing. `modeld status` says why."
+
+      # A car that is parked in the dark also has a black picture.
+      - alert: ModeldBadPicture
+        expr: modeld_picture_warning == 1
+        for: 1m
+        labels: {severity: info}
+        annotations:
+          summary: "The {{ $labels.camera }} camera's picture is {{ $labels.kind }}."
 
       - alert: ModeldWorkerFailed
         expr: increase(modeld_worker_failures_total[5m]) > 0

@@ -20,10 +20,11 @@ from modeld.engines.devices import device_name
 from modeld.engines.registry import engines
 from modeld.store.sources import Sources
 from modeld.util.errors import InputError, did_you_mean, printable
-from modeld.util.files import read_toml, user_path
+from modeld.util.files import given_settings, user_path
 from modeld_msgs import SERVICES, Bus
 
 _MAX_CAMERAS = 16
+_OPENPILOT_VARIABLES = {"SEND_RAW_PRED": "raw_predictions", "PARAMS_ROOT": "params_root"}
 _PORT_NAMES = (*SERVICES, *(f"visionipc_camerad_{stream}" for stream in range(4)))
 
 
@@ -221,13 +222,9 @@ class Settings(BaseModel):
 
 
 def load_settings(flags: Mapping[str, Any], environment: Mapping[str, str], file: Path | None = None) -> Settings:
-    """A flag that is None, or a variable that is empty, was not given."""
-    given = {key: (value, f"{key} in {file}") for key, value in (read_toml(file) if file else {}).items()}
-    if environment.get("SEND_RAW_PRED"):  # openpilot's own switch, for which any text means yes
-        given["raw_predictions"] = True, "SEND_RAW_PRED"
-    variables = {"PARAMS_ROOT": "params_root"} | {f"MODELD_{key.upper()}": key for key in Settings.model_fields}
-    given |= {key: (environment[name], name) for name, key in variables.items() if environment.get(name)}
-    given |= {key: (value, "--" + key.replace("_", "-")) for key, value in flags.items() if value is not None}
+    if environment.get("SEND_RAW_PRED"):  # openpilot treats any text as yes
+        environment = {**environment, "SEND_RAW_PRED": "1"}
+    given = given_settings(Settings.model_fields, flags, environment, file, _OPENPILOT_VARIABLES)
     try:
         return Settings(**{key: value for key, (value, _) in given.items()})
     except ValidationError as error:

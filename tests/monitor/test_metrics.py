@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from modeld.monitor.metrics import Metrics
 from tests.support.data import ROOT
-from tests.support.status import HEALTHY, HOSTILE, MODEL, TIMING, message
+from tests.support.status import HEALTHY, HOSTILE, MODEL, TIMING, TROUBLED, message
 
 ALERTS = ROOT / "config" / "alerts.yml"
 
@@ -28,6 +28,12 @@ def test_the_two_messages_become_metrics():
     assert value("modeld_frames_late_total", {"cause": "swap"}) == 1
     assert [value("modeld_latency_seconds_bucket", {"le": limit}) for limit in ("0.001", "0.0025")] == [0, 1]
     assert value("modeld_stage_seconds_sum", {"stage": "inference"}) == pytest.approx(0.0002)
+
+
+def test_each_kind_of_problem_is_counted_even_at_zero():
+    value = registry_of(HEALTHY | TROUBLED).get_sample_value
+    assert [value("modeld_problems", {"kind": kind}) for kind in ("fallback", "helper", "download")] == [1, 0, 0]
+    assert value("modeld_picture_warning", {"camera": "wide", "kind": "black"}) == 1
 
 
 def test_a_silent_loop_is_down_and_has_no_stale_figures():

@@ -17,7 +17,7 @@ from modeld.monitor import status as monitor
 from modeld.monitor.top import Window, screen
 from modeld_msgs import encode
 from tests.support.processes import TIMEOUT_S
-from tests.support.status import HEALTHY, HOSTILE, MODEL, TIMING, message, publishing
+from tests.support.status import HEALTHY, HOSTILE, MODEL, TIMING, TROUBLED, message, publishing
 
 PATIENT = ("--timeout", TIMEOUT_S)
 
@@ -71,7 +71,8 @@ def test_a_damaged_status_is_ignored_or_shown_but_never_raises():
 
 def test_a_peers_text_stays_text():
     hostile = {"summary": HOSTILE, "lastError": HOSTILE, "models": [{"name": HOSTILE}], "swaps": [{"name": HOSTILE}]}
-    assert drawn(hostile).count(r"[bold red]x[/] \x1b[2J") == 4
+    hostile |= {"problems": [{"text": HOSTILE}], "pictureWarnings": [{"camera": HOSTILE}]}
+    assert drawn(hostile).count(r"[bold red]x[/] \x1b[2J") == 6
     status = message("modeldStatus", hostile)
     assert all(text.isprintable() for _, text in monitor.facts(status, 0))
 
@@ -98,6 +99,13 @@ def test_the_screen_fits_a_common_terminal():
     assert re.search(r"latency( +1\.40){4}", text)
     assert re.search(r"camera +0 / 0 +1 / 3", text)
     assert re.search(r"swap to other: fetching 25% \(other.onnx\) ━{5}", text)
+
+
+def test_top_shows_what_is_wrong_first():
+    assert [" ".join(line.split()) for line in drawn(HEALTHY | TROUBLED).splitlines()[1:3]] == [
+        "problem the fallback, spare, failed: its file is empty",
+        "picture the wide camera's picture is black",
+    ]
 
 
 def test_top_follows_a_daemon_and_gives_the_terminal_back(bus):

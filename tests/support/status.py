@@ -28,6 +28,10 @@ HEALTHY = {
     "failures": 1,
     "lastError": "the worker was killed",
 }
+TROUBLED = {
+    "problems": [{"kind": "fallback", "text": "the fallback, spare, failed: its file is empty"}],
+    "pictureWarnings": [{"camera": "wide", "kind": "black"}],
+}
 TIMING = dict.fromkeys(STAGES, 0.0002) | {"latency": 0.0014}
 
 

@@ -16,7 +16,7 @@ from typer import Option
 
 from modeld.cli import options
 from modeld.util.errors import InputError, ModeldError, printable
-from modeld.util.files import read_toml, replacing, user_path
+from modeld.util.files import given_settings, replacing, user_path
 
 if TYPE_CHECKING:
     from modeld.settings import Settings
@@ -93,16 +93,13 @@ def run(
 
 
 def _likely_gpu(config: Path | None, **flags: str | None) -> int | None:
-    """The CUDA device that the settings will name, long before they can be checked. A wrong guess only costs time."""
+    """Guesses the CUDA device without importing pydantic, which is slow. A wrong guess only costs time."""
     from modeld.engines.registry import may_use_gpu
 
     if config and not os.path.isfile(config):  # noqa: PTH113 (a pipe can be read only once)
         return None
-    stored = read_toml(config) if config else {}
-    engine, device = (
-        str(flags[key] or os.environ.get(f"MODELD_{key.upper()}") or stored.get(key, "auto")).lower()
-        for key in ("engine", "device")
-    )
+    given = given_settings(flags.keys(), flags, os.environ, config)
+    engine, device = (str(given[key][0]).lower() if key in given else "auto" for key in ("engine", "device"))
     match = re.fullmatch(r"auto|cuda(?::([0-9]{1,4}))?", device)
     return int(match[1] or 0) if match and may_use_gpu(engine) else None
 

@@ -204,6 +204,8 @@ class _Loop:
         began_ns, purpose = time.monotonic_ns(), self._pool.busy_with
         if sample:
             self._inputs.sample()
+        else:  # a frame has just been handled, so no frame is waiting
+            self._cameras.sample_pictures(began_ns)
         for helper in self._helpers:
             if helper.fileno() in readable:
                 self._supervisor.from_manager(helper.receive())  # no other helper sends anything

@@ -1,9 +1,9 @@
-"""Publishes `modeldStatus`."""
+"""Decides whether the daemon is healthy, and publishes `modeldStatus`."""
 
 import logging
 import os
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,16 +20,20 @@ from modeld.util.process import RestartingChild
 from modeld_msgs import encode
 
 STATUS_SERVICE = "modeldStatus"
+PROBLEM_KINDS = ("fallback", "helper", "download")
 
 _INTERVAL_NS = 1_000_000_000
 _SILENT_CAMERA_NS = 500_000_000
 _TENURES_KEPT = 8
+_STABLE_S, _STABLE_AFTER_REPEAT_S, _FORGET_S = 5.0, 60.0, 600.0
 
 Fields = dict[str, Any]
 
 
 @dataclass
 class _Tenure:
+    """A run of frames from one worker."""
+
     number: int
     name: str
     sha256: str
@@ -41,6 +45,30 @@ class _Tenure:
 class _Problem(NamedTuple):
     kind: str
     text: str
+
+
+class Outage:
+    """Keeps reporting a failed part until it has stayed up for a while, so that a crash loop never looks healthy."""
+
+    def __init__(self) -> None:
+        self._fault = ""
+        self._up_since_s: float | None = None
+        self._stable_s = _STABLE_S
+
+    def update(self, fault: str, now_s: float) -> str:
+        """`fault` is empty while the part is up. Returns what to report, which follows the part's name."""
+        if fault:
+            if self._up_since_s is not None:
+                up_s = now_s - self._up_since_s
+                self._stable_s = max(_STABLE_AFTER_REPEAT_S, 2 * up_s) if up_s < _FORGET_S else _STABLE_S
+            self._fault, self._up_since_s = fault, None
+            return fault
+        if not self._fault:
+            return ""
+        if self._up_since_s is None:
+            self._up_since_s = now_s
+        stable = now_s - self._up_since_s >= min(self._stable_s, _FORGET_S)
+        return "" if stable else f"was restarted after it {self._fault}"
 
 
 class _LastLogged(logging.Handler):
@@ -79,6 +107,7 @@ class StatusPublisher:
         self._tenures: deque[_Tenure] = deque(maxlen=_TENURES_KEPT)
         self._tenure_of: Worker[WorkerClient] | None = None
         self._frame_ns, self._valid = -_SILENT_CAMERA_NS, False
+        self._outages = defaultdict[str, Outage](Outage)
         self._shown: object = None
         self.state, self.summary = "starting", ""
 
@@ -93,7 +122,7 @@ class StatusPublisher:
 
     def update(self, now_ns: int) -> bool:
         """Publishes if something has changed or a second has passed. Returns whether it did."""
-        problems = list(self._problems())
+        problems = list(self._problems(now_ns / 1e9))
         self.state, self.summary = self._diagnose(now_ns, problems)
         self._time_startup(now_ns)
         shown = (
@@ -104,6 +133,7 @@ class StatusPublisher:
             self._tenures[0].number if self._tenures else 0,
             self._cameras.description,
             self._cameras.fault,
+            self._picture_warnings(now_ns),
             [state for _, state, _ in self._inputs.freshness(now_ns)],
             self._last_logged.fields.get("lastError"),
         )
@@ -115,13 +145,21 @@ class StatusPublisher:
     def close(self) -> None:
         logging.getLogger("modeld").removeHandler(self._last_logged)
 
-    def _problems(self) -> Iterator[_Problem]:
+    def _problems(self, now_s: float) -> Iterator[_Problem]:
         """What is wrong besides the model that serves."""
-        if (slot := self._failover.roles.get(Role.FALLBACK)) and slot.failures_in_a_row and not slot.warm:
-            yield _Problem("fallback", f"the fallback, {slot.name}, is down: {slot.reason}")
+        if slot := self._failover.roles.get(Role.FALLBACK):
+            down = slot.failed_at_s is not None and not slot.warm
+            if text := self._outages["fallback"].update(f"failed: {slot.reason}" if down else "", now_s):
+                yield _Problem("fallback", f"the fallback, {slot.name}, {text}")
         for helper in self._helpers:
-            if helper.fault:
-                yield _Problem("helper", f"{helper.name} {helper.fault}")
+            if text := self._outages[helper.name].update(helper.fault, now_s):
+                yield _Problem("helper", f"{helper.name} {text}")
+        if step := self._supervisor.failing_download:
+            yield _Problem("download", f"the download of {step.name} is failing: {step.detail}")
+
+    def _picture_warnings(self, now_ns: int) -> list[Fields]:
+        warnings = self._cameras.picture_warnings if now_ns - self._frame_ns <= _SILENT_CAMERA_NS else {}
+        return [{"camera": camera, "kind": kind} for camera, kind in warnings.items()]
 
     def _diagnose(self, now_ns: int, problems: Sequence[_Problem]) -> tuple[str, str]:
         if not (worker := self._pool.serving):
@@ -171,6 +209,7 @@ class StatusPublisher:
             "healthy": self.state == "serving",
             "summary": printable(self.summary),
             "problems": [problem._replace(text=printable(problem.text))._asdict() for problem in problems],
+            "pictureWarnings": self._picture_warnings(now_ns),
             "pid": os.getpid(),
             "uptime": (now_ns - self._started_ns) / 1e9,
             "models": [self._model(roles[role], role) for role in in_order],

@@ -146,6 +146,13 @@ class Supervisor:
         self._update_swaps(engaged=engaged)
         self._send_to_manager(chestnut_present=chestnut_present)
 
+    @property
+    def failing_download(self) -> Progress | None:
+        if not (step := self._progress) or not step.retrying or step.phase != "fetching":
+            return None
+        preparing = (slot.request for slot in self.failover.pending if slot.state is State.PREPARING)
+        return step if step.request in preparing else None
+
     def close(self) -> None:
         self.pool.close()
         if self.manager:

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from modeld.bus.sockets import Sockets
 from modeld.core.timing import CAUSES, STAGES
+from modeld.live.status import PROBLEM_KINDS
 from modeld.monitor.status import Status, Timing, Watch
 from modeld.settings import Settings
 from modeld.util.errors import ModeldError
@@ -44,7 +45,7 @@ class Metrics(Collector):
         status = self._status()
         yield GaugeMetricFamily("modeld_up", "Whether the loop is sending its status.", status is not None)
         yield GaugeMetricFamily(
-            "modeld_healthy", "Whether the chosen model is publishing valid outputs.", bool(status and status.healthy)
+            "modeld_healthy", "Whether outputs are valid and there is no problem.", bool(status and status.healthy)
         )
         yield from self._latency.collect()
         yield from self._stages.collect()
@@ -67,6 +68,18 @@ def _gauges(status: Status) -> Iterator[Metric]:
     serving = [model for model in status.models if model.serving]
     yield GaugeMetricFamily("modeld_uptime_seconds", "Since the daemon started.", status.uptime)
     yield _gauge("state", "1 for the present state.", "state", (((s,), status.state == s) for s in _STATES))
+    yield _gauge(
+        "problems",
+        "How many problems of each kind there are now.",
+        "kind",
+        (((kind,), sum(problem.kind == kind for problem in status.problems)) for kind in PROBLEM_KINDS),
+    )
+    yield _gauge(
+        "picture_warning",
+        "1 for each camera whose picture is black or frozen.",
+        "camera kind",
+        (((warning.camera, warning.kind), 1) for warning in status.pictureWarnings),
+    )
     yield _gauge(
         "model_info",
         "The model that serves.",

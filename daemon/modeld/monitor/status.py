@@ -112,6 +112,8 @@ def headline(status: Status) -> str:
 def facts(status: Status, now_ns: int) -> list[tuple[str, str]]:
     """Labelled lines, safe to print. `now_ns` is on the daemon's monotonic clock."""
     found = [
+        *(("problem", problem.text) for problem in status.problems),
+        *(("picture", f"the {item.camera} camera's picture is {item.kind}") for item in status.pictureWarnings),
         ("daemon", f"pid {status.pid}, up {_duration(status.uptime)}, {status.failures} worker failures"),
         *((model.role, _model(model)) for model in status.models),
         ("cameras", status.cameras or "none"),

@@ -68,18 +68,22 @@ class Window:
 
 _SWAPS_SHOWN = 2
 _BAR_WIDTH = 20
+_COLOURS = {"problem": "red", "picture": "yellow", "error": "red", "warning": "yellow"}
+"""The labels of the lines that go at the top."""
 
 
 def screen(status: Status, sent_ns: int, window: Window) -> RenderableType:
-    """The most pressing comes first, because a short terminal cuts off the rest."""
+    """What is wrong comes first, because a short terminal cuts off the rest."""
+    lines = facts(status, sent_ns)
     return Group(
         Text(headline(status), "bold green" if status.healthy else "bold red"),
+        _facts(line for line in lines if line[0] in _COLOURS),
         Text(f"{window.rate_hz:.1f} frames/s, {status.published} published"),
         *_swaps(status),
         Text(),
         Columns([_stages(window), _causes(status, window)], padding=(0, 3)),
         Text(),
-        _facts(status, sent_ns),
+        _facts(line for line in lines if line[0] not in _COLOURS),
     )
 
 
@@ -116,10 +120,9 @@ def _causes(status: Status, window: Window) -> Table:
     return table
 
 
-def _facts(status: Status, sent_ns: int) -> Table:
+def _facts(lines: Iterable[tuple[str, str]]) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True)
-    first = ("error", "warning")
-    for label, text in sorted(facts(status, sent_ns), key=lambda fact: fact[0] not in first):
-        table.add_row(label, Text(text, {"error": "red", "warning": "yellow"}.get(label, "")))
+    for label, text in lines:
+        table.add_row(label, Text(text, _COLOURS.get(label, "")))
     return table

@@ -5,7 +5,7 @@ import glob
 import hashlib
 import os
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -40,6 +40,23 @@ def read_toml(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is not UTF-8 text; save it as UTF-8") from error
     except (ValueError, RecursionError) as error:  # tomllib lets those of endless numbers and lists through
         raise InputError(f"{file} is not valid TOML: {error}") from error
+
+
+def given_settings(
+    keys: Iterable[str],
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    file: Path | None,
+    aliases: Mapping[str, str] = {},
+) -> dict[str, tuple[Any, str]]:
+    """Each setting's unchecked value, and where it came from. A flag that is None, or an empty variable, is not given.
+
+    Flags override `MODELD_KEY` variables, which override `aliases` (other variables), which override the file.
+    """
+    variables = {**aliases} | {f"MODELD_{key.upper()}": key for key in keys}
+    given = {key: (value, f"{key} in {file}") for key, value in (read_toml(file) if file else {}).items()}
+    given |= {key: (environment[name], name) for name, key in variables.items() if environment.get(name)}
+    return given | {key: (value, "--" + key.replace("_", "-")) for key, value in flags.items() if value is not None}
 
 
 def source_digest(*folders: Path, without: str = "", suffixes: tuple[str, ...] = _SOURCE_SUFFIXES) -> str:

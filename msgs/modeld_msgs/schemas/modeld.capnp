@@ -10,7 +10,7 @@ enum Cause {
   overwritten @3;  # the camera reused its buffer while it was read
   worker @4;       # the model was slow, had failed, or was restarting
   publish @5;      # the loop itself was slow: preparing, decoding or sending
-  swap @6;         # a model in the shadow held up the one that serves
+  swap @6;         # a model that was filling its history delayed the one that serves
 }
 
 struct ByCause {
@@ -50,7 +50,7 @@ struct ModeldStatus {
   # Sent every second, and on each change.
 
   state @0 :State;
-  healthy @1 :Bool;   # the chosen model is publishing valid outputs, and no fallback or helper is down
+  healthy @1 :Bool;   # the chosen model is publishing valid outputs, and `problems` is empty
   summary @2 :Text;   # one line for people; unless healthy, it says why
   pid @3 :UInt32;
   uptime @4 :Float32;  # seconds
@@ -74,14 +74,15 @@ struct ModeldStatus {
   lastWarningMonoTime @18 :UInt64;
 
   problems @19 :List(Problem);  # what is wrong now, besides the model that serves
+  pictureWarnings @20 :List(PictureWarning);  # these do not affect `healthy`, because cars park in the dark
 
   enum State {
     starting @0;          # the first model is being fetched, compiled or loaded
     waitingForCamera @1;  # a model is ready, and no frames come
     serving @2;
-    degraded @3;          # the fallback serves, outputs are marked invalid, or a fallback or helper is down
+    degraded @3;          # the fallback serves, outputs are marked invalid, or there are `problems`
     recovering @4;        # no model serves, and one is being restarted
-    noModel @5;           # none could be had; it waits for a selection
+    noModel @5;           # no model could be loaded; it waits for a new choice
   }
 
   struct Model {
@@ -143,8 +144,13 @@ struct ModeldStatus {
   }
 
   struct Problem {
-    kind @0 :Text;  # fallback, or helper
+    kind @0 :Text;  # fallback, helper or download
     text @1 :Text;
+  }
+
+  struct PictureWarning {
+    camera @0 :Text;  # narrow or wide
+    kind @1 :Text;    # black or frozen
   }
 
   struct Phase {

@@ -103,7 +103,7 @@ class Manager:
             self._fallbacks, self._postponed = [Selection(request=request, model=model, chosen=False)], then
 
         def progressed(step: OperationStatus) -> None:
-            context.send(Progress(request, name, step.phase, printable(step.detail), None))
+            context.send(Progress(request, name, step.phase, printable(step.detail), None, step.failures > 0))
 
         self._unanswered.pop(request, None)
         context.look_up(keys.ACTIVE_BUNDLE, find, found, partial(context.refuse, request, name), progressed)
@@ -201,7 +201,8 @@ class Manager:
 
     def _progressed(self, request: Request, step: OperationStatus) -> None:
         context, selection, name = self._context, request.selection, request.selection.model.name
-        context.send(Progress(selection.request, name, step.phase, printable(step.detail), step.fraction))
+        detail = printable(step.detail)
+        context.send(Progress(selection.request, name, step.phase, detail, step.fraction, step.failures > 0))
         self.on_progress(selection.model, step)
         if step.failures and not self.serving and not request.on_downloaded:
             others = [other for other in self._fallbacks if other.model.key != selection.model.key]

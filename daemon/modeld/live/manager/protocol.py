@@ -19,6 +19,8 @@ class Progress:
     phase: Phase
     detail: str
     fraction: float | None
+    retrying: bool = False
+    """The last try failed without getting further."""
 
 
 @dataclass(frozen=True)
