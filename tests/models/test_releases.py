@@ -44,7 +44,7 @@ def with_hashes(monkeypatch):
 
 
 def test_the_docs_table_is_the_codes():
-    text = (ROOT / "docs" / "models.md").read_text()
+    text = (ROOT / "docs" / "behaviour.md").read_text()
     table = re.search(r"^\| Rule \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
     (_, *names), _, *rows = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in table)
     assert names == list(VERSIONS)

@@ -17,7 +17,7 @@ _MAX_SECONDS, _MAX_FRAME_SKIP = 10, 20
 
 @dataclass(frozen=True)
 class Behaviour:
-    """The defaults are the latest rules. docs/models.md describes each field, under its name without the unit."""
+    """The defaults are the latest rules. docs/behaviour.md describes each field, under its name without the unit."""
 
     version: str = LATEST
     frame_skip: int | None = None
