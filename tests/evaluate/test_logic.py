@@ -23,7 +23,7 @@ from modeld.evaluate.signals import (
     unset_fields,
 )
 from modeld.evaluate.summary import WORST_FRAMES, closer_side, dead_reckoning, distribution, plan_errors, worst_case
-from modeld.recordings.recorded import Recorded, Turning
+from modeld.recordings.recorded import Recorded, YawSource
 from modeld.util.errors import InputError
 from modeld_msgs import decode, encode
 
@@ -227,12 +227,12 @@ def test_the_best_yaw_rate_that_says_anything_is_used():
 
     def hear(service, **fields):
         recorded.add(service, decode(data := encode(service, fields, time_ns=5)), data)
-        return recorded.turning, recorded.yaw_rates.get(recorded.turning, [None])[-1]
+        return recorded.yaw_source, recorded.yaw_rates.get(recorded.yaw_source, [None])[-1]
 
     assert hear("carState", vEgo=2, gearShifter="reverse") == (None, None)
-    assert hear("cameraOdometry", rot=[0, 0, 0.25]) == (Turning.ODOMETRY, (5, 0.25))
-    assert hear("carState", vEgo=3, yawRate=0.5) == (Turning.CAR, (5, -0.5))  # a car's is positive to the left
-    assert hear("carControl", angularVelocity=[0, 0, 1]) == (Turning.LOCALIZER, (5, 1))
+    assert hear("cameraOdometry", rot=[0, 0, 0.25]) == (YawSource.ODOMETRY, (5, 0.25))
+    assert hear("carState", vEgo=3, yawRate=0.5) == (YawSource.CAR, (5, -0.5))  # a car's is positive to the left
+    assert hear("carControl", angularVelocity=[0, 0, 1]) == (YawSource.LOCALIZER, (5, 1))
     assert recorded.speeds == [(5, -2), (5, 3)]
 
 

@@ -30,7 +30,7 @@ class Played:
                 self.vehicles.append(
                     VehicleState(**{name: getattr(step.vehicle, name) for name in VehicleState.__slots__})
                 )
-        self.ids = [frame.pair.main.frame_id for frame in self.frames]
+        self.ids = [frame.frame_id for frame in self.frames]
         self.shown = [[number_in(each.image) for each in frame.cameras] for frame in self.frames]
 
 
@@ -343,7 +343,7 @@ def test_comma2k19(tmp_path):
     with (folder / "global_pose/frame_orientations").open("wb") as file:
         np.save(file, turning * (-1) ** np.arange(10)[:, None])
     recorded = Played(tmp_path).frames[0].recorded
-    assert [rate for _, rate in recorded.yaw_rates[recorded.turning]] == pytest.approx([0.3] * 9, rel=1e-3)
+    assert [rate for _, rate in recorded.yaw_rates[recorded.yaw_source]] == pytest.approx([0.3] * 9, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -403,3 +403,14 @@ def test_the_first_log_of_a_route_counts_even_if_it_comes_late(tmp_path):
 def test_a_configured_calibration_counts_over_the_log(tmp_path):
     played = Played(write_segment(tmp_path / "r--0", IDS), calibration=(0.5, 0.25, 0.125), yaw_rad=0)
     assert {vehicle.calibration for vehicle in played.vehicles} == {(0.5, 0.25, 0)}
+
+
+@pytest.mark.parametrize("index_has_times", [True, False])
+def test_camera_states_without_times_matter_only_if_the_index_has_none(tmp_path, index_has_times):
+    events = []
+    for position, frame_id in enumerate(IDS):
+        entry = {"frameId": frame_id, "segmentId": position, "timestampEof": eof_ns(frame_id) * index_has_times}
+        events.append(encode("roadEncodeIdx", entry, time_ns=eof_ns(frame_id) + 9))
+        events.append(encode("roadCameraState", {"frameId": frame_id}, time_ns=eof_ns(frame_id) + 5))
+    played = Played(write_segment(tmp_path / "r--0", IDS, videos=["fcamera.hevc"], events=events))
+    assert any("no frame times" in text for text in played.diagnostics.warnings) != index_has_times

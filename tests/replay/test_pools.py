@@ -48,9 +48,9 @@ def test_on_ray_gpus_are_resources_and_a_fatal_task_is_given_up(tmp_path):
     script = """
 import json, sys
 from pathlib import Path
-from modeld.replay.pool import connected
+from modeld.replay.pool import ray_connection
 from tests.support.workers import Echo
-with connected(sys.argv[1]):
+with ray_connection(sys.argv[1]):
     from modeld.replay.ray_pool import RayPool, gpu_share
     pool = RayPool(None, Path(sys.argv[2]))
     results = dict(pool.run(Echo, ["fatal", *"abcdef"], str, on_gpu=True))

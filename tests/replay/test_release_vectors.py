@@ -13,7 +13,9 @@ from modeld.cli.app import app_for
 from modeld.devtools.standin.builder import Builder
 from modeld.models.declaration import encode_slices
 from modeld.models.families import TensorSpec
+from modeld.models.reader import read_contract
 from modeld.recordings.base import Diagnostics
+from modeld.recordings.initial_state import initial_events
 from modeld.recordings.logs import read_log
 from modeld_msgs import decode, encode, service_of
 from tests.support.data import GOLDEN, assert_matches, golden
@@ -130,7 +132,13 @@ def replay(video, tmp_path):
     ("release", "behaviour"),
     [*RELEASES.items(), *(pytest.param(*pair, marks=pytest.mark.long) for pair in OLD_NAMES.items())],
 )
-def test_a_replay_agrees_with_the_release(replay, tmp_path, release, behaviour):
+def test_a_replay_agrees_with_the_release(replay, tmp_path, monkeypatch, release, behaviour):
+    # The vectors are of a live start: no calibration for three steps. A replay moves the log's first calibration to
+    # the start, as openpilot's model_replay.py does. With that one message left in place, both get the same inputs.
+    def without_early_calibration(*arguments, **keywords):
+        return [event for event in initial_events(*arguments, **keywords) if event.service != "liveCalibration"]
+
+    monkeypatch.setattr("modeld.recordings.route.initial_events", without_early_calibration)
     vectors, arrays = golden(f"releases/{release}"), dict(np.load(GOLDEN / "releases" / f"{release}.npz"))
     echoes = write_model(tmp_path / "model", vectors["networks"], arrays["raw"])
     messages = replay(vectors, "--model", tmp_path / "model", "--behaviour", behaviour)
@@ -149,8 +157,6 @@ def test_a_replay_agrees_with_the_release(replay, tmp_path, release, behaviour):
         }  # fmt: skip
         unset = {"desiredAcceleration": 0, "shouldStop": False}
         wanted = unset | {name: values[step] for name, values in expected.items()}
-        if not vectors["inputs"]["calibrated"][step]:  # a replay has the log's first calibration from its first frame
-            wanted |= {"modelValid": True, "odometryValid": True}
         fed = {name: wanted.pop(name) for name in list(wanted) if name.startswith("in_")}
         fed |= {name: values[step] for name, values in arrays.items() if name.startswith("in_")}
         fed["in_features_buffer"] = (fed.pop("in_features_from") + 1.0) / 256
@@ -186,3 +192,38 @@ def test_driver_monitoring_agrees_with_the_release(replay, tmp_path, release):
     assert_matches(state, expected)
     assert (state["poorVisionProb"] > 0) == ("poorVisionProb" in expected)
     assert ("readyProb" in state["leftDriverData"]) == ("readyProb" in expected["leftDriverData"])
+
+
+def test_outputs_are_valid_from_the_start_and_after_a_non_finite_one_only_with_a_full_history(replay, tmp_path):
+    vectors, raw = golden("releases/0.11.1"), np.load(GOLDEN / "releases/0.11.1.npz")["raw"]
+    assert not vectors["inputs"]["calibrated"][0]
+    raw[5] = np.nan
+    write_model(tmp_path / "model", vectors["networks"], raw)
+    needed, frame_ids = read_contract(tmp_path / "model").history_steps, vectors["inputs"]["frameId"]
+    messages = replay(vectors, "--model", tmp_path / "model", "--behaviour", "0.11.1,after_drop=run")
+    for service in ("modelV2", "drivingModelData", "cameraOdometry"):
+        assert frame_ids[5] not in messages[service]
+    valid = [message["valid"] for message in messages["modelV2"].values()]
+    assert valid == [True] * 5 + [False] * needed + [True] * (STEPS - 6 - needed)
+    assert valid[-1]
+
+
+@pytest.mark.parametrize("source", ["log", "configured", "flags", "estimated"])
+def test_driver_monitoring_gets_the_road_models_calibration(replay, tmp_path, source):
+    vectors, raw, b = golden("releases/0.11.1"), np.load(GOLDEN / "releases/0.11.1.npz")["raw"], Builder(0)
+    echo = b.op("Concat", "calib", b.constant(np.zeros((1, 81)), "float32"), axis=1, output="outputs")
+    inputs = {"input_img": TensorSpec((1, 960 * 1440), "uint8"), "calib": TensorSpec((1, 3), "float32")}
+    onnx.save(b.model(inputs, {echo: TensorSpec((1, 84), "float32")}, {}), path := tmp_path / "dmonitoring.onnx")
+    (tmp_path / "fixed.toml").write_text("calibration = [0.01, 0.02, 0.03]")
+    flags, wanted = {
+        "log": ([], RPY),
+        "configured": (["--config", tmp_path / "fixed.toml"], (0.01, 0.02, 0.03)),
+        "flags": (["--pitch", 0.05, "--yaw", -0.04], (0, 0.05, -0.04)),
+        "estimated": (["--calibrate"], (0, RPY[1], RPY[2] + math.atan2(1, 20))),
+    }[source]
+    pose = slice(*vectors["networks"][0]["output_slices"]["pose"])
+    raw[:, pose] = [20, 1, 0, 0, 0, 0, *[-9] * 6]  # fast, straight, certain, and a little to the right
+    write_model(tmp_path / "steady", vectors["networks"], raw)
+    models = "--model", tmp_path / "steady", "--behaviour", "0.11.1", "--driver-model", path
+    *_, last = replay(vectors, *models, "--frames", ":26", *flags)["driverStateV2"].values()
+    assert np.frombuffer(last["rawPredictions"], np.float32)[:3] == pytest.approx(wanted, abs=1e-4)

@@ -26,10 +26,10 @@ from modeld.evaluate.signals import (
     unset_fields,
 )
 from modeld.recordings.base import Diagnostics, DriveFrame
-from modeld.recordings.recorded import Samples, Turning
+from modeld.recordings.recorded import Samples, YawSource
 from modeld.recordings.sources import Drive
-from modeld.replay.job import Job, UnusableSegment
-from modeld.replay.steps import Model, ModelRunner, Step
+from modeld.replay.job import Job, Models, UnusableSegment
+from modeld.replay.steps import ModelRunner, Step
 from modeld.util.files import replacing
 
 SIDES = ("a", "b")
@@ -122,11 +122,7 @@ class BothSides(NamedTuple):
 @dataclass(frozen=True)
 class Compare(Job[BothSides]):
     def run(
-        self,
-        steps: Iterator[Step],
-        models: Mapping[str, Model],
-        calibrator: Calibrator | None,
-        diagnostics: Diagnostics,
+        self, steps: Iterator[Step], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
     ) -> Iterator[BothSides]:
         runners = {side: ModelRunner(model, self.settings, diagnostics) for side, model in models.items()}
         for step in steps:
@@ -187,7 +183,7 @@ class Compare(Job[BothSides]):
     def _messages(self, side: str, step: Step) -> Messages:
         if side in self.specs:
             return dict(zip(OUTPUT_SERVICES, step.outputs, strict=False))
-        return step.frame.recorded.outputs.get(step.frame.pair.main.frame_id, {})
+        return step.frame.recorded.outputs.get(step.frame.frame_id, {})
 
     def _check_recorded(self, frame: DriveFrame, diagnostics: Diagnostics) -> None:
         if not frame.recorded.outputs:
@@ -204,7 +200,7 @@ class Compare(Job[BothSides]):
 def _left_out(sides: Sequence[Step], messages: Sequence[Messages]) -> LeftOut | None:
     if not all(side.finite for side in sides):
         return LeftOut.NOT_FINITE
-    if not all(side.filled for side in sides):
+    if not all(side.history_full for side in sides):
         return LeftOut.UNFILLED_HISTORY
     return None if all(messages) else LeftOut.NO_OUTPUT
 
@@ -213,7 +209,7 @@ def _motion(frame: DriveFrame, diagnostics: Diagnostics) -> tuple[Doubles, Doubl
     def rows(samples: Samples) -> Doubles:
         return np.array(sorted(samples), np.float64).reshape(-1, 2) / (1e9, 1)
 
-    recorded, turning = frame.recorded, frame.recorded.turning
-    if turning is Turning.ODOMETRY:
+    recorded, source = frame.recorded, frame.recorded.yaw_source
+    if source is YawSource.ODOMETRY:
         diagnostics.assume("a log has no measured yaw rate, so the car's path is from its own model's odometry")
-    return rows(recorded.speeds), rows([] if turning is None else recorded.yaw_rates[turning])
+    return rows(recorded.speeds), rows([] if source is None else recorded.yaw_rates[source])

@@ -15,7 +15,7 @@ from modeld.evaluate.signals import ModelOutput
 from modeld.replay.overlay import MIN_LEAD_PROB, lead_box, project, rgb, visible
 
 MAX_BYTES = 100_000
-"""It bounds the report's size, whatever the footage."""
+"""It bounds the report's size, whatever the video."""
 _MAX_WIDTH, _MAX_HEIGHT = 960, 720
 _SKY = 0.25
 """How much of the picture's height is kept above the horizon."""

@@ -95,7 +95,7 @@ def summary_lines(summary: Fields) -> Iterator[str]:
 
 def _row(item: tuple[str, Fields]) -> Sequence[str]:
     name, signal = item
-    where = next((f"{moment['segment']}, frame {moment['frame']}" for moment in signal["worst"]), "")
+    where = next((f"{peak['segment']}, frame {peak['frame']}" for peak in signal["worst"]), "")
     figures = (figure(signal[statistic]) for statistic in STATISTICS)
     if not signal["frames"]:
         where = "(no frame has it on both sides)"

@@ -1,1 +1,1 @@
-"""Routes, data sets, videos and logs, read as frames with the messages that came before each."""
+"""Reads routes, data sets, videos, logs and fault recordings. Start at `reader.read_frames`."""

@@ -1,4 +1,4 @@
-"""What was assumed about a recording, and what was wrong with it."""
+"""What all readers share: `ReadOptions` go in, and `DriveFrame`s and `Diagnostics` come out."""
 
 import logging
 import math
@@ -13,14 +13,16 @@ from modeld.recordings.recorded import Recorded
 from modeld.util.errors import InputError
 from modeld_msgs import encode
 
+ALL_FRAMES = range(2**32)
+
 log = logging.getLogger(__name__)
 
 
 class Diagnostics:
-    """Each note is logged the first time that it is made."""
+    """What was assumed about a recording, and what was wrong with it. Each text is logged once."""
 
     def __init__(self, parent: "Diagnostics | None" = None) -> None:
-        """With a parent, it passes its notes on to that."""
+        """With a parent, it passes each text on and does not log it."""
         self.assumptions: list[str] = []
         self.warnings: list[str] = []
         self.failure: str | None = None
@@ -28,7 +30,7 @@ class Diagnostics:
         self._parent, self._segments = parent, dict[str, Diagnostics]()
 
     def for_segment(self, segment: str) -> "Diagnostics":
-        """Those on one segment, which are kept with its results."""
+        """One segment's diagnostics, which are saved with its results."""
         return self._segments.setdefault(segment, Diagnostics(self))
 
     def assume(self, text: str) -> None:
@@ -40,12 +42,6 @@ class Diagnostics:
         if text not in self.warnings:
             self.warnings.append(text)
             self._parent.warn(text) if self._parent else log.warning("%s", text)
-
-
-# What every source becomes: one tick for each frame of the main camera.
-
-
-ALL_FRAMES = range(2**32)
 
 
 class InputEvent(NamedTuple):
@@ -61,18 +57,23 @@ class InputEvent(NamedTuple):
 
 
 class DriveFrame(NamedTuple):
+    """One frame of the main camera, with all that was recorded since the previous one."""
+
     segment: str
     events: list[InputEvent]
-    """Those since the previous tick that were logged before this frame ended."""
+    """Logged before this frame ended."""
     cameras: tuple[Frame, ...]
     """The main camera's, then the wide camera's if that is another."""
     recorded: Recorded = Recorded()
-    """From the whole segment's log."""
+    """The car's own outputs and motion, for the whole segment."""
     expected_frames: int | None = None
     """In the whole segment."""
     live: bool = False
     driver_frames: tuple[Frame, ...] = ()
-    """Those since the previous tick."""
+
+    @property
+    def frame_id(self) -> int:
+        return self.cameras[0].frame_id
 
     @property
     def pair(self) -> FramePair:
@@ -81,7 +82,7 @@ class DriveFrame(NamedTuple):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the user says about a source, which counts over what it says itself, and which part to read."""
+    """Which part of a source to read, and the user's overrides of what it says."""
 
     fov_deg: float | None = None
     focal_px: float | None = None
@@ -91,7 +92,7 @@ class ReadOptions:
     size: Size | None = None
     frames: range = ALL_FRAMES
     calibration: Rpy | None = None
-    """A fixed one from the settings. `pitch_rad` and `yaw_rad` count over it."""
+    """A fixed one from the settings. `pitch_rad` and `yaw_rad` override it."""
     driver: bool = False
     """Whether to decode the driver camera too."""
     track: int | None = None

@@ -2,7 +2,6 @@
 
 import zipfile
 from collections.abc import Sequence
-from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -19,12 +18,40 @@ from modeld.util.files import replacing
 SUFFIX = ".npz"
 _MAX_BYTES = 2 << 30
 _INPUTS = ("warps", "desire", "traffic_convention", "action_t", "lateral_control", "planner_state", "calibration")
-_WORLD = {field.name for field in fields(VehicleState)} - {"declared_cameras"}  # the warps say all about the cameras
+VEHICLE_FIELDS = {
+    "calibration": "calibration",
+    "calibrations": "calibrations",
+    "camera_height_m": "camera_height_m",
+    "camera_offset_m": "camera_offset_m",
+    "device_type": "device_type",
+    "sensor": "sensor",
+    "camera_frame_id": "camera_frame_id",
+    "right_hand_drive": "right_hand_drive",
+    "lateral_delay_s": "lateral_delay_s",
+    "saved_lateral_delay_s": "saved_lateral_delay_s",
+    "fixed_lateral_delay_s": "fixed_lateral_delay_s",
+    "added_lateral_delay_s": "added_lateral_delay_s",
+    "steering_delay_s": "steering_delay_s",
+    "longitudinal_delay_s": "longitudinal_delay_s",
+    "speed_mps": "speed_mps",
+    "left_blinker": "left_blinker",
+    "right_blinker": "right_blinker",
+    "left_blindspot": "left_blindspot",
+    "right_blindspot": "right_blindspot",
+    "steering_pressed": "steering_pressed",
+    "steering_torque": "steering_torque",
+    "lateral_active": "lateral_active",
+    "longitudinal_active": "longitudinal_active",
+    "chestnut_present": "chestnut_present",
+    "curvature": "curvature",
+}
+"""Format 1's keys, which never change, and the `VehicleState` field of each. A key that a file lacks keeps its default.
+
+`declared_cameras` is not stored, because the warps say all about the cameras.
+"""
 
 
 class FailedModel(Document):
-    """The model that failed."""
-
     name: str
     path: str
     sha256: str
@@ -48,11 +75,11 @@ class FaultRecording(NamedTuple):
     model: FailedModel
     reason: str
     from_empty: bool
-    """Whether the worker's history was empty at the first moment."""
+    """Whether the worker's history was empty at the first step."""
     steps: Sequence[FaultStep]
 
 
-class _Step(Document):
+class _StoredStep(Document):
     frame_id: Annotated[int, Field(ge=0, lt=2**32)]
     eof_ns: Annotated[int, Field(ge=0, lt=2**63)]
     world: dict[str, Any]
@@ -65,25 +92,25 @@ class _Header(Document):
     model: FailedModel
     reason: str
     from_empty: bool
-    steps: list[_Step] = Field(min_length=1)
+    steps: list[_StoredStep] = Field(min_length=1)
 
 
 def write_recording(path: Path, recording: FaultRecording) -> None:
-    model, reason, from_empty, moments = recording
-    steps = [
-        _Step(
-            frame_id=moment.frame_id,
-            eof_ns=moment.eof_ns % 2**63,
-            world={name: value for name, value in asdict(moment.vehicle).items() if name in _WORLD},
-            skipped=moment.skipped,
-            finished=moment.output is not None,
+    model, reason, from_empty, steps = recording
+    stored = [
+        _StoredStep(
+            frame_id=step.frame_id,
+            eof_ns=step.eof_ns % 2**63,
+            world={key: getattr(step.vehicle, name) for key, name in VEHICLE_FIELDS.items()},
+            skipped=step.skipped,
+            finished=step.output is not None,
         )
-        for moment in moments
+        for step in steps
     ]
-    header = _Header(model=model, reason=reason, from_empty=from_empty, steps=steps)
-    arrays: dict[str, Any] = {name: [getattr(moment.inputs, name) for moment in moments] for name in _INPUTS}
-    arrays |= {"outputs": np.array([moment.output for moment in moments if moment.output is not None], np.float32)}
-    arrays |= {"warped": [moment.warped for moment in moments], "header": np.frombuffer(header.encode(), np.uint8)}
+    header = _Header(model=model, reason=reason, from_empty=from_empty, steps=stored)
+    arrays: dict[str, Any] = {name: [getattr(step.inputs, name) for step in steps] for name in _INPUTS}
+    arrays |= {"outputs": np.array([step.output for step in steps if step.output is not None], np.float32)}
+    arrays |= {"warped": [step.warped for step in steps], "header": np.frombuffer(header.encode(), np.uint8)}
     with replacing(path) as staged, staged.open("wb") as file:
         np.savez_compressed(file, **arrays)
 
@@ -107,16 +134,17 @@ def _recording(arrays: dict[str, Any]) -> FaultRecording:
     content = parse_json(arrays["header"].tobytes())
     if isinstance(content, dict) and content.get("format") != 1:
         raise InputError(f"it has format {content.get('format')!r}, which needs a newer modeld")
-    header, warped, worlds = validated(_Header, content), arrays["warped"], TypeAdapter(VehicleState)
+    header, warped, vehicles = validated(_Header, content), arrays["warped"], TypeAdapter(VehicleState)
     if warped.dtype != np.uint8 or warped.ndim != 5 or warped.shape[:3] != (len(header.steps), 2, PLANES):
         raise InputError("its frames do not match its steps")
     if len(arrays["outputs"]) != sum(step.finished for step in header.steps):
         raise InputError("its outputs do not match its steps")
-    outputs, moments = iter(arrays["outputs"].astype(np.float32)), []
+    outputs, steps = iter(arrays["outputs"].astype(np.float32)), []
     for step, frames, *values in zip(header.steps, warped, *(arrays[name] for name in _INPUTS), strict=True):
         inputs, output = StepInputs(), next(outputs) if step.finished else None
         for name, value in zip(_INPUTS, values, strict=True):
             getattr(inputs, name)[:] = value
-        world = worlds.validate_python(step.world)
-        moments.append(FaultStep(step.frame_id, step.eof_ns, world, step.skipped, inputs, frames, output))
-    return FaultRecording(header.model, header.reason, header.from_empty, moments)
+        known = {name: step.world[key] for key, name in VEHICLE_FIELDS.items() if key in step.world}
+        vehicle = vehicles.validate_python(known)
+        steps.append(FaultStep(step.frame_id, step.eof_ns, vehicle, step.skipped, inputs, frames, output))
+    return FaultRecording(header.model, header.reason, header.from_empty, steps)

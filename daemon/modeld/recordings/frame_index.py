@@ -1,4 +1,4 @@
-"""From a picture's position in a segment's video to its frame id and times."""
+"""Maps a picture's position in a segment's video to its frame id and times."""
 
 import math
 from bisect import bisect_right
@@ -43,7 +43,7 @@ class FrameMeta(NamedTuple):
 
 
 class IndexEntry(NamedTuple):
-    """An `EncodeIndex`. Its stamp's times are zero if the log has none, as before late 2020."""
+    """An `EncodeIndex`. Its times are zero if the log has none, as before late 2020."""
 
     segment: int
     position: int
@@ -54,12 +54,21 @@ class IndexEntry(NamedTuple):
 class FrameIndex:
     """Positions that the log does not describe continue at 20 Hz from the nearest earlier one that it does."""
 
-    def __init__(self, known: Mapping[int, FrameMeta], count: int | None = None, doubts: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        known: Mapping[int, FrameMeta],
+        count: int | None = None,
+        doubts: Sequence[str] = (),
+        *,
+        guessed: bool = False,
+    ) -> None:
         self._known, self._positions = known, sorted(known)
         self.count = count
         """How many pictures the log says that there are."""
         self.doubts = list(doubts)
         """Why ids or times may be wrong, and by how much."""
+        self.guessed = guessed
+        """Whether its ids depend on where the previous segment ended."""
 
     @classmethod
     def indexed(
@@ -116,20 +125,22 @@ class FrameIndex:
         ids = sorted(states)
         first, stride = states[ids[0]], _stride(ids) if len(ids) > 1 else _QLOG_STRIDE
         ahead = _frames_ahead(first, clock_s)
-        doubts = []
+        doubts, guessed = [], ahead is None and stride > 1
         if ahead is None and stride == 1:
             off = _START_SLACK + (0 if pictures == len(ids) else abs(ids[-1] - ids[0] + 1 - pictures))
             doubts.append(f"its log has no index events, so ids and inputs may be about {_frames(off)} off")
             if pictures == len(ids):  # then the gaps in the ids are dropped frames
                 return cls(dict(enumerate(map(states.__getitem__, ids))), doubts=doubts)
-        elif ahead is None:
+        elif guessed:
             guess = round((first.eof_ns - start_ns) / STEP_NS) if start_ns else 0
             ahead = max(0, min(guess, stride - 1, first.frame_id))
             doubts.append(
                 f"its log has no index events and one camera state in {stride}, "
                 f"so ids and inputs may be up to {_frames(stride)} off"
             )
-        return cls({frame_id - ids[0] + (ahead or 0): states[frame_id] for frame_id in ids}, doubts=doubts)
+        return cls(
+            {frame_id - ids[0] + (ahead or 0): states[frame_id] for frame_id in ids}, doubts=doubts, guessed=guessed
+        )
 
     def __getitem__(self, position: int) -> FrameMeta:
         nearest = self._positions[max(bisect_right(self._positions, position) - 1, 0)]

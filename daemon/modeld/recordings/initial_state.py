@@ -1,6 +1,6 @@
-"""The messages that set the scene before a drive's first frame: from the user, from the log, or assumed.
+"""The vehicle's state before a drive's first frame: from the user's flags, from the log, or assumed.
 
-They are ordinary input messages, so `feed` and `replay` give the model exactly the same.
+It is given as ordinary input messages, so `feed` and `replay` give the model exactly the same.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -53,7 +53,8 @@ def initial_events(
 ) -> list[InputEvent]:
     """`logged` is all that the first segment holds, its most trusted first. `comma`: a comma device recorded it."""
     time_ns = cameras[0].sof_ns
-    # Slow services are first logged after the first frames, which would otherwise go without.
+    # Slow services are first logged after the first frames, so their first message is moved to the start.
+    # openpilot's model_replay.py does the same with the calibration.
     first: dict[str, InputEvent] = {}
     vehicle = VehicleState()
     for event in reversed(logged):
@@ -63,23 +64,23 @@ def initial_events(
     slow = with_overrides((first[service] for service in _SLOW_SERVICES if service in first), options)
     events = {event.service: event._replace(time_ns=time_ns) for event in slow}
 
-    def say(service: str, **fields: object) -> None:
+    def add(service: str, **fields: object) -> None:
         events[service] = InputEvent.made(time_ns, service, fields)
 
-    say("deviceState", deviceType=vehicle.device_type)
-    say("roadCameraState", sensor=vehicle.sensor)
-    say("modeldOptics", cameras=_declared(name, vehicle, cameras[0], source_size, options, diagnostics, comma=comma))
+    add("deviceState", deviceType=vehicle.device_type)
+    add("roadCameraState", sensor=vehicle.sensor)
+    add("modeldOptics", cameras=_declared(name, vehicle, cameras[0], source_size, options, diagnostics, comma=comma))
 
     if "liveCalibration" not in events:
         if (options.calibration, options.pitch_rad, options.yaw_rad) == (None, None, None):
             diagnostics.assume(
                 f"{name}: no calibration; assuming a level camera that looks straight ahead (see --pitch, --yaw)"
             )
-        say("liveCalibration", rpyCalib=_angles(options, options.calibration), calStatus="calibrated")
+        add("liveCalibration", rpyCalib=_angles(options, options.calibration), calStatus="calibrated")
     if "carState" not in events:
         if options.speed_mps is None:
             diagnostics.assume(f"{name}: no speed; assuming {ASSUMED_SPEED_MPS:g} m/s (see --speed)")
-        say("carState", vEgo=ASSUMED_SPEED_MPS if options.speed_mps is None else options.speed_mps)
+        add("carState", vEgo=ASSUMED_SPEED_MPS if options.speed_mps is None else options.speed_mps)
     if len(cameras) == 1:
         present, absent = ("narrow", "wide") if cameras[0].stream is Stream.NARROW else ("wide", "narrow")
         diagnostics.assume(f"{name}: no {absent} camera; the {present} one feeds both of the model's views")

@@ -1,4 +1,4 @@
-"""Reads openpilot's log files, damaged ones included."""
+"""Reads openpilot's log files, damaged ones included, and comma2k19's arrays."""
 
 import bz2
 import io
@@ -20,7 +20,7 @@ from modeld.bus.inputs import apply_event, input_service
 from modeld.core.inputs import VehicleState
 from modeld.recordings.base import Diagnostics, InputEvent
 from modeld.recordings.frame_index import FRAMES_PER_SEGMENT, FrameMeta, IndexEntry
-from modeld.recordings.recorded import Recorded, Samples, Turning
+from modeld.recordings.recorded import Recorded, Samples, YawSource
 from modeld.recordings.sources import LOCK, QLOGS, RLOGS, Segment
 from modeld.util.errors import InputError, first_line
 from modeld_msgs import MessageError, decode, decode_car_params, service_of, split_log
@@ -30,6 +30,26 @@ MAX_MESSAGES = 2_000_000
 """A real segment's log inflates to under 100 MiB, and holds about 100,000 messages."""
 _CHUNK_BYTES = 1 << 16
 _ZSTD_STEP_BYTES = 1 << 10  # which can inflate to 32 MiB at most
+
+_INDEXES = ("roadEncodeIdx", "wideRoadEncodeIdx", "qRoadEncodeIdx", "driverEncodeIdx")
+_STATES = ("roadCameraState", "wideRoadCameraState", "driverCameraState")
+_DRIVER_TYPE, _OTHER_TYPES = 5, (2, 4)
+"""Until 2020, the road camera's index also listed the driver video, and videos that we do not read."""
+_NOT_ENCODED = 2**32 - 1
+_MAX_LOGGING_DELAY_NS = 10_000_000_000
+"""A frame time that is further from its message's is on another clock, as a simulator's or a webcam's is."""
+_OUR_OWN = "modeldOptics"  # other forks put other structs in its slot
+
+_FRAME_TIMES, _ORIENTATIONS, _VELOCITIES, _SPEED_TIMES, _SPEEDS = ARRAYS = (
+    "global_pose/frame_times",
+    "global_pose/frame_orientations",
+    "global_pose/frame_velocities",
+    "processed_log/CAN/speed/t",
+    "processed_log/CAN/speed/value",
+)
+_MIN_SPEED_MPS = 5
+_MAX_TIME_S, _MAX_SPEED_MPS, _MAX_QUATERNION_PART = 4e9, 200, 2
+"""An array with a larger value is damaged."""
 
 
 class OverLimit(InputError):
@@ -112,29 +132,18 @@ def _chunks(file: io.BufferedReader) -> Iterator[bytes]:
         raise EOFError
 
 
-# What a segment's log says about its frames and the daemon's inputs.
-
-
-_INDEXES = ("roadEncodeIdx", "wideRoadEncodeIdx", "qRoadEncodeIdx", "driverEncodeIdx")
-_STATES = ("roadCameraState", "wideRoadCameraState", "driverCameraState")
-_DRIVER_TYPE, _OTHER_TYPES = 5, (2, 4)
-"""Until 2020, the road camera's index also listed the driver video, and videos that we do not read."""
-_NOT_ENCODED = 2**32 - 1
-_MAX_LOGGING_DELAY_NS = 10_000_000_000
-"""A frame time that is further from its message's is on another clock, as a simulator's or a webcam's is."""
-_OUR_OWN = "modeldOptics"  # other forks put other structs in its slot
-
-
 @dataclass
 class SegmentLog:
+    """What a segment's log says about its frames and the daemon's inputs."""
+
     events: list[InputEvent] = field(default_factory=list)
-    """Sound ones, in order of time."""
+    """The valid input messages, in order of time."""
     at_start: list[InputEvent] = field(default_factory=list)
-    """What `initData` tells of the time before the route began."""
+    """The state before the route began, from `initData`."""
     indexes: dict[str, list[IndexEntry]] = field(default_factory=lambda: defaultdict(list))
     states: dict[str, dict[int, FrameMeta]] = field(default_factory=lambda: defaultdict(dict))
     untimed: set[str] = field(default_factory=set)
-    """The camera states that have the time of their logging, for lack of their own."""
+    """The camera states that have no frame times, and use the time of logging."""
     recorded: Recorded = field(default_factory=Recorded)
     latest_ns: int = -1
 
@@ -146,12 +155,12 @@ class SegmentLog:
         if name in _INDEXES:
             index = getattr(event, name)
             if index.type.raw not in _OTHER_TYPES and index.segmentId != _NOT_ENCODED:
-                meta = _stamp(index, event.logMonoTime) or FrameMeta(index.frameId, 0, 0)
+                meta = _frame_meta(index, event.logMonoTime) or FrameMeta(index.frameId, 0, 0)
                 entry = IndexEntry(index.segmentNum, index.segmentId, meta, event.logMonoTime)
                 self.indexes["driverEncodeIdx" if index.type.raw == _DRIVER_TYPE else name].append(entry)
         elif name in _STATES:
             state = getattr(event, name)
-            if not (own := _stamp(state, event.logMonoTime)):
+            if not (own := _frame_meta(state, event.logMonoTime)):
                 self.untimed.add(name)
             self.states[name][state.frameId] = own or FrameMeta.ending(state.frameId, event.logMonoTime)
         elif name == "initData":
@@ -159,7 +168,7 @@ class SegmentLog:
         if (service := input_service(event)) and service != _OUR_OWN:
             apply_event(VehicleState(), service, data)
             self.events.append(InputEvent(event.logMonoTime, service, data))
-        self.recorded.add(name, event, data)  # last, so that it gets no unsound speed
+        self.recorded.add(name, event, data)  # last, so that it gets no invalid speed
 
     def _add_start(self, start: Any) -> None:
         self.at_start.append(InputEvent.made(0, "deviceState", {"deviceType": start.deviceType.raw}))
@@ -173,11 +182,15 @@ class SegmentLog:
                 self.at_start.append(InputEvent.made(0, "carParams", delays))
 
 
-def _stamp(message: Any, logged_ns: int) -> FrameMeta | None:
+def _frame_meta(message: Any, logged_ns: int) -> FrameMeta | None:
     """None unless the message has times on the log's clock."""
     if not message.timestampEof or abs(message.timestampEof - logged_ns) > _MAX_LOGGING_DELAY_NS:
         return None
     return FrameMeta.ending(message.frameId, message.timestampEof, message.timestampSof)
+
+
+def read_any_log(segment: Segment, diagnostics: Diagnostics) -> SegmentLog:
+    return _read_comma2k19(segment, diagnostics) or read_segment_log(segment, diagnostics)
 
 
 def read_segment_log(segment: Segment, diagnostics: Diagnostics) -> SegmentLog:
@@ -205,23 +218,8 @@ def read_segment_log(segment: Segment, diagnostics: Diagnostics) -> SegmentLog:
     return log
 
 
-# The comma2k19 data set. Its arrays say more than its logs, which predate frame times and calibration angles.
-
-
-_FRAME_TIMES, _ORIENTATIONS, _VELOCITIES, _SPEED_TIMES, _SPEEDS = ARRAYS = (
-    "global_pose/frame_times",
-    "global_pose/frame_orientations",
-    "global_pose/frame_velocities",
-    "processed_log/CAN/speed/t",
-    "processed_log/CAN/speed/value",
-)
-_MIN_SPEED_MPS = 5
-_MAX_TIME_S, _MAX_SPEED_MPS, _MAX_QUATERNION_PART = 4e9, 200, 2
-"""An array with a larger value is damaged."""
-
-
-def read_comma2k19(segment: Segment, diagnostics: Diagnostics) -> SegmentLog | None:
-    """None if the segment is not of that data set."""
+def _read_comma2k19(segment: Segment, diagnostics: Diagnostics) -> SegmentLog | None:
+    """None for any other data set. Its arrays are used because its logs predate frame times and calibration angles."""
 
     def array(name: str, limit: float, columns: int = 1) -> NDArray[Any]:
         path = segment.folder / name
@@ -252,7 +250,7 @@ def read_comma2k19(segment: Segment, diagnostics: Diagnostics) -> SegmentLog | N
     log.events = sorted(InputEvent.made(time_ns, "carState", {"vEgo": speed}) for time_ns, speed in speeds)
     log.at_start.append(InputEvent.made(0, "deviceState", {"deviceType": "neo"}))
     if len(orientations := array(_ORIENTATIONS, _MAX_QUATERNION_PART, 4)) == len(times_ns):
-        log.recorded.yaw_rates[Turning.LOCALIZER] = _yaw_rates(times_ns, orientations)
+        log.recorded.yaw_rates[YawSource.LOCALIZER] = _yaw_rates(times_ns, orientations)
     if rpy := _mounting(orientations, array(_VELOCITIES, _MAX_SPEED_MPS, 3)):
         calibration = InputEvent.made(0, "liveCalibration", {"rpyCalib": rpy, "calStatus": "calibrated"})
         try:

@@ -1,4 +1,4 @@
-"""The ticks of any drive."""
+"""`read_frames` turns any drive into frames. A plain video is resampled to 20 Hz here; routes are in `route`."""
 
 import logging
 import queue
@@ -21,6 +21,11 @@ from modeld.util.memory import reuse_freed_frames
 
 OUT_OF_RANGE = "no frame has an id in the range of --frames"
 _PREFETCH = 2
+_MAX_HOLD_S = 2.0
+"""A longer jump in a video's times is a cut, not a picture to repeat."""
+_PAUSE_S = 0.25
+_RATED_GAPS = 20
+_SLOW_HZ, _FAST_HZ = 19, 21
 
 Item = TypeVar("Item")
 
@@ -34,15 +39,14 @@ class OutOfRange(InputError):
 def read_frames(
     drive: Drive, options: ReadOptions, diagnostics: Diagnostics, lead_in: LeadIn | None = None
 ) -> Generator[DriveFrame, None, None]:
-    """Decoded a few frames ahead. Raises `InputError` if there is none."""
+    """Decodes a few frames ahead. Raises `InputError` if the drive has no frame."""
     reuse_freed_frames()
-    if options.track and not isinstance(drive, Clip):
-        diagnostics.warn("--track applies only to plain videos, not to openpilot's segments")
-    frames = (
-        clip_frames(drive, options, diagnostics)
-        if isinstance(drive, Clip)
-        else route_frames(drive, options, diagnostics, lead_in)
-    )
+    if isinstance(drive, Clip):
+        frames = clip_frames(drive, options, diagnostics)
+    else:
+        if options.track:
+            diagnostics.warn("--track applies only to plain videos, not to openpilot's segments")
+        frames = route_frames(drive, options, diagnostics, lead_in)
     with closing(prefetched(frames)) as ahead:
         if first := next(ahead, None):
             yield first
@@ -103,14 +107,22 @@ def for_each(drives: Sequence[Drive], action: Callable[[Drive], None]) -> list[s
     return errors
 
 
-# The ticks of a plain video, brought to 20 Hz.
-
-
-_MAX_HOLD_S = 2.0
-"""A longer jump in a video's times is a cut, not a picture to repeat."""
-_PAUSE_S = 0.25
-_RATED_GAPS = 20
-_SLOW_HZ, _FAST_HZ = 19, 21
+def clip_frames(clip: Clip, options: ReadOptions, diagnostics: Diagnostics) -> Generator[DriveFrame, None, None]:
+    (name,) = clip.names
+    with closing(Video(clip.source, diagnostics, options.size, options.track)) as video:
+        expected = round(video.duration_s / STEP_S) if video.duration_s else None
+        timed = ((picture.time_s, picture) for picture in video.pictures())
+        with closing(rate_checked(timed, str(clip.source), diagnostics)) as checked:
+            for frame_id, picture in enumerate(resampled(checked)):
+                if frame_id >= options.frames.stop:
+                    return
+                if frame_id < options.frames.start:
+                    continue
+                meta, events = FrameMeta.ending(frame_id, (frame_id + 1) * STEP_NS), []
+                cameras = (meta.frame(Stream.NARROW, video.image(picture)),)
+                if frame_id == options.frames.start:
+                    events = initial_events(name, [], cameras, video.upright_size, options, diagnostics, comma=False)
+                yield DriveFrame(name, events, cameras, expected_frames=expected, live=video.live)
 
 
 def resampled(timed: Iterable[tuple[float, Item]]) -> Iterator[Item]:
@@ -137,7 +149,7 @@ def resampled(timed: Iterable[tuple[float, Item]]) -> Iterator[Item]:
 def rate_checked(
     timed: Iterable[tuple[float, Item]], source: str, diagnostics: Diagnostics
 ) -> Generator[tuple[float, Item], None, None]:
-    """Passes the items on, and notes the first place where each kind of timing fault shows."""
+    """Passes the items on, and warns once about each kind of timing fault."""
     gaps: list[tuple[float, float]] = []  # the length of each, and when it began
     told: set[str] = set()
 
@@ -184,28 +196,3 @@ def rate_checked(
             yield time_s, item
     finally:
         check()
-
-
-def clip_frames(clip: Clip, options: ReadOptions, diagnostics: Diagnostics) -> Generator[DriveFrame, None, None]:
-    (name,) = clip.names
-    with (
-        closing(Video(clip.source, diagnostics, options.size, options.track)) as video,
-        closing(
-            rate_checked(((each.time_s, each) for each in video.pictures()), str(clip.source), diagnostics)
-        ) as timed,
-    ):
-        expected = round(video.duration_s / STEP_S) if video.duration_s else None
-        for frame_id, picture in enumerate(resampled(timed)):
-            if frame_id >= options.frames.stop:
-                return
-            if frame_id >= options.frames.start:
-                cameras = (
-                    FrameMeta.ending(frame_id, (frame_id + 1) * STEP_NS).frame(Stream.NARROW, video.image(picture)),
-                )
-                first = frame_id == options.frames.start
-                events = (
-                    initial_events(name, [], cameras, video.upright_size, options, diagnostics, comma=False)
-                    if first
-                    else []
-                )
-                yield DriveFrame(name, events, cameras, expected_frames=expected, live=video.live)

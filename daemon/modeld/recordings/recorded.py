@@ -21,7 +21,7 @@ Samples = list[tuple[int, float]]
 """Values with their times, in the order of the log."""
 
 
-class Turning(IntEnum):
+class YawSource(IntEnum):
     """Where a yaw rate comes from, the best first."""
 
     LOCALIZER = 0
@@ -35,7 +35,7 @@ class Recorded:
     """Its model's messages, by frame id and service."""
     speeds: Samples = field(default_factory=list)
     """Negative in reverse."""
-    yaw_rates: dict[Turning, Samples] = field(default_factory=lambda: defaultdict(list))
+    yaw_rates: dict[YawSource, Samples] = field(default_factory=lambda: defaultdict(list))
     """Positive to the right, as the model has it."""
 
     def add(self, service: str | None, event: Any, data: bytes) -> None:
@@ -45,21 +45,21 @@ class Recorded:
             car, time_ns = event.carState, event.logMonoTime
             reversing = enum_name(car.gearShifter, "car", "CarState", "GearShifter") == "reverse"
             self.speeds.append((time_ns, -abs(car.vEgo) if reversing else car.vEgo))
-            self._turn(Turning.CAR, time_ns, -car.yawRate)
+            self._add_yaw_rate(YawSource.CAR, time_ns, -car.yawRate)
         elif service == "carControl" and len(rates := event.carControl.angularVelocity) == 3:
-            self._turn(Turning.LOCALIZER, event.logMonoTime, rates[2])
+            self._add_yaw_rate(YawSource.LOCALIZER, event.logMonoTime, rates[2])
         elif service == "cameraOdometry" and len(rates := event.cameraOdometry.rot) == 3:
-            self._turn(Turning.ODOMETRY, event.cameraOdometry.timestampEof or event.logMonoTime, rates[2])
+            self._add_yaw_rate(YawSource.ODOMETRY, event.cameraOdometry.timestampEof or event.logMonoTime, rates[2])
 
     def model(self, frame_id: int) -> bytes | None:
         return self.outputs.get(frame_id, {}).get("modelV2")
 
     @property
-    def turning(self) -> Turning | None:
+    def yaw_source(self) -> YawSource | None:
         """The best source that says anything. Most cars report a yaw rate of zero, always."""
-        return next((source for source in Turning if any(rate for _, rate in self.yaw_rates.get(source, ()))), None)
+        return next((source for source in YawSource if any(rate for _, rate in self.yaw_rates.get(source, ()))), None)
 
-    def _turn(self, source: Turning, time_ns: int, rate: float) -> None:
+    def _add_yaw_rate(self, source: YawSource, time_ns: int, rate: float) -> None:
         if math.isfinite(rate):
             self.yaw_rates[source].append((time_ns, rate))
 

@@ -1,4 +1,7 @@
-"""A segment's videos, with the frame id and times of each picture."""
+"""Reads an openpilot route: joins each segment's videos with its log.
+
+A replay that starts in mid-route first runs a lead-in: enough earlier frames to fill the history and the filters.
+"""
 
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
@@ -16,13 +19,16 @@ from modeld.core.pairing import HALF_FRAME_NS, Frame
 from modeld.recordings.base import Diagnostics, DriveFrame, InputEvent, ReadOptions
 from modeld.recordings.frame_index import FRAMES_PER_SEGMENT, LOGGED_TIMES, FrameIndex, FrameMeta
 from modeld.recordings.initial_state import initial_events, with_overrides
-from modeld.recordings.logs import OverLimit, SegmentLog, read_comma2k19, read_segment_log
+from modeld.recordings.logs import OverLimit, SegmentLog, read_any_log
 from modeld.recordings.sources import DRIVER_VIDEOS, NARROW_VIDEOS, SMALL_VIDEO, WIDE_VIDEOS, Route, Segment
 from modeld.recordings.video import DecodedPicture, Video, extent_of
 from modeld.util.errors import InputError
 
 _MAX_FRAMES = 1440  # the longest that a segment gets
-_OWN_LOGS = {Stream.WIDE: "wideRoad", Stream.DRIVER: "driver"}
+_SERVICE_PREFIXES = {Stream.WIDE: "wideRoad", Stream.DRIVER: "driver"}
+FILTER_FRAMES = 200
+"""On top of the model's history. The confidence class and a lane change remember this long."""
+_MAX_STANDING_FRAMES = 2400
 
 
 class Camera:
@@ -50,7 +56,7 @@ class Camera:
             self._next = next(self._pictures, None)
 
     def at(self, sof_ns: int) -> Frame | None:
-        """The frame that started at about this time. Earlier ones are passed over."""
+        """The frame that started at about this time. Earlier ones are skipped."""
         for meta, picture in self:
             if meta.sof_ns > sof_ns - HALF_FRAME_NS:
                 return self.frame(meta, picture) if meta.sof_ns <= sof_ns + HALF_FRAME_NS else None
@@ -96,22 +102,23 @@ class Camera:
 def frame_index(
     segment: Segment, stream: Stream, video: Path, log: SegmentLog, last: FrameMeta | None, diagnostics: Diagnostics
 ) -> FrameIndex:
-    """`last` is the frame before the segment, which is all there is to go by without a log."""
+    """`last` is the frame before the segment. Without a log, ids and times continue from it."""
     logged_ns = next((event.time_ns for event in log.events if event.time_ns), None)
 
-    def indexed(name: str, state: str) -> FrameIndex | None:
-        return FrameIndex.indexed(log.indexes[name], log.states[state], lambda: extent_of(video).pictures)
-
     def logged(indexes: list[str], state: str) -> FrameIndex | None:
-        found = next(filter(None, (indexed(name, state) for name in indexes)), None)
+        found, uses_states = None, True
+        for entries in (log.indexes[name] for name in indexes):
+            if found := FrameIndex.indexed(entries, log.states[state], lambda: extent_of(video).pictures):
+                uses_states = not all(entry.meta.eof_ns for entry in entries)
+                break
         if not found and log.states[state]:
             start_ns = last.eof_ns + STEP_NS if last else logged_ns
             found = FrameIndex.unindexed(log.states[state], *extent_of(video), start_ns)
-        if found and state in log.untimed and LOGGED_TIMES not in found.doubts:
+        if found and uses_states and state in log.untimed and LOGGED_TIMES not in found.doubts:
             found.doubts.append(LOGGED_TIMES)
         return found
 
-    name = _OWN_LOGS.get(stream)
+    name = _SERVICE_PREFIXES.get(stream)
     if name and (found := logged([f"{name}EncodeIdx"], f"{name}CameraState")):
         return found
     small = video.name.endswith(SMALL_VIDEO)
@@ -126,7 +133,7 @@ def frame_index(
     first_id = FRAMES_PER_SEGMENT * (segment.number or 0)
     first = last.later(1) if last else FrameMeta.ending(first_id, logged_ns or (first_id + 1) * STEP_NS)
     doubt = "its log lists no frames, so ids are only counted, and inputs may be a few seconds off"
-    return FrameIndex({0: first}, doubts=[doubt] if logged_ns else [])
+    return FrameIndex({0: first}, doubts=[doubt] if logged_ns else [], guessed=True)
 
 
 def open_cameras(
@@ -137,7 +144,7 @@ def open_cameras(
     options: ReadOptions,
     diagnostics: Diagnostics,
 ) -> Iterator[Camera]:
-    """The best video of each camera that can be decoded. The first `passed` pictures are not needed."""
+    """The best video of each camera that can be decoded. The first `skipped` pictures are not needed."""
     videos = {Stream.NARROW: NARROW_VIDEOS, Stream.WIDE: WIDE_VIDEOS, Stream.DRIVER: DRIVER_VIDEOS * options.driver}
     needed_ns = None
     for stream, names in videos.items():
@@ -162,14 +169,6 @@ def _first_needed(index: FrameIndex, skipped: int, frame_ids: range) -> FrameMet
     return index[next((at for at in positions if index[at].frame_id >= frame_ids.start), positions.stop)]
 
 
-# How much of the segments before a piece of work is replayed, to bring history and filters to where they would be.
-
-
-FILTER_FRAMES = 200
-"""On top of the model's history. The confidence class and a lane change remember this long."""
-_MAX_STANDING_FRAMES = 2400
-
-
 class Skipped(NamedTuple):
     """The pictures at a segment's start that are left out."""
 
@@ -183,30 +182,27 @@ class LeadIn:
     segments: list[Segment] = field(default_factory=list)
     skipped: dict[str, Skipped] = field(default_factory=dict)
     logs: dict[str, SegmentLog] = field(default_factory=dict)
-    """Those that were read to find it, so that they are not read again."""
+    """Logs that were already read, so that they are not read again."""
     from_start: bool = True
     """Whether it begins with the drive's first frame."""
 
 
-def read_any_log(segment: Segment, diagnostics: Diagnostics) -> SegmentLog:
-    return read_comma2k19(segment, diagnostics) or read_segment_log(segment, diagnostics)
-
-
 def find_lead_in(earlier: Sequence[Segment], history_steps: int, diagnostics: Diagnostics) -> LeadIn:
-    """It reaches back to a segment with a log, because those without one take their frame ids and inputs from it."""
-    lead_in, lacking, logged = LeadIn(), history_steps + FILTER_FRAMES, False
+    """It reaches back to a segment whose log fixes its frame ids, because later ids may be counted from there."""
+    lead_in, lacking, anchored = LeadIn(), history_steps + FILTER_FRAMES, False
     standing: int | None = 0
     """For how many frames the car has stood, until that is known in full."""
     for segment in reversed(earlier):
-        if lacking <= 0 and logged and standing is None:
+        if lacking <= 0 and anchored and standing is None:
             return _skip_surplus(lead_in, -lacking, is_all=False)
         lead_in.segments.insert(0, segment)
         try:
             log = lead_in.logs[segment.name] = read_any_log(segment, diagnostics.for_segment(segment.name))
         except OverLimit:
             continue
-        pictures = _pictures(segment)[1]
-        lacking, logged = lacking - pictures, logged or bool(log.events and pictures)
+        video, pictures = _pictures(segment)
+        index = video and frame_index(segment, Stream.NARROW, video, log, None, Diagnostics())
+        lacking, anchored = lacking - pictures, bool(log.events and index and not index.guessed)
         if standing is None:
             continue
         # While the car stands, the curvature stays what it was when the car last moved.
@@ -234,20 +230,17 @@ def _frames_since_moving(log: SegmentLog) -> int | None:
 
 
 def _pictures(segment: Segment) -> tuple[Path | None, int]:
-    """The video that sets the pace, and its length."""
+    """The main camera's video, and its length."""
     for path in segment.find((*NARROW_VIDEOS, *WIDE_VIDEOS)):
         if count := extent_of(path).pictures:
             return path, count
     return None, 0
 
 
-# The ticks of a recorded route: videos joined with logs.
-
-
 def route_frames(
     route: Route, options: ReadOptions, diagnostics: Diagnostics, lead_in: LeadIn | None
 ) -> Generator[DriveFrame, None, None]:
-    """A segment whose log is over the limit is passed over, and raises once the others are done."""
+    """A segment whose log is over the limit is skipped, and raises once the others are done."""
     reader, refusal, lead_in = _Reader(options), None, lead_in or LeadIn()
     for segment in route.segments:
         own = diagnostics.for_segment(segment.name)
@@ -271,10 +264,10 @@ class _Reader:
         self._options = options
         self._pending: deque[InputEvent] = deque()  # a log runs on past its segment's last frame
         self._last: FrameMeta | None = None
-        self._scene = SegmentLog()
-        """The log to set the scene from."""
-        self._informed = False
-        """Whether a log has set it."""
+        self._first_log = SegmentLog()
+        """The log that gives the initial state."""
+        self._initialized = False
+        """Whether the initial state came from a log, and was not just assumed."""
 
     @property
     def finished(self) -> bool:
@@ -287,14 +280,13 @@ class _Reader:
     def frames(
         self, segment: Segment, log: SegmentLog, skipped: Skipped | None, diagnostics: Diagnostics
     ) -> Iterator[DriveFrame]:
-        heard = with_overrides(log.events, self._options)
-        self._pending = deque(sorted([*self._pending, *heard], key=attrgetter("time_ns")))
-        if not self._informed and (log.events or not self._scene.events):
-            self._scene = log
+        logged = with_overrides(log.events, self._options)
+        self._pending = deque(sorted([*self._pending, *logged], key=attrgetter("time_ns")))
+        if not self._initialized and (log.events or not self._first_log.events):
+            self._first_log = log
         if skipped and skipped.whole:
-            self._last = frame_index(segment, Stream.NARROW, skipped.video, log, self._last, diagnostics)[
-                skipped.pictures - 1
-            ]
+            index = frame_index(segment, Stream.NARROW, skipped.video, log, self._last, diagnostics)
+            self._last = index[skipped.pictures - 1]
             return
         first = skipped.pictures if skipped else 0
         with ExitStack() as stack:
@@ -307,14 +299,12 @@ class _Reader:
                 return
             if self._options.driver and not driver:
                 diagnostics.warn(f"{segment.name} has no driver video ({' or '.join(DRIVER_VIDEOS)})")
-            main, is_first = videos[0], not self._informed
+            main, is_first = videos[0], not self._initialized
             for meta, cameras in self._decode(videos, first, diagnostics):
                 events = self._events_until(meta.eof_ns)
                 if is_first:
-                    events, is_first = (
-                        _latest([*self._initial_events(segment, main, cameras, diagnostics), *events]),
-                        False,
-                    )
+                    events = _latest([*self._initial_events(segment, main, cameras, diagnostics), *events])
+                    is_first = False
                 driver_frames = tuple(driver.since(meta.sof_ns)) if driver else ()
                 yield DriveFrame(
                     segment.name, events, cameras, log.recorded, main.index.count, driver_frames=driver_frames
@@ -323,7 +313,7 @@ class _Reader:
     def _decode(
         self, videos: Sequence[Camera], first: int, diagnostics: Diagnostics
     ) -> Iterator[tuple[FrameMeta, tuple[Frame, ...]]]:
-        """Those in the range of frames, from position `first` on."""
+        """The frames in the wanted range, from position `first` on."""
         main, *others = videos
         if main.index.count and main.index[0].frame_id + 2 * main.index.count < self._options.frames.start:
             self._pending.clear()
@@ -342,7 +332,7 @@ class _Reader:
     def _initial_events(
         self, segment: Segment, main: Camera, cameras: Sequence[Frame], diagnostics: Diagnostics
     ) -> list[InputEvent]:
-        log, self._scene, self._informed = self._scene, SegmentLog(), bool(self._scene.events)
+        log, self._first_log, self._initialized = self._first_log, SegmentLog(), bool(self._first_log.events)
         logged, size = [*log.events, *log.at_start], main.video.upright_size
         return initial_events(segment.route, logged, cameras, size, self._options, diagnostics, comma=True)
 

@@ -1,4 +1,4 @@
-"""From what the user names to drives: runs of consecutive segments, or plain videos."""
+"""Finds the drives in what the user names: runs of consecutive segments, or plain videos."""
 
 import os
 import re
@@ -113,7 +113,7 @@ def find_drives(sources: Sequence[str], diagnostics: Diagnostics) -> list[Drive]
         raise InputError(
             f"there is no video in {', '.join(sources)}; a segment needs fcamera.hevc, ecamera.hevc or qcamera.ts"
         )
-    _tell_of_logs_beside([clip.source for clip in clips if isinstance(clip.source, Path)], diagnostics)
+    _warn_of_unused_logs([clip.source for clip in clips if isinstance(clip.source, Path)], diagnostics)
     return _named_apart([*drives, *clips], diagnostics)
 
 
@@ -189,10 +189,10 @@ def _named_apart(drives: Sequence[Drive], diagnostics: Diagnostics) -> list[Driv
         for drive, place in zip(drives, places, strict=True)
         if isinstance(place, Path) and any(counts[name] > 1 for name in drive.names)
     }
-    namesakes = defaultdict(list)
+    same_name = defaultdict(list)
     for path, own in shared.items():
-        namesakes[own].append(path)
-    roots = {own: os.path.commonpath([place.parent for place in group]) for own, group in namesakes.items()}
+        same_name[own].append(path)
+    roots = {own: os.path.commonpath([place.parent for place in group]) for own, group in same_name.items()}
     siblings = Counter((place.parent, own) for place, own in shared.items())
 
     named = []
@@ -219,7 +219,7 @@ def _renamed(drive: Drive, label: str) -> Drive:
     return Route(tuple(replace(segment, route=label) for segment in drive.segments))
 
 
-def _tell_of_logs_beside(videos: Sequence[Path], diagnostics: Diagnostics) -> None:
+def _warn_of_unused_logs(videos: Sequence[Path], diagnostics: Diagnostics) -> None:
     """A plain video is replayed without a log, which its owner may not expect."""
     by_folder = defaultdict(list)
     for video in videos:
@@ -248,18 +248,18 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _runs(ordered: Sequence[Segment], diagnostics: Diagnostics) -> Iterator[Route]:
-    filmed = [segment for segment in ordered if segment.find((*NARROW_VIDEOS, *WIDE_VIDEOS))]
+    with_video = [segment for segment in ordered if segment.find((*NARROW_VIDEOS, *WIDE_VIDEOS))]
     if all(segment.is_output for segment in ordered):
         return
     for segment in ordered:
-        if segment not in filmed:
+        if segment not in with_video:
             diagnostics.warn(f"{segment.name} has no road video, so it is left out")
-    for before, after in pairwise(ordered if filmed else ()):
+    for before, after in pairwise(ordered if with_video else ()):
         if (after.number or 0) - (before.number or 0) > 1:
             diagnostics.warn(
                 f"segments are missing between {before.name} and {after.name}; the history starts afresh there"
             )
-    for _, run in groupby(enumerate(filmed), key=lambda item: (item[1].number or 0) - item[0]):
+    for _, run in groupby(enumerate(with_video), key=lambda item: (item[1].number or 0) - item[0]):
         yield Route(tuple(segment for _, segment in run))
 
 

@@ -117,8 +117,8 @@ class Video:
         position, time_s, start_s, coded_size = -1, -step_s, None, None
         for frame in self._frames(self._numbered_packets(start) if by_packet else self._packets()):
             position = max(position + 1, frame.pts or 0) if by_packet else position + 1
-            ticks = None if raw else frame.dts if by_dts else frame.pts
-            time_s = time_s + step_s if ticks is None or not stream.time_base else float(ticks * stream.time_base)
+            pts = None if raw else frame.dts if by_dts else frame.pts
+            time_s = time_s + step_s if pts is None or not stream.time_base else float(pts * stream.time_base)
             start_s = time_s if start_s is None else start_s
             if coded_size != (coded_size := (frame.width, frame.height)):
                 display = self._display(frame)

@@ -1,34 +1,43 @@
-"""Runs a job over drives: finds what is finished, hands out the rest, and gathers the outcomes."""
+"""Runs a job over drives: skips finished segments, splits the rest into tasks, and collects the outcomes."""
 
 import logging
 import math
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from modeld.recordings.base import Diagnostics, DriveFrame
 from modeld.recordings.reader import OUT_OF_RANGE
 from modeld.recordings.sources import Clip, Drive
-from modeld.replay.job import Job, JobRunner, Order, Outcomes, Split, tasks_of
-from modeld.replay.pool import Abandoned, LocalPool, Pool, connected
+from modeld.replay.job import Job, JobRunner, Outcomes, Task
+from modeld.replay.pool import Abandoned, LocalPool, Pool, ray_connection
 from modeld.replay.receipts import Receipt, ReceiptKeys, digest, program_digest, read_receipt
 from modeld.util.errors import InputError, ModeldError
 
 log = logging.getLogger(__name__)
 
-Outcoming = Generator[tuple[str, Receipt | Diagnostics], None, None]
+OutcomeStream = Generator[tuple[str, Receipt | Diagnostics], None, None]
 Progress = Callable[[str, float], None]
 """Takes a segment's name, and how many segments are done."""
 
 
+class Split(Enum):
+    """What one task covers."""
+
+    SEGMENTS = auto()
+    RUNS = auto()
+    """Consecutive unfinished segments, since one worker would gain nothing from more."""
+    ROUTES = auto()
+
+
 @dataclass(frozen=True)
 class BatchOptions:
-    """How the work is to be shared out."""
-
     jobs: int | None = None
     ray: str | None = None
     exact: bool = False
@@ -44,7 +53,7 @@ class Batch:
     """The segments that an earlier run had finished."""
     failures: dict[str, str] = field(default_factory=dict)
     crashed: bool = False
-    """Whether one of them is the work of a dying worker, and so perhaps not the input's fault."""
+    """Whether a failure came from a worker that died, and so may not be the input's fault."""
     seconds: float = 0.0
 
     @property
@@ -68,7 +77,7 @@ class Batch:
 
 
 def check_drives(drives: Sequence[Drive], out: Path) -> None:
-    """Refuses, before any work is done, what would lose something."""
+    """Refuses live sources and an unusable `out`, before any work is done."""
     for drive in drives:
         if isinstance(drive, Clip) and (isinstance(drive.source, str) or drive.source.is_char_device()):
             raise InputError(f"{drive.source} is a live source; play it with `modeld feed`, or save it to a file first")
@@ -85,16 +94,16 @@ def run_batch(
         batch = Batch(job := replace(job, out=job.out.absolute(), specs=specs))
         exact = options.exact or job.calibrates  # a calibrator remembers minutes
         split = Split.ROUTES if exact else Split.SEGMENTS if pool else Split.RUNS
-        key_parts = digest(job.key_parts)
-        orders = [
-            order
-            for drive in drives
-            for order in _orders(batch, drive, key_parts, split, diagnostics, redo=options.redo)
-        ]
+        job_key, tasks = digest(job.key_parts), list[Task]()
+        for drive in drives:
+            keys = ReceiptKeys(job_key, drive)
+            if not options.redo:
+                _skip_finished(batch, drive, keys, diagnostics, exact=exact)
+            tasks += tasks_of(drive, batch.skipped, split, keys)
         if batch.skipped:
             log.info("skipping %d segments that are finished; --redo does them again", len(batch.skipped))
-        if orders:
-            outcomes = _in_pool(batch, orders, pool) if pool else _here(batch, orders, diagnostics, progress)
+        if tasks:
+            outcomes = _run_in_pool(batch, tasks, pool) if pool else _run_here(batch, tasks, diagnostics, progress)
             with closing(outcomes):
                 for name, outcome in outcomes:
                     _gather(batch, name, outcome, diagnostics)
@@ -110,24 +119,31 @@ def _pool(job: Job[Any], options: BatchOptions) -> Iterator[Pool | None]:
     for engine in (spec.options for spec in job.specs.values()):
         if numbered := next((name for name in (engine.device, engine.warp_device) if name and ":" in name), None):
             raise InputError(f"Ray chooses each worker's GPU, so the device cannot be {numbered}; leave out the number")
-    with connected(options.ray):
+    with ray_connection(options.ray):
         from modeld.replay.ray_pool import RayPool
 
         yield RayPool(options.jobs, job.out.absolute())
 
 
-def _orders(
-    batch: Batch, drive: Drive, key_parts: str, split: Split, diagnostics: Diagnostics, *, redo: bool
-) -> list[Order]:
-    job, keys = batch.job, ReceiptKeys(key_parts, drive)
-    for at, name in enumerate(() if redo else drive.names):
-        if (receipt := read_receipt(job.out / name)) and keys.fit(receipt, at, exact=split is Split.ROUTES):
+def _skip_finished(batch: Batch, drive: Drive, keys: ReceiptKeys, diagnostics: Diagnostics, *, exact: bool) -> None:
+    for at, name in enumerate(drive.names):
+        if (receipt := read_receipt(batch.job.out / name)) and keys.fit(receipt, at, exact=exact):
             batch.skipped.add(name)
             _gather(batch, name, receipt, diagnostics)
-    return [Order(task, keys) for task in tasks_of(drive, batch.skipped, split)]
 
 
-def _here(batch: Batch, orders: Sequence[Order], diagnostics: Diagnostics, progress: Progress) -> Outcoming:
+def tasks_of(drive: Drive, finished: Collection[str], split: Split, keys: ReceiptKeys) -> Iterator[Task]:
+    unfinished = [at for at, name in enumerate(drive.names) if name not in finished]
+
+    def group(item: tuple[int, int]) -> int:
+        rank, at = item
+        return {Split.SEGMENTS: at, Split.RUNS: at - rank, Split.ROUTES: 0}[split]
+
+    for _, run in groupby(enumerate(unfinished), group):
+        yield Task(drive, tuple(at for _, at in run), split is Split.ROUTES, keys)
+
+
+def _run_here(batch: Batch, tasks: Sequence[Task], diagnostics: Diagnostics, progress: Progress) -> OutcomeStream:
     done, last = float(len(batch.skipped)), None
 
     def on_frame(frame: DriveFrame) -> None:
@@ -135,26 +151,26 @@ def _here(batch: Batch, orders: Sequence[Order], diagnostics: Diagnostics, progr
         done = (done if frame.segment == last else math.ceil(done)) + 1 / (1 + (frame.expected_frames or math.inf))
         progress(last := frame.segment, done)
 
-    with closing(JobRunner(batch.job, program_digest(), None, diagnostics, on_frame)) as worker:
+    with closing(JobRunner(batch.job, program_digest(), None, diagnostics, on_frame)) as runner:
         started_s = time.monotonic()
-        for order in orders:
-            yield from worker(order).items()
+        for task in tasks:
+            yield from runner(task).items()
         batch.seconds = time.monotonic() - started_s
 
 
-def _in_pool(batch: Batch, orders: Sequence[Order], pool: Pool) -> Outcoming:
+def _run_in_pool(batch: Batch, tasks: Sequence[Task], pool: Pool) -> OutcomeStream:
     started_s, on_gpu = time.monotonic(), any(spec.needs_gpu for spec in batch.job.specs.values())
     make = partial(JobRunner, batch.job, program_digest())
-    with closing(pool.run(make, orders, lambda order: ", ".join(order.task.names), on_gpu=on_gpu)) as results:
-        for order, result in results:
+    with closing(pool.run(make, tasks, lambda task: ", ".join(task.names), on_gpu=on_gpu)) as results:
+        for task, result in results:
             batch.crashed |= isinstance(result, Abandoned)
-            yield from (_abandoned(order, result) if isinstance(result, Abandoned) else result).items()
+            yield from (_abandoned(task, result) if isinstance(result, Abandoned) else result).items()
     batch.seconds = time.monotonic() - started_s
 
 
-def _abandoned(order: Order, abandoned: Abandoned) -> Outcomes:
+def _abandoned(task: Task, abandoned: Abandoned) -> Outcomes:
     outcomes: Outcomes = {}
-    for name in order.task.names:
+    for name in task.names:
         outcomes[name] = diagnostics = Diagnostics()
         diagnostics.failure = (
             f"{name} was given up: {abandoned.reason}; check for free memory, or try it alone without --jobs"

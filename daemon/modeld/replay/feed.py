@@ -1,4 +1,4 @@
-"""Plays ticks onto the bus in real time, as a camera server and a car would."""
+"""Plays frames onto the bus in real time, as a camera server and a car would."""
 
 import time
 from collections.abc import Generator, Iterable
@@ -14,7 +14,7 @@ from modeld.core.nv12 import Nv12
 from modeld.core.pairing import Frame
 from modeld.recordings.base import DriveFrame, InputEvent
 
-_LEAD_IN_S, _LEAD_IN_ROUNDS = 1.0, 10
+_WARM_UP_S, _WARM_UP_ROUNDS = 1.0, 10
 """Subscribers take up to half a second to connect, and a daemon then maps the buffers."""
 _REPEAT_NS = 1_000_000_000
 _MAX_LATE_NS = 20_000_000
@@ -37,7 +37,7 @@ class Feeder:
         """From the recording's clock to ours. Messages keep the recording's times."""
 
     def play(self, frames: Iterable[DriveFrame]) -> Generator[DriveFrame, None, None]:
-        """Plays one drive, as one run of a camera server. Yields each tick once it is out."""
+        """Plays one drive, as one run of a camera server. Yields each frame once it is out."""
         self._latest.clear()
         with ExitStack() as stack:
             camera, layouts, segment = None, dict[Stream, Nv12](), None
@@ -51,14 +51,14 @@ class Feeder:
                 ):
                     stack.close()
                     camera = self._camera(stack, layouts := wanted)
-                    self._lead_in(frame)
+                    self._warm_up(frame)
                 segment = frame.segment
                 if frame.live and time.monotonic_ns() - (frame.pair.main.eof_ns + self._offset_ns) > _MAX_LIVE_LAG_NS:
                     self._offset_ns += _MAX_LATE_NS  # if the source's clock is merely slow, this catches up with it
                     continue
                 self._play(frame, camera)
                 yield frame
-            time.sleep(_LEAD_IN_S / 4)  # a daemon may still be about to read the last frame
+            time.sleep(_WARM_UP_S / 4)  # a daemon may still be about to read the last frame
 
     def _camera(self, stack: ExitStack, layouts: dict[Stream, Nv12]) -> CameraServer | VideoSender:
         sockets = stack.enter_context(Sockets(self._bus))
@@ -66,13 +66,13 @@ class Feeder:
             return VideoSender(sockets, layouts, self._encoding)
         return stack.enter_context(CameraServer(sockets, layouts))
 
-    def _lead_in(self, frame: DriveFrame) -> None:
-        self._offset_ns = time.monotonic_ns() - frame.pair.main.eof_ns + (0 if frame.live else int(_LEAD_IN_S * 1e9))
+    def _warm_up(self, frame: DriveFrame) -> None:
+        self._offset_ns = time.monotonic_ns() - frame.pair.main.eof_ns + (0 if frame.live else int(_WARM_UP_S * 1e9))
         self._latest |= {event.service: (0, event.data) for event in frame.events}
-        for _ in range(_LEAD_IN_ROUNDS):
+        for _ in range(_WARM_UP_ROUNDS):
             for service, (_, data) in self._latest.items():
                 self._publishers[service].send(data)
-            time.sleep(_LEAD_IN_S / _LEAD_IN_ROUNDS)
+            time.sleep(_WARM_UP_S / _WARM_UP_ROUNDS)
 
     def _play(self, frame: DriveFrame, camera: CameraServer | VideoSender) -> None:
         for each in _camera_frames(frame):

@@ -1,14 +1,13 @@
-"""A model and the way to run it, as data from which any process can load it."""
+"""A `Job` says what to make of each segment. A `JobRunner` loads its models once, and then runs task after task."""
 
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
-from enum import Enum, auto
 from itertools import groupby
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from modeld.core.calibrator import Calibrator
 from modeld.engines.base import EngineOptions
@@ -17,7 +16,7 @@ from modeld.engines.devices import Target, check_device, hardware_name, preferre
 from modeld.engines.factory import open_engine, target_for
 from modeld.engines.registry import may_use_gpu
 from modeld.models.contract import Contract
-from modeld.models.model_files import SAMPLE
+from modeld.models.model_files import SAMPLE, FileIdentity
 from modeld.models.reader import read_contract
 from modeld.recordings.base import ALL_FRAMES, Diagnostics, DriveFrame, ReadOptions
 from modeld.recordings.reader import OutOfRange, read_frames
@@ -37,6 +36,18 @@ from modeld.replay.steps import Model, Step, steps_of
 from modeld.settings import Settings
 from modeld.util.errors import InputError, first_line
 
+_IGNORED_SETTINGS = {
+    # Each model's own `key_parts` cover these.
+    *("model", "driver_model", "behaviour", "engine", "device", "warp_device", "home"),
+    # Only the daemon, the store and the bus read these.
+    *("manager", "swap_while_engaged", "probation", "fallback", "fallback_engine", "fallback_device", "spare_worker"),
+    *("step_deadline", "load_deadline", "fault_seconds", "fault_files", "latency_budget", "params_root"),
+    *("cores", "realtime_priority", "metrics_port", "fork_manager", "check_interval", "download_timeout"),
+    *("catalog", "bundle_catalog", "repositories", "mirrors", "lfs_servers"),
+    *("transport", "bus", "remote_camera", "port_scheme", "renamed_services", "ports"),
+}
+"""A change to any other setting makes a rerun start again, so a new setting is safe without being listed."""
+
 
 def caption_of(contract: Contract) -> str:
     return f"{contract.name}: {contract.toy}" if contract.toy else contract.name
@@ -44,20 +55,24 @@ def caption_of(contract: Contract) -> str:
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """A model and how to run it, as data from which any process can load it."""
+
     files: tuple[Path, ...]
     """Empty for `sample`, which each installation keeps in a place of its own."""
     contract: Contract
     options: EngineOptions
+    identities: list[FileIdentity] | None
+    """Of its files when `contract` was read."""
 
     @classmethod
     def of(cls, contract: Contract, options: EngineOptions) -> Self:
         check_device(options)
         files = tuple(network.path.absolute() for network in contract.networks)
-        return cls(() if files == (SAMPLE,) else files, contract, options)
+        return cls(() if files == (SAMPLE,) else files, contract, options, _identities(contract))
 
     @property
     def needs_gpu(self) -> bool:
-        """Once it is placed."""
+        """Call `placed` first."""
         return self.options.device != "CPU" or (self.options.warp_device or "CPU").upper() not in ("CPU", "AUTO")
 
     @property
@@ -80,7 +95,9 @@ class ModelSpec:
 
     @contextmanager
     def open(self, cores: int | None) -> Iterator[Model]:
-        contract = read_contract(*self.files or [SAMPLE], behaviour=str(self.contract.behaviour))
+        contract = self.contract
+        if not self.identities or _identities(contract) != self.identities:  # another machine, or a changed file
+            contract = read_contract(*self.files or [SAMPLE], behaviour=str(contract.behaviour))
         if contract.sha256 != self.contract.sha256:
             raise InputError(f"{contract.networks[0].path} is not the file that the command read; start again")
         with limited_cores(cores if preferred_target(self.options).spec.uses_all_cores else None):
@@ -89,61 +106,33 @@ class ModelSpec:
             yield Model(contract, engine)
 
 
+def _identities(contract: Contract) -> list[FileIdentity] | None:
+    with suppress(OSError):
+        return [FileIdentity.of(part.stat()) for source in contract.sources for part in source.parts]
+    return None
+
+
 def _hardware(target: Target) -> str:
     if (ordinal := target.cuda_ordinal) is None:
         return hardware_name(target).rpartition(" cores of ")[2].partition(":")[0]
     return driver.architecture(ordinal) if ordinal < driver.device_count() else "CUDA"  # only Ray's nodes have one
 
 
-# From drives to pieces of work.
-
-
-class Split(Enum):
-    SEGMENTS = auto()
-    RUNS = auto()
-    """Of consecutive unfinished segments, since one worker would gain nothing from more."""
-    ROUTES = auto()
-
-
 @dataclass(frozen=True)
 class Task:
+    """Some segments of one drive, for one worker."""
+
     drive: Drive
     wanted: tuple[int, ...]
-    """The places in the drive of the segments to write."""
+    """The indexes of the segments to write."""
     exact: bool
     """Whether it starts at the drive's first frame, however far back that is."""
+    keys: ReceiptKeys
 
     @property
     def names(self) -> list[str]:
         names = self.drive.names
         return [names[at] for at in self.wanted]
-
-
-def tasks_of(drive: Drive, finished: Collection[str], split: Split) -> Iterator[Task]:
-    unfinished = [at for at, name in enumerate(drive.names) if name not in finished]
-
-    def group(item: tuple[int, int]) -> int:
-        rank, at = item
-        return {Split.SEGMENTS: at, Split.RUNS: at - rank, Split.ROUTES: 0}[split]
-
-    for _, run in groupby(enumerate(unfinished), group):
-        yield Task(drive, tuple(at for _, at in run), split is Split.ROUTES)
-
-
-# Loads a job's models once, and then does one piece of work after another.
-
-
-_IGNORED_SETTINGS = {
-    # Each model's own recipe covers these.
-    *("model", "driver_model", "behaviour", "engine", "device", "warp_device", "home"),
-    # Only the daemon, the store and the bus read these.
-    *("manager", "swap_while_engaged", "probation", "fallback", "fallback_engine", "fallback_device", "spare_worker"),
-    *("step_deadline", "load_deadline", "fault_seconds", "fault_files", "latency_budget", "params_root"),
-    *("cores", "realtime_priority", "metrics_port", "fork_manager", "check_interval", "download_timeout"),
-    *("catalog", "bundle_catalog", "repositories", "mirrors", "lfs_servers"),
-    *("transport", "bus", "remote_camera", "port_scheme", "renamed_services", "ports"),
-}
-"""A change to any other setting makes a rerun start again, so a new setting is safe without being listed."""
 
 
 class UnusableSegment(InputError):
@@ -155,6 +144,7 @@ class HasFrame(Protocol):
     def frame(self) -> DriveFrame: ...
 
 
+Models = Mapping[str, Model]
 Item = TypeVar("Item", bound=HasFrame)
 
 
@@ -188,26 +178,17 @@ class Job(ABC, Generic[Item]):
 
     @abstractmethod
     def run(
-        self,
-        steps: Iterator[Step],
-        models: Mapping[str, Model],
-        calibrator: Calibrator | None,
-        diagnostics: Diagnostics,
+        self, steps: Iterator[Step], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
     ) -> Iterator[Item]:
-        """One item for each moment, those of the lead-in included."""
+        """One item for each step, those of the lead-in included."""
 
     @abstractmethod
     def write(self, drive: Drive, items: Iterator[Item], diagnostics: Diagnostics) -> list[Path]:
-        """One segment's files. Raises `Unusable` if there can be none."""
-
-
-class Order(NamedTuple):
-    task: Task
-    keys: ReceiptKeys
+        """One segment's files. Raises `UnusableSegment` if there can be none."""
 
 
 Outcomes = dict[str, Receipt | Diagnostics]
-"""By segment. Notes without a failure mean that it has no frame in the range."""
+"""By segment. Diagnostics without a failure mean that it has no frame in the range."""
 
 
 class JobRunner:
@@ -227,11 +208,11 @@ class JobRunner:
             self._models = {role: stack.enter_context(spec.open(cores)) for role, spec in job.specs.items()}
             self.close = stack.pop_all().close
 
-    def __call__(self, order: Order) -> Outcomes:
-        (task, keys), diagnostics, written = order, Diagnostics(self._diagnostics), dict[str, Receipt]()
+    def __call__(self, task: Task) -> Outcomes:
+        diagnostics, written, names = Diagnostics(self._diagnostics), dict[str, Receipt](), task.names
         while task.wanted:
             try:
-                for name, receipt in self._receipts(task, keys, diagnostics):
+                for name, receipt in self._write_segments(task, diagnostics):
                     write_receipt(self._job.out / name, receipt)
                     written[name] = receipt
                 break
@@ -239,9 +220,7 @@ class JobRunner:
                 raise  # a full disk would fail every other segment too
             except Exception as error:  # whatever is wrong with one recording, the others go on
                 task = _after_failure(task, error, written, diagnostics)
-        return {
-            name: written.get(name) or self._unwritten(name, diagnostics.for_segment(name)) for name in order.task.names
-        }
+        return {name: written.get(name) or self._unwritten(name, diagnostics.for_segment(name)) for name in names}
 
     def _unwritten(self, name: str, diagnostics: Diagnostics) -> Diagnostics:
         found = Diagnostics()
@@ -250,12 +229,12 @@ class JobRunner:
             found.failure = f"{name} has no video that can be decoded"
         return found
 
-    def _receipts(self, task: Task, keys: ReceiptKeys, diagnostics: Diagnostics) -> Iterator[tuple[str, Receipt]]:
-        """Yields each once its segment's files are in place."""
+    def _write_segments(self, task: Task, diagnostics: Diagnostics) -> Iterator[tuple[str, Receipt]]:
+        """Yields each receipt once its segment's files are in place."""
         job, names = self._job, task.drive.names
         part, lead_in = self._part_to_read(task, diagnostics)
         calibrator = Calibrator() if job.calibrates else None
-        vehicle = replace(job.settings.vehicle, calibration=None)  # a fixed one comes with the ticks
+        vehicle = replace(job.settings.vehicle, calibration=None)  # a fixed one comes with the frames
         origin = -1 if lead_in.from_start else names.index(part.names[0])
 
         with closing(self._frames(part, lead_in, diagnostics)) as frames:
@@ -273,24 +252,22 @@ class JobRunner:
                     own.warn(
                         f"{names[0]}: the model saw no straight, fast driving, so there is no calibration estimate"
                     )
-                yield (
-                    name,
-                    Receipt(
-                        key=keys.key(at, at - origin),
-                        reach=at - origin,
-                        files=dict(zip((file.name for file in files), hashes(files), strict=True)),
-                        engines=[model.engine.description for model in self._models.values()],
-                        frames=len(frame_ids),
-                        first_frame_id=frame_ids[0],
-                        last_frame_id=frame_ids[-1],
-                        estimated_calibration=calibrator.estimate if calibrator and calibrator.count else None,
-                        assumptions=own.assumptions,
-                        warnings=own.warnings,
-                    ),
+                receipt = Receipt(
+                    key=task.keys.key(at, at - origin),
+                    reach=at - origin,
+                    files=dict(zip((file.name for file in files), hashes(files), strict=True)),
+                    engines=[model.engine.description for model in self._models.values()],
+                    frames=len(frame_ids),
+                    first_frame_id=frame_ids[0],
+                    last_frame_id=frame_ids[-1],
+                    estimated_calibration=calibrator.estimate if calibrator and calibrator.count else None,
+                    assumptions=own.assumptions,
+                    warnings=own.warnings,
                 )
+                yield name, receipt
 
     def _part_to_read(self, task: Task, diagnostics: Diagnostics) -> tuple[Drive, LeadIn]:
-        """All that is read for a piece."""
+        """The task's segments, with their lead-in."""
         if isinstance(task.drive, Clip):
             return task.drive, LeadIn()
         segments, first = task.drive.segments, 0 if task.exact else task.wanted[0]
@@ -305,7 +282,7 @@ class JobRunner:
         return part, lead_in
 
     def _frames(self, part: Drive, lead_in: LeadIn, diagnostics: Diagnostics) -> Generator[DriveFrame, None, None]:
-        """They end quietly, so that the segment being written is kept."""
+        """Ends without an error, so that the segment being written is kept."""
         own = diagnostics.for_segment(part.names[0]) if isinstance(part, Clip) else diagnostics
         try:
             yield from read_frames(part, self._job.read_options, own, lead_in)
@@ -316,16 +293,16 @@ class JobRunner:
 
     def _counted(self, items: Iterator[Item], frame_ids: list[int]) -> Iterator[Item]:
         for item in items:
-            frame_ids.append(item.frame.pair.main.frame_id)
+            frame_ids.append(item.frame.frame_id)
             yield item
             self._on_frame(item.frame)
 
 
 def _after_failure(task: Task, error: Exception, written: Collection[str], diagnostics: Diagnostics) -> Task:
-    """Blames the segment that was under way, and returns the rest. An exact piece could not get past it."""
+    """Marks the current segment as failed, and returns the rest. An exact task cannot get past it."""
     names = task.drive.names
     left = [at for at in task.wanted if names[at] not in written and not diagnostics.for_segment(names[at]).failure]
     cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {first_line(error)}"
-    for at in (blamed := left if task.exact else left[:1]):
+    for at in (failed := left if task.exact else left[:1]):
         diagnostics.for_segment(names[at]).failure = f"{names[at]} could not be replayed: {cause}"
-    return replace(task, wanted=tuple(left[len(blamed) :]))
+    return replace(task, wanted=tuple(left[len(failed) :]))

@@ -1,4 +1,4 @@
-"""Draws a `modelV2` over its frame, with the two views that the network sees below it."""
+"""Draws a `modelV2` over its frame, with the network's two views below it, and writes that as an MP4."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,7 +62,7 @@ class Overlay:
         scale = min(WIDTH / layout.width, _MAX_HEIGHT / layout.height)
         self._frame_size = max(2, round(layout.width * scale / 2) * 2), max(2, round(layout.height * scale / 2) * 2)
         self.size = WIDTH, self._frame_size[1] + _VIEW_HEIGHT
-        self._optics, self._font = intrinsics, ImageFont.load_default(17)
+        self._intrinsics, self._font = intrinsics, ImageFont.load_default(17)
         self._views = [
             (name, frame, Warp(ROAD_VIEW))
             for name, frame in (("narrow", NARROW_MODEL_FRAME), ("wide", WIDE_MODEL_FRAME))
@@ -71,7 +71,7 @@ class Overlay:
     def draw(self, step: Step, model: Any | None, caption: str) -> Pillow.Image:
         frame, vehicle = step.frame, step.vehicle
         rpy, cameras = vehicle.calibration or (0.0, 0.0, 0.0), (frame.cameras[0], frame.cameras[-1])
-        pinholes = [self._optics.pinhole(each, vehicle) for each in cameras]
+        pinholes = [self._intrinsics.pinhole(each, vehicle) for each in cameras]
         picture = rgb(cameras[0].image, self._frame_size)
         if model is not None:
             self._draw_model(ImageDraw.Draw(picture, "RGBA"), model, pinholes[0].scaled(*self._frame_size), rpy)
@@ -83,7 +83,7 @@ class Overlay:
             canvas.paste(rgb(_unpacked(warp(each.image, warp_matrix(camera, view, rpy)))), (left, picture.height))
             self._label(pen, (left + 8, picture.height + 8), f"the network's {name} view")
         self._label(pen, (8, 8), caption)
-        self._label(pen, (8, 34), f"{frame.segment}   frame {frame.pair.main.frame_id}   {vehicle.speed_mps:.1f} m/s")
+        self._label(pen, (8, 34), f"{frame.segment}   frame {frame.frame_id}   {vehicle.speed_mps:.1f} m/s")
         return canvas
 
     def _draw_model(self, pen: ImageDraw.ImageDraw, model: Any, camera: Pinhole, rpy: Rpy) -> None:
@@ -134,14 +134,11 @@ def rgb(image: Image, size: tuple[int, int] | None = None) -> Pillow.Image:
     return Pillow.fromarray(frame.to_ndarray(width=width, height=height, format="rgb24"))
 
 
-# Writes an overlay as an MP4 that any player opens.
-
-
 @contextmanager
 def video_writer(
     path: Path, first: Step, intrinsics: CameraIntrinsics
 ) -> Iterator[Callable[[Step, Any | None, str], None]]:
-    """Takes each moment with the `modelV2` to draw and a caption. The file appears only once it is complete."""
+    """Takes each step with the `modelV2` to draw and a caption. The file appears only once it is complete."""
     overlay = Overlay(first.frame.pair.main.layout, intrinsics)
     with replacing(path) as staged, av.open(f"file:{staged}", "w", "mp4", options={"movflags": "faststart"}) as output:
         stream = output.add_stream("libx264", round(1 / STEP_S), {"preset": "veryfast", "crf": "22"})

@@ -1,4 +1,4 @@
-"""What every pool of workers does, and the pool whose workers are processes on this machine."""
+"""Pools of workers: their interface, a pool of local processes, and the connection that `ray_pool` needs."""
 
 import logging
 import os
@@ -25,6 +25,10 @@ from modeld.util.process import become_child, ending
 
 ATTEMPTS = 3
 """If so many workers die on one task, the task is the cause."""
+_CONNECT_TIMEOUT_S = 5
+_OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; results travel as files
+_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
+"""Given an address, a head node would still report that it is not to report."""
 
 AnyTask = TypeVar("AnyTask")
 AnyResult = TypeVar("AnyResult")
@@ -167,7 +171,7 @@ class LocalPool:
                     abandoned = retry_or_abandon(name(task), attempt := attempt + 1, str(death))
             return task, abandoned
 
-        log.info("starting %d workers", jobs)
+        log.info("starting %d worker%s", jobs, "s" * (jobs != 1))
         threads = ThreadPoolExecutor(jobs)
         try:
             for future in as_completed([threads.submit(do, task) for task in tasks]):
@@ -201,28 +205,6 @@ def limited_cores(count: int | None) -> Iterator[None]:
                 os.sched_setaffinity(int(thread.name), cores)
 
 
-def _serve(descriptor: str, parent: str) -> None:
-    become_child("modeld.job", int(parent))
-    host, pipe = TaskRunner(), Connection(int(descriptor))
-    with suppress(EOFError, ConnectionError):
-        while True:
-            method, arguments = pipe.recv()
-            pipe.send(getattr(host, method)(*arguments))
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
-
-
-# Joins a Ray cluster, or starts one that keeps to this machine.
-
-
-_CONNECT_TIMEOUT_S = 5
-_OBJECT_STORE_BYTES = 80 << 20  # about Ray's least; results travel as files
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": ""}
-"""Given an address, a head node would still report that it is not to report."""
-
-
 def private_variables(folder: Path) -> dict[str, str]:
     """For a Ray that listens on loopback alone, and contacts nobody.
 
@@ -235,7 +217,8 @@ def private_variables(folder: Path) -> dict[str, str]:
 
 
 @contextmanager
-def connected(address: str) -> Iterator[None]:
+def ray_connection(address: str) -> Iterator[None]:
+    """Joins a Ray cluster. The address `local` starts one that is private to this machine."""
     if not find_spec("ray"):
         raise InputError("--ray needs the `ray` extra; run `pip install '.[ray]'` in the checkout, or use --jobs alone")
     options: dict[str, Any] = {}
@@ -288,3 +271,16 @@ def _variables(values: Mapping[str, str]) -> Iterator[None]:
         for name in values:
             os.environ.pop(name, None)
         os.environ.update(before)
+
+
+def _serve(descriptor: str, parent: str) -> None:
+    become_child("modeld.job", int(parent))
+    runner, pipe = TaskRunner(), Connection(int(descriptor))
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = pipe.recv()
+            pipe.send(getattr(runner, method)(*arguments))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -59,7 +59,8 @@ class RayPool:
             raise InputError(f"the Ray cluster has no {kind}; add a node with one{remedy}")
         count = min(self._jobs or (self._gpus if on_gpu else self._cpus), len(tasks))
         share = gpu_share(self._gpus, count) if on_gpu else 0
-        log.info("starting %d workers on Ray, each with a CPU%s", count, f" and {share:g} GPU" if share else "")
+        workers = "1 worker on Ray," if count == 1 else f"{count} workers on Ray, each"
+        log.info("starting %s with a CPU%s", workers, f" and {share:g} GPU" if share else "")
         self._folder.mkdir(parents=True, exist_ok=True)
         with (
             tempfile.NamedTemporaryFile(prefix=".shared-", dir=self._folder) as marker,

@@ -44,8 +44,8 @@ class Receipt(Document):
 class ReceiptKeys:
     """For one drive's segments, from the inputs as they are now."""
 
-    def __init__(self, key_parts: str, drive: Drive) -> None:
-        self._recipe = key_parts
+    def __init__(self, job_key: str, drive: Drive) -> None:
+        self._recipe = job_key
         inputs = zip(drive.names, input_files(drive), strict=True)
         self._inputs = ["start", *(digest([name, *map(_fingerprint, files)]) for name, files in inputs)]
 
@@ -113,7 +113,7 @@ def write_receipt(folder: Path, receipt: Receipt) -> None:
 
 
 def read_receipt(folder: Path) -> Receipt | None:
-    """None unless it is sound, and the files are still those that it lists."""
+    """None unless it is valid, and the files are still those that it lists."""
     with suppress(OSError, ValueError, InputError):
         receipt = validated(Receipt, parse_json(read_limited(folder / RECEIPT)))
         if receipt.files and hashes(folder / name for name in receipt.files) == list(receipt.files.values()):

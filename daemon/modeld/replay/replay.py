@@ -1,6 +1,6 @@
-"""What `modeld replay` makes of a segment: its log, and perhaps a video."""
+"""What `modeld replay` writes: a log and perhaps a video for each segment, or a log and a report for a fault."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
@@ -19,7 +19,7 @@ from modeld.recordings.base import Diagnostics, DriveFrame
 from modeld.recordings.fault_file import FaultRecording, FaultStep
 from modeld.recordings.frame_index import FrameMeta
 from modeld.recordings.sources import OVERLAY, Clip, Drive
-from modeld.replay.job import Job, UnusableSegment, caption_of
+from modeld.replay.job import Job, Models, UnusableSegment, caption_of
 from modeld.replay.log_writer import LOG_NAME, check_destination, log_writer
 from modeld.replay.overlay import video_writer
 from modeld.replay.steps import Model, Step, monitor_driver, run_model
@@ -44,11 +44,7 @@ class Replay(Job[Step]):
         return self.settings.calibrate and ROAD in self.specs
 
     def run(
-        self,
-        steps: Iterator[Step],
-        models: Mapping[str, Model],
-        calibrator: Calibrator | None,
-        diagnostics: Diagnostics,
+        self, steps: Iterator[Step], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
     ) -> Iterator[Step]:
         if ROAD in models:
             steps = run_model(steps, models[ROAD], self.settings, calibrator, diagnostics)
@@ -84,14 +80,11 @@ class Replay(Job[Step]):
         if ROAD in self.specs and not self.recorded:
             model = decode(step.outputs[0]).modelV2 if step.outputs else None
             return model, caption_of(self.specs[ROAD].contract)
-        frame_id = step.frame.pair.main.frame_id
+        frame_id = step.frame.frame_id
         for held in range(frame_id, frame_id - _HOLD_FRAMES, -1):
             if message := step.frame.recorded.model(held):
                 return decode(message).modelV2, f"recorded: the car's own modelV2 of frame {held}"
         return None, "recorded: no modelV2 for this frame"
-
-
-# Runs a fault recording through a model, and holds the outputs against the recorded ones.
 
 
 @dataclass
@@ -109,6 +102,7 @@ class FaultReport:
 
 
 def replay_fault(recording: FaultRecording, model: Model, folder: Path) -> FaultReport:
+    """Runs a fault recording through a model, and compares the outputs with the recorded ones."""
     if (shape := recording.steps[0].warped.shape) != model.contract.view.shape:
         raise InputError(f"{model.contract.name} does not take frames of {shape}; use the model that failed")
     check_destination(folder)
@@ -138,9 +132,8 @@ def _fault_steps(recording: FaultRecording, model: Model, name: str, report: Fau
     for recorded in recording.steps:
         cameras = zip((Stream.NARROW, Stream.WIDE), map(as_frame, recorded.warped), strict=True)
         meta = FrameMeta(recorded.frame_id, recorded.eof_ns, recorded.eof_ns)
-        step = Step(
-            DriveFrame(name, [], tuple(meta.frame(stream, image) for stream, image in cameras)), recorded.vehicle
-        )
+        frame = DriveFrame(name, [], tuple(meta.frame(stream, image) for stream, image in cameras))
+        step = Step(frame, recorded.vehicle)
         session.recorded = recorded
         if output := session.step(step.frame.pair, recorded.vehicle):
             step = step._replace(outputs=tuple(bytes(data) for _, data in messages.outputs(output, recorded.eof_ns, 0)))
@@ -149,8 +142,6 @@ def _fault_steps(recording: FaultRecording, model: Model, name: str, report: Fau
         if recorded.output is not None and not np.isfinite(recorded.output).all():
             report.not_finite_then.append(recorded.frame_id)
         elif recorded.output is not None and output and output.sound and recorded.output.shape == output.raw.shape:
-            (difference,) = head_errors(
-                output.raw[None], recorded.output[None], {"all": range(output.raw.size)}
-            ).values()
+            difference = head_errors(output.raw[None], recorded.output[None], {"all": range(output.raw.size)})["all"]
             report.compared, report.difference = report.compared + 1, max(report.difference, difference)
         yield step

@@ -1,4 +1,4 @@
-"""Steps sessions through a recording, as fast as they go."""
+"""Steps sessions through a drive's frames, as fast as they go."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,8 @@ from typing import NamedTuple
 from modeld.bus.inputs import apply_event
 from modeld.bus.outputs import Messages, driver_state
 from modeld.core.calibrator import Calibrator
-from modeld.core.inputs import VehicleState
+from modeld.core.geometry import Rpy
+from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, VehicleState
 from modeld.core.pairing import FramePair
 from modeld.engines.base import Engine, LocalExecutor
 from modeld.models.contract import Contract
@@ -27,33 +28,42 @@ class Model(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A tick, with what was known when its frame ended."""
+    """One frame, the vehicle's state when it ended, and the models' messages for it."""
 
     frame: DriveFrame
     vehicle: VehicleState
-    """The same object for every tick, so it holds only until the next."""
+    """The same object in every step, so the next step changes it."""
     outputs: tuple[bytes, ...] = ()
     """What the driving model published, `modelV2` first."""
     driver_states: tuple[bytes, ...] = ()
-    filled: bool = True
-    """Whether the driving model had its whole history."""
+    history_full: bool = True
     finite: bool = True
 
 
 def steps_of(
     frames: Iterable[DriveFrame], vehicle: VehicleState, calibrator: Calibrator | None = None
 ) -> Iterator[Step]:
-    """With a calibrator, the recording's calibration only gives the starting point."""
+    """Applies each frame's events to `vehicle`. With a calibrator, the logged angles are only the starting point."""
     for frame in frames:
         if calibrator and vehicle.calibration:
-            estimate = InputEvent.made(
-                frame.pair.main.sof_ns, "liveCalibration", {"rpyCalib": list(vehicle.calibration)}
-            )
-            others = [event for event in frame.events if event.service != "liveCalibration"]
-            frame = frame._replace(events=[*others, estimate])
+            frame = _with_estimate(frame, vehicle.calibration, vehicle.camera_height_m)
         for event in frame.events:
             apply_event(vehicle, event.service, event.data)
         yield Step(frame, vehicle)
+
+
+def _with_estimate(frame: DriveFrame, rpy: Rpy, height_m: float) -> DriveFrame:
+    """Replaces the logged calibration's angles. The calibrator does not estimate the height, so the log's is kept."""
+    logged, others = VehicleState(camera_height_m=height_m), []
+    for event in frame.events:
+        if event.service == "liveCalibration":
+            apply_event(logged, event.service, event.data)
+        else:
+            others.append(event)
+    fields = {"rpyCalib": list(rpy)}
+    if logged.camera_height_m != DEFAULT_CAMERA_HEIGHT_M:
+        fields["height"] = [logged.camera_height_m]
+    return frame._replace(events=[*others, InputEvent.made(frame.pair.main.sof_ns, "liveCalibration", fields)])
 
 
 class ModelRunner:
@@ -69,7 +79,7 @@ class ModelRunner:
 
     def step(self, step: Step) -> Step:
         session, frame, pair, began_ns = self._session, step.frame, step.frame.pair, time.monotonic_ns()
-        step = step._replace(filled=self._is_filled(pair.main.frame_id))
+        step = step._replace(history_full=self._history_full(pair.main.frame_id))
         self._output = output = session.step(pair, step.vehicle)
         if session.skipped:
             self._warn(frame, f"the frame after each gap has no output, as in behaviour {session.contract.behaviour}")
@@ -85,12 +95,12 @@ class ModelRunner:
         return step._replace(outputs=(*outputs, bytes(self._messages.timing(output, stamp_ns, marks))))
 
     def calibrate(self, calibrator: Calibrator | None, vehicle: VehicleState) -> None:
-        """From the last step's odometry. It changes the world, so call it once that step's moment has been used."""
+        """Updates `vehicle` from the last step's odometry, so call it only after that step has been written."""
         if calibrator and self._output and self._output.sound:
             calibrator.update(vehicle, self._output.prediction.pose, self._output.prediction.pose_std)
 
-    def _is_filled(self, frame_id: int) -> bool:
-        """Whether the history is full, and of this stretch of road."""
+    def _history_full(self, frame_id: int) -> bool:
+        """Whether the history is full, with no long gap in it."""
         if self._last_id is not None and not 0 <= frame_id - self._last_id <= _MAX_GAP_FRAMES:
             self._since_gap = 0
         self._last_id, self._since_gap = frame_id, self._since_gap + 1

@@ -1,12 +1,14 @@
 """Lead-ins, and what a rerun may skip."""
 
 import os
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from modeld.core.calibrator import Calibrator
 from modeld.models.reader import read_contract
 from modeld.recordings import route as routes
 from modeld.recordings.base import Diagnostics, ReadOptions
@@ -15,14 +17,15 @@ from modeld.recordings.sources import Route, Segment, find_drives
 from modeld.recordings.video import Video
 from modeld.replay import job as jobs
 from modeld.replay import receipts
-from modeld.replay.batch import BatchOptions, run_batch
-from modeld.replay.job import ModelSpec, Split, tasks_of
+from modeld.replay.batch import BatchOptions, Split, run_batch, tasks_of
+from modeld.replay.job import ModelSpec
 from modeld.replay.replay import ROAD, Replay
 from modeld.replay.steps import Model, run_model, steps_of
 from modeld.settings import Settings
 from modeld.util.errors import ModeldError
 from modeld.util.files import source_digest
-from tests.support.recordings import number_in, segment_events, write_segment, write_video
+from modeld_msgs import decode, encode, service_of
+from tests.support.recordings import RPY, eof_ns, number_in, segment_events, write_segment, write_video
 
 SIZE = (96, 64)
 
@@ -33,7 +36,7 @@ SIZE = (96, 64)
 )
 def test_only_what_is_unfinished_is_shared_out(tmp_path, split, wanted):
     route = Route(tuple(Segment("r", number, tmp_path) for number in range(5)))
-    assert [task.wanted for task in tasks_of(route, {"r--1", "r--4"}, split)] == wanted
+    assert [task.wanted for task in tasks_of(route, {"r--1", "r--4"}, split, None)] == wanted
 
 
 def write_route(folder, lengths, *, speed=lambda _: 20.0, unlogged=()):
@@ -50,10 +53,10 @@ def lead_in_ids(folder):
     found = routes.find_lead_in(route.segments[:-1], 10, diagnostics)
     frames = list(read_frames(Route((*found.segments, route.segments[-1])), ReadOptions(), diagnostics, found))
     assert [[number_in(each.image) for each in frame.cameras] for frame in frames] == [
-        [frame.pair.main.frame_id] * 2 for frame in frames
+        [frame.frame_id] * 2 for frame in frames
     ]
     assert not diagnostics.warnings
-    return [frame.pair.main.frame_id for frame in frames if frame.segment != route.names[-1]], found.from_start
+    return [frame.frame_id for frame in frames if frame.segment != route.names[-1]], found.from_start
 
 
 @pytest.mark.parametrize(
@@ -71,6 +74,46 @@ def lead_in_ids(folder):
 def test_a_lead_in(tmp_path, monkeypatch, lengths, options, expected):
     monkeypatch.setattr(routes, "FILTER_FRAMES", 5)
     assert lead_in_ids(write_route(tmp_path, lengths, **options)) == (list(expected[0]), expected[1])
+
+
+def test_guessed_frame_ids_are_the_same_after_a_lead_in(tmp_path, monkeypatch):
+    """A qlog with no index, and one camera state in 20. Only the first log begins with its video."""
+    monkeypatch.setattr(routes, "FILTER_FRAMES", 2)
+    for number in range(3):
+        ids = range(100 + 12 * number, 112 + 12 * number)
+        state = {"frameId": ids[6], "timestampEof": eof_ns(ids[6])}
+        events = [encode("carState", {"vEgo": 20}, time_ns=eof_ns(ids[4 if number else 0]))]
+        events.append(encode("roadCameraState", state, time_ns=eof_ns(ids[6])))
+        write_segment(tmp_path / f"r--{number}", ids, size=SIZE, videos=["fcamera.hevc"], log="qlog", events=events)
+    (route,) = find_drives([str(tmp_path)], diagnostics := Diagnostics())
+    lead_in = routes.find_lead_in(route.segments[:2], 2, diagnostics)
+    for drive, found in ((route, None), (Route((*lead_in.segments, route.segments[2])), lead_in)):
+        frames = read_frames(drive, ReadOptions(), diagnostics, found)
+        assert [frame.frame_id for frame in frames if frame.segment == "r--2"] == list(range(124, 136))
+
+
+def test_calibrating_keeps_the_logged_camera_height(tmp_path):
+    events = [event for event in segment_events(range(6)) if service_of(decode(event)) != "liveCalibration"]
+    for frame_id, height_m in ((0, 1.5), (3, 1.75)):
+        events.append(
+            encode("liveCalibration", {"rpyCalib": list(RPY), "height": [height_m]}, time_ns=eof_ns(frame_id))
+        )
+    (drive,) = find_drives([str(write_segment(tmp_path / "r--0", range(6), size=SIZE, events=events))], Diagnostics())
+    steps = steps_of(read_frames(drive, ReadOptions(), Diagnostics()), Settings().vehicle, Calibrator())
+    assert [step.vehicle.camera_height_m for step in steps] == [1.5] * 3 + [1.75] * 3
+
+
+def test_a_worker_reads_the_model_again_only_if_its_file_changed(standin, tmp_path, monkeypatch):
+    path, reads = shutil.copy(standin(), tmp_path / "model.onnx"), []
+    spec = ModelSpec.of(read_contract(path), Settings(device="cpu", engine="onnxruntime").engine_options)
+    monkeypatch.setattr(
+        jobs, "read_contract", lambda *files, **rest: reads.append(files) or read_contract(*files, **rest)
+    )
+    with spec.open(None):
+        assert not reads
+    shutil.copy(standin(stateful=False), path)
+    with pytest.raises(ModeldError, match="not the file that the command read"), spec.open(None):
+        pass
 
 
 def test_a_raw_video_is_decoded_only_from_the_keyframe_that_is_needed(tmp_path):
@@ -98,7 +141,7 @@ def test_the_history_is_unfilled_again_after_a_gap_or_a_bad_output(standin, tmp_
         read_frames(find_drives([str(tmp_path)], Diagnostics())[0], ReadOptions(), Diagnostics()), Settings().vehicle
     )
     states = [
-        "x" if not each.finite else "#" if each.filled else "."
+        "x" if not each.finite else "#" if each.history_full else "."
         for each in run_model(steps, Model(contract, engine), Settings(), None, Diagnostics())
     ]
     assert "".join(states) == "...##x...###...#"
