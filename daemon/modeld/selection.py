@@ -326,8 +326,7 @@ def _rules(model: Model, path: Path | None, home: Path) -> dict[str, Any] | None
 
     try:
         if isinstance(model, Entry) and "version" in model.behaviour:
-            never_skips = {} if model.purpose == "driving" else {"after_drop": "run"}
-            return overridden(Behaviour(), {**model.behaviour, **never_skips}).settings
+            return overridden(Behaviour(), model.behaviour).settings
         return read_contract(path, home=home).behaviour.settings if path else None
     except InputError as error:
         log.warning("cannot tell the rules of %s: %s", model.name, error)
