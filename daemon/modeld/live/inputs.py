@@ -51,8 +51,8 @@ class InputReader:
         self._params, self._closed = Params(settings.params_root), threading.Event()
         self._car_params: bytes | None = None
         keys = (key for key in INPUT_PARAMS if key != "CameraOffset" or settings.camera_offset is None)
-        self._tuning: dict[str, bytes | None] = dict.fromkeys(keys)
-        self._read_tuning()
+        self._param_values: dict[str, bytes | None] = dict.fromkeys(keys)
+        self._read_input_params()
         if not self._read_car_params():
             log.info(
                 "no CarParams in %s; until there are, the longitudinal delay is taken to be %g s",
@@ -136,16 +136,21 @@ class InputReader:
     def _watch_params(self) -> None:
         while not self._closed.wait(_PARAMS_INTERVAL_S):
             self._read_car_params()
-            self._read_tuning()
+            self._read_input_params()
 
-    def _read_tuning(self) -> None:
+    def _read_input_params(self) -> None:
         try:
-            previous, self._tuning = self._tuning, {key: self._params.get(key) for key in self._tuning}
-            if changed := [key for key, value in self._tuning.items() if value != previous[key]]:
-                apply_params(self.vehicle, self._tuning)
+            previous, self._param_values = (
+                self._param_values,
+                {key: self._params.get(key) for key in self._param_values},
+            )
+            if changed := [key for key, value in self._param_values.items() if value != previous[key]]:
+                apply_params(self.vehicle, self._param_values)
                 log.info("applied the params %s", ", ".join(changed), extra=repeats(",".join(changed)))
         except (OSError, InputError) as error:
-            log.warning("ignoring a param in %s: %s", self._params.folder, first_line(error), extra=repeats("tuning"))
+            log.warning(
+                "ignoring a param in %s: %s", self._params.folder, first_line(error), extra=repeats("input params")
+            )
 
     def _read_car_params(self) -> bool:
         try:

@@ -80,8 +80,8 @@ class ForkInterface:
             return
         errors: set[str] = set()
 
-        def find(task: Operation) -> tuple[Entry, list[Entry]]:
-            keys.check_drives(entry := context.catalogs.entry(wanted, task))
+        def find(operation: Operation) -> tuple[Entry, list[Entry]]:
+            keys.check_drives(entry := context.catalogs.entry(wanted, operation))
             return entry, context.catalogs.known_bundles()
 
         def progressed(step: OperationStatus) -> None:
@@ -157,7 +157,7 @@ class ForkInterface:
             else:
                 self._publisher.list_bundles(result)
 
-        context.jobs.start(lambda task: task.retrying(context.catalogs.bundles), ended, ended)
+        context.jobs.start(lambda operation: operation.retrying(context.catalogs.bundles), ended, ended)
 
 
 def _artifact(name: str, status: str, percent: float, eta_s: float = 0) -> dict[str, Any]:

@@ -50,11 +50,11 @@ class Jobs:
         failed: Callable[[Exception], object],
         progressed: Callable[[OperationStatus], object] = lambda _: None,
     ) -> Operation:
-        """Runs `work` in a thread, and the other three in the main thread, unless the task was cancelled."""
+        """Runs `work` in a thread, and the other three in the main thread, unless the operation was cancelled."""
         reported, reported_s = OperationStatus("fetching", ""), 0.0
 
         def answer(call: Callable[[], object]) -> None:
-            self.post(lambda: task.cancelled or call())
+            self.post(lambda: operation.cancelled or call())
 
         def report(step: OperationStatus) -> None:
             nonlocal reported, reported_s
@@ -65,13 +65,13 @@ class Jobs:
 
         def run() -> None:
             try:
-                answer(partial(done, work(task)))
+                answer(partial(done, work(operation)))
             except Exception as error:  # whatever it was, its request needs an answer
                 answer(partial(failed, error))
 
-        task = Operation(report)
+        operation = Operation(report)
         threading.Thread(target=run, daemon=True).start()
-        return task
+        return operation
 
     def write(self, change: Callable[[], object], failed: Callable[[Exception], object]) -> None:
         """Changes reach the disk in the order given."""
@@ -152,6 +152,6 @@ class Context:
         self.lookups[key] = self.jobs.start(find, done, not_done, progressed)
 
     def cancel_lookup(self, key: str) -> bool:
-        if task := self.lookups.pop(key, None):
-            task.cancel()
-        return task is not None
+        if operation := self.lookups.pop(key, None):
+            operation.cancel()
+        return operation is not None

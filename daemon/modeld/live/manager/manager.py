@@ -37,7 +37,7 @@ class Request:
     """Set for a fork's download request, which becomes the choice only once it is prepared."""
     needed_now: bool = False
     """No model serves, so its worker compiles it, which is quicker."""
-    task: Operation | None = None
+    operation: Operation | None = None
 
 
 class Manager:
@@ -95,8 +95,8 @@ class Manager:
         """`settings.model` is a catalog's id, and the catalog may have to be fetched."""
         context, request = self._context, starting_request(name)
 
-        def find(task: Operation) -> Model:
-            keys.check_drives(model := context.catalogs.find(name, task))
+        def find(operation: Operation) -> Model:
+            keys.check_drives(model := context.catalogs.find(name, operation))
             return model
 
         def found(model: Model) -> None:
@@ -175,26 +175,26 @@ class Manager:
         self._progressed(request, OperationStatus("verifying", "its files"))
         # With nothing else to run, giving up would leave the daemon without a model for good.
         tries = None if request.needed_now and len(self._fallbacks) == 1 else _TRIES
-        request.task = self._context.jobs.start(
+        request.operation = self._context.jobs.start(
             partial(self._prepare, selection, tries, compile_it=not request.needed_now),
             partial(self._offer, request),
             partial(self._refuse, request),
             partial(self._progressed, request),
         )
 
-    def _prepare(self, selection: Selection, tries: int | None, task: Operation, *, compile_it: bool) -> Offer:
+    def _prepare(self, selection: Selection, tries: int | None, operation: Operation, *, compile_it: bool) -> Offer:
         """Runs in a thread of its own."""
         settings, store, model = self._context.settings, self._context.store, selection.model
         if settings.model and selection.chosen:  # then the `behaviour` setting describes `settings.model`
             settings = settings.model_copy(update={"behaviour": ""})
 
         def check() -> bool:
-            attempt = partial(check_model, model, settings, task, compile_it=compile_it)
-            return task.retrying(attempt, "compiling" if compile_it else "verifying", tries).big
+            attempt = partial(check_model, model, settings, operation, compile_it=compile_it)
+            return operation.retrying(attempt, "compiling" if compile_it else "verifying", tries).big
 
         if isinstance(model, LocalModel):
             return Offer(selection.request, model.name, model.path, (), check(), settings.behaviour)
-        sha256s = tuple(str(file.sha256) for file in store.install(model, task).files)
+        sha256s = tuple(str(file.sha256) for file in store.install(model, operation).files)
         if compile_it or not selection.served:  # a start does not wait to read again the bytes that served before
             check()
         return Offer(selection.request, model.name, store.folder(model), sha256s, model.big, settings.behaviour)
@@ -235,8 +235,8 @@ class Manager:
     def _end(self, stage: Stage) -> Request | None:
         request, self.pending = self.pending, None
         if request:
-            if request.task:
-                request.task.cancel()
+            if request.operation:
+                request.operation.cancel()
             self.on_progress(request.selection.model, stage)
             if request.on_downloaded:
                 request.on_downloaded(False)

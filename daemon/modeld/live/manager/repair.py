@@ -72,9 +72,9 @@ class Repairer:
     def _repair(self, entry: Entry, fault: str) -> None:
         context = self._context
 
-        def fetch(task: Operation) -> None:
+        def fetch(operation: Operation) -> None:
             with context.store.hold(entry):
-                context.store.install(entry, task)
+                context.store.install(entry, operation)
 
         def progressed(step: OperationStatus) -> None:
             if step.error and step.error != self._repairing[entry.key]:
