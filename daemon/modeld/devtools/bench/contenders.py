@@ -119,10 +119,10 @@ class Launcher:
 
         return StepClient(stack, launch, contender.step, self._drive, self._contract.heads)
 
-    def start_s(self) -> float:
+    def start_s(self, contender: Contender = MODELD) -> float:
         """From starting `modeld run` until a subscriber has its first `modelV2`."""
         with ExitStack() as stack:
-            started_s, client = time.monotonic(), self.loop(MODELD, stack)
+            started_s, client = time.monotonic(), self.loop(contender, stack)
             while not client.ready():
                 pass
             return time.monotonic() - started_s
