@@ -17,7 +17,7 @@ def publish(tracker, frame_id, unpaired=(), piled_up=(), late_ms=0, worker=None,
     received_ns = frame_id * STEP_NS + late_ms * MS
     marks = list(accumulate((stages_ms.get(stage, 0.1) * MS for stage in STAGES), initial=received_ns))
     heard = [*(frame(n, n * STEP_NS) for n in unpaired), *(frame(n, received_ns) for n in (*piled_up, frame_id))]
-    return tracker.account(heard[-1], heard, marks, worker, overwritten=overwritten)
+    return tracker.record(heard[-1], heard, marks, worker, overwritten=overwritten)
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """The families live and in replay, and driver monitoring beside them."""
 
+import itertools
+import math
 import os
 import signal
 
@@ -13,16 +15,19 @@ from modeld.core.nv12 import Nv12
 from modeld.engines.base import LocalExecutor
 from modeld.engines.ort.engine import OrtEngine
 from modeld.live.driver_monitor import wait_ns
+from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract
 from modeld.recordings.base import Diagnostics
 from modeld.recordings.logs import read_log
 from modeld.session import DriverSession
 from modeld_msgs import decode, service_of
 from tests.live.test_daemon import LEVEL, expected_plans, serve, serve_until
+from tests.support.echo import echo_model
+from tests.support.fake_loop import eventually
 from tests.support.processes import child_named
 from tests.support.recordings import write_segment
 from tests.support.sessions import pair_of
-from tests.support.stage import BOTH, Camera, Consumer
+from tests.support.stage import BOTH, Camera, Car, Consumer
 
 long, gpu, group = pytest.mark.long, pytest.mark.gpu, pytest.mark.xdist_group
 ALL_THREE, ROAD = BOTH | {Stream.DRIVER: Nv12.padded(1344, 760)}, list(BOTH)
@@ -113,6 +118,42 @@ def test_driver_monitoring_publishes_and_cannot_hold_up_the_road(start, bus, soc
                 break
         assert cabin.event("driverStateV2").valid
     daemon.stop()
+
+
+@pytest.mark.parametrize("source", ["heard", "estimated"])
+def test_driver_monitoring_gets_the_road_models_calibration(start, bus, sockets, layout, tmp_path, source):
+    """The test above covers a configured one."""
+    pose, calibration = [20, 5, 0, 0, 0, 0] + [-9] * 6, (0, 0, math.atan2(5, 20))  # the car moves to the right
+    inputs = {"new_img": TensorSpec((2, 6, 128, 256), "uint8"), "state_x": TensorSpec((1,), "float32")}
+
+    def heads(b):
+        b.op("Identity", "state_x", output="next_state_x")
+        return {"pose": (b.constant(pose, "float32"), 12)}
+
+    model = echo_model(tmp_path / "road.onnx", inputs, heads, extra_outputs={"next_state_x": inputs["state_x"]})
+    flags = "--driver-model", layout("driver"), "--raw-predictions", *["--calibrate"] * (source == "estimated")
+    with Camera(bus, ALL_THREE) as camera:
+        daemon, road = start(*flags, model=model)
+        daemon.ever("cameras: driver 1344x760")
+        cabin, contract = Consumer(sockets, ["driverStateV2"]), read_contract(layout("driver"))
+        camera.await_daemon()
+        if source == "heard":
+            Car(sockets).send("liveCalibration", {"rpyCalib": calibration})
+        for frame_id in range(1, 21):
+            camera.send(frame_id, ROAD)
+            road.event()
+        session = DriverSession(contract, LocalExecutor(OrtEngine(contract, rewritten=True)))
+        frames = pair_of(1, camera.image(Stream.DRIVER, 1))
+        level, expected = (session.step(frames, VehicleState(rpy)).raw.copy() for rpy in (None, calibration))
+        assert not np.allclose(level, expected, atol=1e-5)
+        camera.image, frame_ids = lambda *_: frames.main.image, itertools.count(1)
+
+        def agrees():
+            camera.send(next(frame_ids), [Stream.DRIVER])
+            raw = cabin.event("driverStateV2").driverStateV2.rawPredictions
+            return np.allclose(np.frombuffer(raw, np.float32), expected, atol=1e-5)
+
+        eventually(agrees)
 
 
 def test_a_bad_driver_model_leaves_the_road_model_running(start, bus, standin):

@@ -131,3 +131,34 @@ def test_with_a_fallback_a_missing_device_does_not_end_the_daemon(drive, brief):
 )
 def test_a_wrong_fallback_is_refused_at_the_start(modeld, standin, flags, message):
     assert message in modeld.refuses("run", "--model", standin(), *flags)
+
+
+# A worker's engine raises a GPU error once, in whichever method a file in the folder names.
+GPU_ERRORS = """
+import pathlib, sys
+if any("_run_child" in word for word in sys.orig_argv):
+    from modeld.engines.ort.engine import OrtEngine
+    from modeld.util.errors import DeviceError
+    def failing(name, method):
+        def call(*arguments, **options):
+            file, title = pathlib.Path(__file__).with_name(name), pathlib.Path("/proc/self/cmdline").read_bytes()
+            if file.exists() and b"worker" in title:
+                file.unlink()
+                raise DeviceError("the GPU has fallen off the bus")
+            return method(*arguments, **options)
+        setattr(OrtEngine, name, call)
+    failing("__init__", OrtEngine.__init__), failing("step", OrtEngine.step)
+"""
+
+
+def test_a_gpu_error_condemns_no_model_and_counts_in_a_step(drive, hub, brief, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(GPU_ERRORS)
+    hub.environment["PYTHONPATH"] = f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"
+    (tmp_path / "__init__").touch()
+    d = drive("--model", brief("old")).warm().frames(3)
+    (tmp_path / "__init__").touch()
+    assert (d.swap_to(brief("new", seed=1)).phase, d.status.failures) == ("done", 0)
+    assert d.daemon.log.count("failed: the GPU has fallen off the bus") == 2
+    (tmp_path / "step").touch()
+    d.until(lambda: d.status.failures == 1 and d.status.healthy, answered=False)
+    assert d.served_by() == "new.onnx"

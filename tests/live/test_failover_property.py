@@ -12,6 +12,8 @@ from modeld.core.timing import Cause
 from modeld.live import failover
 from modeld.live.failover import FINAL_PHASES, TRANSITIONS, Blame, Verdict
 from modeld.live.pool import Fault
+from modeld.selection import Choice, Selection
+from modeld.store.entry import LocalModel
 from tests.support.simulation import Model, Simulation
 
 EVENTS = (
@@ -24,6 +26,39 @@ EVENTS = (
 def random_model(dice, name):
     step_s, lasts = dice.choice([0.002, 0.002, 0.02, 0.07]), dice.choice([math.inf] * 3 + [dice.randint(0, 12)])
     return Model(name, dice.randint(1, 8), dice.uniform(0.01, 0.4), step_s, dice.random() > 0.15, lasts)
+
+
+class Remembering(Simulation):
+    """It also keeps choice.json's content as the manager does, and can be restarted from that."""
+
+    def __init__(self, *models, choice=Choice(), **rules):  # noqa: B008
+        self.choice, self.rules = choice, rules
+        super().__init__(*models, **rules)
+
+    def request(self, model):
+        if model.name not in self.slots and not self.choice.find(model.name):
+            self.choice = self.choice.asked(Selection(request=model.name, model=LocalModel(path=f"/{model.name}")))
+        super().request(model)
+
+    def restarted(self):
+        """It starts with the latest choice, and goes on to the next if that keeps failing."""
+        first, *others = (self.models[selection.request] for selection in self.choice.candidates(None))
+        sim = Remembering(first, choice=self.choice, **self.rules).run(200)
+        for model in others:
+            if sim.outcomes[-1][1] in ("failing", "refused"):
+                sim.offer(model).run(200)
+        return sim
+
+    def _report(self, slot, verdict):
+        super()._report(slot, verdict)
+        serving = self.slot("primary") and self.slot("primary").name
+        if verdict == "proved":
+            self.choice = self.choice.served(slot.request)
+        elif verdict != "serving":
+            self.choice = self.choice.failed(slot.request, reverted=verdict == "reverted", serving=serving)
+        if self.last_proved:
+            assert self.last_proved.request in [selection.request for selection in self.choice.candidates(None)]
+            assert self.last_proved.request in [selection.request for selection in self.choice.needed]
 
 
 def disturb(dice, sim):
@@ -88,7 +123,7 @@ def until_a_primary_serves_well(sim):
 def drive(seed):
     dice = random.Random(seed)
     models = [Model("first"), *[random_model(dice, "fallback")] * dice.randint(0, 1)]
-    sim = Simulation(*models, probation_frames=dice.choice([0, 5, 20]), swap_while_engaged=dice.random() < 0.2)
+    sim = Remembering(*models, probation_frames=dice.choice([0, 5, 20]), swap_while_engaged=dice.random() < 0.2)
     if dice.random() < 0.2:  # overtaken while it loads
         models[0].sound, models[0].load_s = dice.random() < 0.5, dice.choice([0.05, 0.2])
         sim.offer(Model("second", load_s=dice.choice([0.01, 0.04, 0.1])))
@@ -101,6 +136,8 @@ def drive(seed):
         assert set(tracker.dropped) <= {Cause.WORKER}
 
     mend(sim)
+    if sim.last_proved and dice.random() < 0.2:
+        assert sim.restarted().last_proved, "after a restart, no model proved itself again"
     if dice.random() < 0.3:
         # Every request gets an answer while parked, too. A frozen worker is found out only by its next task.
         sim.restart_camera()

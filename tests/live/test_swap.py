@@ -216,3 +216,16 @@ def test_on_a_gpu_real_sized_models_are_compiled_and_swapped_without_a_lost_fram
         assert d.swap_to(model).phase == "done"
     assert d.lost() == []
     assert all(event.valid for event in d.outputs.values())
+
+
+def test_two_bad_choices_after_a_drive_end_and_leave_the_proved_model(drive, modeld, hub, brief, tmp_path):
+    d = drive("--model", brief("proved"), probation=2).warm()
+    d.says = {"carControl": {"latActive": True}}
+    d.frames(45).says = {}  # the camera server stays, and the car last said that it is engaged
+    for name in ("bad", "worse"):
+        command = modeld("models", "use", failing_after(tmp_path / f"{name}.onnx", 30), "--wait", **hub.environment)
+        assert "its probation runs once frames come" in command.output
+    d.wait(lambda: [str(swap.phase) for swap in d.status.swaps] == ["probation", "superseded", "done"])
+    d.warm().until(lambda: len(d.status.tenures) == 3)
+    assert [tenure.name for tenure in d.status.tenures] == ["proved.onnx", "worse.onnx", "proved.onnx"]
+    assert (d.lost(), d.status.swaps[0].phase) == ([], "reverted")

@@ -226,7 +226,7 @@ class Simulation:
         if worker := self.pool.step(self.frame_id, None, lambda: None):
             self._check(worker)
             marks = [began_ns] * 4 + [int(self.now_s * 1e9)] * 4
-            self.tracker.account(frame, self._heard, marks, None, overwritten=False)
+            self.tracker.record(frame, self._heard, marks, None, overwritten=False)
         else:
             assert all(process.killed for process in warm), "a warm model stood by while the frame was dropped"
             self.tracker.unpublished(frame, self._heard, Cause.WORKER)

@@ -8,7 +8,7 @@ from modeld.bus.template import Raw, Scalar, Template
 from modeld.core.arrays import MAX_FLOAT32
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder, Prediction
 from modeld.core.driver import SEATS
-from modeld.core.timing import CAUSES, STAGES, Account, Cause
+from modeld.core.timing import CAUSES, STAGES, Cause, FrameCauses
 from modeld.models.contract import Contract
 from modeld.session import DriverOutput, Output
 from modeld_msgs import encode
@@ -179,14 +179,14 @@ class Messages:
         yield "cameraOdometry", self._odometry.fill(vector, values)
 
     def timing(
-        self, output: Output, now_ns: int, marks_ns: Sequence[int], account: Account | None = None, tenure: int = 1
+        self, output: Output, now_ns: int, marks_ns: Sequence[int], causes: FrameCauses | None = None, tenure: int = 1
     ) -> bytearray:
         """`marks_ns` holds the start of the first stage, then the end of each.
 
-        Without an account, as in a replay, nothing is late and only the camera leaves frames out.
+        Without `causes`, as in a replay, nothing is late and only the camera leaves frames out.
         """
         main = output.pair.main
-        cause, dropped = account or Account(Cause.NONE, Counter({Cause.CAMERA: output.dropped}))
+        cause, dropped = causes or FrameCauses(Cause.NONE, Counter({Cause.CAMERA: output.dropped}))
         values: dict[str, float] = {
             **_NONE_DROPPED,
             "logMonoTime": now_ns,

@@ -1,4 +1,4 @@
-"""Why a frame was late or missing."""
+"""The live loop's time: why a frame was late or missing, and when the work between frames is due."""
 
 import math
 from collections import Counter
@@ -35,7 +35,7 @@ _NO_GAP = Counter[Cause]()
 """Shared, so it is never changed."""
 
 
-class Account(NamedTuple):
+class FrameCauses(NamedTuple):
     """Of one published frame, and of the gap before it."""
 
     cause: Cause
@@ -61,6 +61,8 @@ def passed_over(last: Frame, frame: Frame, heard: Iterable[Frame]) -> tuple[int,
 
 
 class LatencyTracker:
+    """Names a cause for each late or dropped frame, and counts them."""
+
     def __init__(self, budget_ns: int) -> None:
         self._budget_ns = budget_ns
         self.published = 0
@@ -74,35 +76,35 @@ class LatencyTracker:
         self._publishing = False
         self.starved_ns = 0
         """How long the loop has waited for a processor since the last frame."""
-        self._holdup, self._holdup_ns = Cause.PUBLISH, 0
+        self._delay, self._delay_ns = Cause.PUBLISH, 0
 
     def held_up(self, cause: Cause, duration_ns: int) -> None:
         """The loop was away from its sockets. Of all such times since the last frame, the longest counts."""
-        if duration_ns > self._holdup_ns:
-            self._holdup, self._holdup_ns = cause, duration_ns
+        if duration_ns > self._delay_ns:
+            self._delay, self._delay_ns = cause, duration_ns
 
     def unpublished(self, frame: Frame, heard: Iterable[Frame], cause: Cause | None) -> None:
         """None is for a frame that the model skips because of the gap before it."""
         if cause:  # any that piled up meanwhile would have met the same fate
-            self._holdup, self._holdup_ns = cause, STEP_NS
-        gap = self._arrive(frame, heard)[1]
+            self._delay, self._delay_ns = cause, STEP_NS
+        gap = self._on_arrival(frame, heard)[1]
         self._drop(Counter([cause or max(gap, key=gap.__getitem__, default=Cause.WORKER)]))
 
-    def account(
+    def record(
         self, frame: Frame, heard: Iterable[Frame], marks_ns: Sequence[int], worker: Cause | None, *, overwritten: bool
-    ) -> Account:
+    ) -> FrameCauses:
         """`marks_ns` bound the stages. `worker` is to blame for all of a slow step, where more is known of it."""
-        cause = self._arrive(frame, heard)[0]
+        cause = self._on_arrival(frame, heard)[0]
         if marks_ns[-1] - marks_ns[0] > min(self._budget_ns, HALF_FRAME_NS):  # or it neither is late nor delays another
-            cause = self._weigh(marks_ns, worker) or cause
+            cause = self._slowest_stage(marks_ns, worker) or cause
         if overwritten:
             cause = Cause.OVERWRITTEN
         gap, self._gap, self._publishing = self._gap, _NO_GAP, True
         self.published += 1
         self.late[cause] += 1
-        return Account(cause, gap)
+        return FrameCauses(cause, gap)
 
-    def _weigh(self, marks_ns: Sequence[int], worker: Cause | None) -> Cause:
+    def _slowest_stage(self, marks_ns: Sequence[int], worker: Cause | None) -> Cause:
         """Notes how long a step held the loop up, and says why it was over the budget, if it was."""
         spent = Counter[Cause]()
         for blamed, (start, end) in zip(STAGES.values(), pairwise(marks_ns), strict=True):
@@ -114,9 +116,9 @@ class LatencyTracker:
         self.held_up(max(spent, key=spent.__getitem__), spent.total())
         return cause
 
-    def _arrive(self, frame: Frame, heard: Iterable[Frame]) -> tuple[Cause, Counter[Cause]]:
+    def _on_arrival(self, frame: Frame, heard: Iterable[Frame]) -> tuple[Cause, Counter[Cause]]:
         """Why its packet was read late, if it was, and why those before it made no step."""
-        last, self._last, held_ns, self._holdup_ns = self._last, frame, self._holdup_ns, 0
+        last, self._last, held_ns, self._delay_ns = self._last, frame, self._delay_ns, 0
         gap, starved_ns, self.starved_ns = _NO_GAP, self.starved_ns, 0
         if not last:
             return Cause.NONE, gap
@@ -124,22 +126,19 @@ class LatencyTracker:
             unpaired, piled_up = passed_over(last, frame, heard)
             unpaired = unpaired if self._two_cameras else 0
             gap = Counter({Cause.PAIRING: unpaired, Cause.CAMERA: missing - unpaired - piled_up})
-            gap[self._holdup if held_ns > HALF_FRAME_NS else Cause.PUBLISH] += piled_up
+            gap[self._delay if held_ns > HALF_FRAME_NS else Cause.PUBLISH] += piled_up
             self._drop(gap := +gap)
         delay_ns = frame.received_ns - last.received_ns - max(frame.sof_ns - last.sof_ns, STEP_NS)
         if delay_ns <= HALF_FRAME_NS:
             return Cause.NONE, gap
         if held_ns > delay_ns:
-            return self._holdup, gap
+            return self._delay, gap
         return Cause.PUBLISH if 2 * starved_ns > delay_ns else Cause.CAMERA, gap
 
     def _drop(self, frames: Counter[Cause]) -> None:
         if self._publishing:  # before that, the status says what is awaited
             self._gap = self._gap + frames
             self.dropped += frames
-
-
-# What the loop has to do between frames, and when.
 
 
 _CAMERA_CHECK_NS = 500_000_000
@@ -151,6 +150,8 @@ _AHEAD_NS = 2_500_000
 
 
 class Schedule:
+    """When the loop next reads its inputs, checks a silent camera, or does its housekeeping."""
+
     def __init__(self, now_ns: int) -> None:
         self.housekeeping_ns, self._sample_ns = 0.0, math.inf
         self._camera_check_ns, self._routine_until_ns, self._expected_ns = now_ns + _CAMERA_CHECK_NS, 0.0, 0

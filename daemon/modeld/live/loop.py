@@ -20,7 +20,7 @@ from modeld.live.cameras import Cameras
 from modeld.live.fault_recorder import FaultRecorder
 from modeld.live.inputs import InputReader, Reloader
 from modeld.live.pool import Worker
-from modeld.live.scheduling import RunQueue, favour_loop
+from modeld.live.scheduling import RunQueue, prioritise_loop
 from modeld.live.signals import Signals
 from modeld.live.status import STATUS_SERVICE, StatusPublisher
 from modeld.live.supervisor import Supervisor
@@ -45,7 +45,7 @@ def run(read_settings: Callable[[], Settings], spare: Child | None = None) -> No
         try:
             loop = _Loop(settings, stack, signals.stop, spare)
             signals.on_reload(Reloader(settings, read_settings, loop.vehicle).reload)
-            favour_loop(settings)
+            prioritise_loop(settings)
             loop.serve()
         except NotPresent as error:
             # The units are not restarted after exit code 2, and at boot a device or an address may only be late.
@@ -140,9 +140,9 @@ class _Loop:
         marks_ns = frame.received_ns, paired_ns, prepared_ns, *stepped_ns, decoded_ns, sent_ns
         self._timing.starved_ns = self._run_queue.waited_ns()
         slowed_by = Cause.SWAP if swapping else None
-        account = self._timing.account(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=output.overwritten)
+        causes = self._timing.record(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=output.overwritten)
         tenure = self._status.published(worker, frame.frame_id, sent_ns, valid=output.valid)
-        self._publishers[TIMING_SERVICE].send(messages.timing(output, clock(), marks_ns, account, tenure))
+        self._publishers[TIMING_SERVICE].send(messages.timing(output, clock(), marks_ns, causes, tenure))
 
     def _after_output(self, output: Output) -> None:
         pair, faults = output.pair, self._cameras.faults

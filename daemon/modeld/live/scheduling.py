@@ -6,20 +6,17 @@ import threading
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from modeld.settings import Settings
 from modeld.util.logs import repeats
 from modeld.util.process import starting_cores
-
-if TYPE_CHECKING:  # workers import this module, and need no settings
-    from modeld.settings import Settings
 
 PRIORITY_REMEDY = "raise the limit, with LimitRTPRIO in the unit or rtprio in /etc/security/limits.conf"
 
 log = logging.getLogger(__name__)
 
 
-def favour_loop(settings: "Settings") -> None:
+def prioritise_loop(settings: Settings) -> None:
     """Call it from the loop's thread, once its sockets are open."""
     starting_cores()
     _pin([threading.get_native_id()], settings.cores)
@@ -28,7 +25,7 @@ def favour_loop(settings: "Settings") -> None:
     _prioritise([threading.get_native_id(), *carriers], settings.realtime_priority)
 
 
-def favour_worker(pid: int, settings: "Settings", *, serving: bool) -> None:
+def prioritise_worker(pid: int, settings: Settings, *, serving: bool) -> None:
     """Call it once the worker is ready: loading and compiling must not compete with frames."""
     if settings.cores or settings.realtime_priority:
         _pin(threads := _threads(pid), settings.cores)

@@ -36,7 +36,7 @@ from modeld.live.manager.protocol import (
     starting_request,
 )
 from modeld.live.pool import Fault, Worker, WorkerPool
-from modeld.live.scheduling import favour_worker
+from modeld.live.scheduling import prioritise_worker
 from modeld.live.worker_client import PASSING_ERRORS, WorkerClient, WorkerLauncher
 from modeld.live.worker_protocol import Load
 from modeld.models.contract import BIG_PREFIX
@@ -255,5 +255,5 @@ class Supervisor:
                 until = "" if serving.session.history.valid else "; its outputs are invalid until its history is full"
                 log.info("now serving %s%s%s", "the fallback, " if fallback else "", serving.slot.name, until)
         for worker in warm:
-            favour_worker(worker.process.pid, self._settings, serving=worker is serving)
+            prioritise_worker(worker.process.pid, self._settings, serving=worker is serving)
         self._logged_workers, self._logged_serving = warm, serving or self._logged_serving
