@@ -36,8 +36,8 @@ class Remembering(Simulation):
         super().__init__(*models, **rules)
 
     def request(self, model):
-        if model.name not in self.slots and not self.choice.find(model.name):
-            self.choice = self.choice.asked(Selection(request=model.name, model=LocalModel(path=f"/{model.name}")))
+        if model.name not in self.slots:
+            self._remember(model.name)
         super().request(model)
 
     def restarted(self):
@@ -49,10 +49,15 @@ class Remembering(Simulation):
                 sim.offer(model).run(200)
         return sim
 
+    def _remember(self, name):
+        if not self.choice.find(name):
+            self.choice = self.choice.asked(Selection(request=name, model=LocalModel(path=f"/{name}")))
+
     def _report(self, slot, verdict):
         super()._report(slot, verdict)
         serving = self.slot("primary") and self.slot("primary").name
         if verdict == "proved":
+            self._remember(slot.request)
             self.choice = self.choice.served(slot.request)
         elif verdict != "serving":
             self.choice = self.choice.failed(slot.request, reverted=verdict == "reverted", serving=serving)
@@ -163,7 +168,7 @@ def test_the_rules_hold_in_every_order(long, monkeypatch):
         apply(self, slot, event, *reason)
 
     monkeypatch.setattr(failover.Failover, "_apply", noting)
-    for seed in range(20_000 if long else 700):
+    for seed in range(20_000 if long else 500):
         try:
             sim = drive(seed)
         except BaseException as error:

@@ -83,7 +83,6 @@ TRANSITIONS: Mapping[State, Mapping[Event, State]] = {
     State.SHADOWING: {
         Event.FAILED: State.LOADING,
         Event.PROMOTED: State.CATCHING_UP,
-        Event.REJECTED: State.REFUSED,
         Event.CANCELLED: State.REFUSED,
         Event.SUPERSEDED: State.SUPERSEDED,
     },
@@ -100,14 +99,11 @@ TRANSITIONS: Mapping[State, Mapping[Event, State]] = {
         Event.TOOK_OVER: State.PROBATION,
         Event.FAILED: State.STARTING,
         Event.REPLACED: State.PREVIOUS,
-        Event.RETIRED: State.RETIRED,
-        Event.REJECTED: State.REFUSED,
         Event.SUPERSEDED: State.SUPERSEDED,
     },
     State.PROBATION: {
         Event.ACCEPTED: State.SERVING,
         Event.FAILED: State.STARTING,
-        Event.REJECTED: State.REFUSED,
         Event.SUPERSEDED: State.SUPERSEDED,
     },
     State.SERVING: {
@@ -364,7 +360,7 @@ class Failover:
             self._apply(primary, Event.REPLACED)
         elif primary.accepted:
             self._apply(primary, Event.RETIRED)
-        elif primary.failing:
+        elif primary.failing and not primary.warm:
             self._apply(primary, Event.REJECTED)
         else:
             self._apply(primary, Event.SUPERSEDED, "a newer request took over")
