@@ -1,4 +1,4 @@
-"""Settings: flags over `MODELD_*` variables over a TOML file over the defaults."""
+"""The settings and their checks. Flags override `MODELD_*` variables, which override the TOML file."""
 
 import re
 from collections.abc import Mapping
@@ -111,7 +111,7 @@ _Port = Annotated[int, Field(ge=1, le=65535)]
 
 
 class Settings(BaseModel):
-    """config/default.toml describes each."""
+    """config/default.toml describes each setting."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -192,7 +192,7 @@ class Settings(BaseModel):
 
     @property
     def fallback_options(self) -> EngineOptions:
-        """Given a device of its own, it takes nothing over that might not suit that device."""
+        """With its own engine or device, the fallback inherits none of the primary's engine and devices."""
         options = self.engine_options
         if self.fallback_device or self.fallback_engine:
             engine, device = self.fallback_engine or "auto", self.fallback_device or "auto"
@@ -208,7 +208,7 @@ class Settings(BaseModel):
 
     @property
     def vehicle(self) -> VehicleState:
-        """Before anything is heard."""
+        """The car's state before any message has arrived."""
         return VehicleState(
             calibration=self.calibration,
             camera_offset_m=self.camera_offset or 0.0,

@@ -148,7 +148,7 @@ def test_a_cached_build_needs_no_compiler_but_a_driver_that_is_new_enough(bare, 
     assert target_for(contract, options).device == "CPU"
 
 
-@pytest.mark.parametrize(("device", "kind"), [("auto", doctor.Caution), ("cuda", NoCompiler)])
+@pytest.mark.parametrize(("device", "kind"), [("auto", doctor.CheckWarning), ("cuda", NoCompiler)])
 def test_the_doctor_says_what_to_install(bare, device, kind):
     with pytest.raises(kind, match=r"is not installed; run `pip install '.\[cuda\]'`"):
         doctor.compiler(Settings(device=device))

@@ -9,7 +9,7 @@ from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
 from modeld.engines.cuda.driver import device_count
 from modeld.monitor import doctor
-from modeld.monitor.doctor import Caution
+from modeld.monitor.doctor import CheckWarning
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
 from modeld.store.operation import Operation
@@ -51,19 +51,19 @@ def test_a_missing_compiler(modeld):
 def test_the_cpu_is_a_caution_only_if_it_was_not_asked_for(settings):
     assert doctor.gpu(settings(device="cpu")).startswith("onnxruntime on ")
     if not device_count():
-        with pytest.raises(Caution, match="none was found"):
+        with pytest.raises(CheckWarning, match="none was found"):
             doctor.gpu(settings())
 
 
 def test_a_core_that_is_not_there(settings):
-    with pytest.raises(Caution, match="core 9999 cannot be used; choose"):
+    with pytest.raises(CheckWarning, match="core 9999 cannot be used; choose"):
         doctor.scheduling(settings(cores=[min(os.sched_getaffinity(0)), 9999]))
 
 
 @pytest.mark.parametrize(("key", "text"), [("CameraOffset", "not a number"), ("CarParams", "CarParams is ignored")])
 def test_rubbish_in_the_params(settings, key, text):
     Params(settings().params_root).put(key, b"rubbish")
-    with pytest.raises(Caution, match=text):
+    with pytest.raises(CheckWarning, match=text):
         doctor.params(settings())
 
 
@@ -71,9 +71,9 @@ def test_a_model_that_is_absent_stored_and_then_damaged(tmp_path):
     with Hub(tmp_path) as hub:
         hub.add_model("mine", {"driving_supercombo.onnx": b"weights"})
         settings = hub.settings(model="mine")
-        with pytest.raises(Caution, match="did you mean mine"):
+        with pytest.raises(CheckWarning, match="did you mean mine"):
             doctor.model(hub.settings(model="mien"))
-        with pytest.raises(Caution, match="modeld models pull mine"):
+        with pytest.raises(CheckWarning, match="modeld models pull mine"):
             doctor.model(settings)
         entry, store = (
             Catalogs(hub.home, settings.sources).entry("mine", Operation()),
@@ -88,7 +88,7 @@ def test_a_model_that_is_absent_stored_and_then_damaged(tmp_path):
 
 
 def test_a_driver_model_may_be_a_catalogs_as_in_run(settings):
-    with pytest.raises(doctor.Caution, match="teaching model"):
+    with pytest.raises(doctor.CheckWarning, match="teaching model"):
         doctor.model(settings(model="sample", driver_model="dmonitoring-0.11.1"))
     with pytest.raises(ModeldError, match=r"cannot read the model absent\.onnx"):
         doctor.model(settings(model="sample", driver_model="absent.onnx"))
@@ -97,7 +97,7 @@ def test_a_driver_model_may_be_a_catalogs_as_in_run(settings):
 def test_a_disk_with_too_little_room(settings, monkeypatch):
     monkeypatch.setattr(doctor, "_AMPLE_FREE_BYTES", 1e30)
     monkeypatch.setattr(doctor, "_LEAST_FREE_BYTES", 0)
-    with pytest.raises(Caution, match="modeld models prune"):
+    with pytest.raises(CheckWarning, match="modeld models prune"):
         doctor.disk(settings())
 
 

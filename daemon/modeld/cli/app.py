@@ -1,4 +1,4 @@
-"""The commands, and how their errors end a process."""
+"""The list of commands, and the handling of their errors."""
 
 import logging
 import signal
@@ -51,7 +51,7 @@ def _root(
 
 
 def app_for(arguments: Sequence[str]) -> typer.Typer:
-    """With only the command that the arguments name, if they name one: importing the others takes time."""
+    """If the arguments name a command, only that one is added, because importing the others takes time."""
     app = typer.Typer(
         no_args_is_help=True,
         add_completion=False,
@@ -78,7 +78,7 @@ def main() -> None:
         except ModeldError as error:
             logging.getLogger(__name__).error("%s", error)
             sys.exit(error.exit_code)
-        except OSError as error:  # a full disk or a forbidden folder, wherever it was met
+        except OSError as error:  # such as a full disk, or a folder without permission
             logging.getLogger(__name__).error(
                 "%s%s", f"{error.filename}: " if error.filename else "", error.strerror or error
             )

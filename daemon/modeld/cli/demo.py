@@ -11,6 +11,8 @@ from modeld.cli.options import Config, Device, Engine, Json, Model, model_path, 
 from modeld.cli.terminal import progress_bar
 from modeld.util.errors import InputError, ModeldError
 
+_AGAINST = "Also time these peers: general, plain, searched, pytorch[:OPTION+OPTION], onnxruntime, or all."
+
 log = logging.getLogger(__name__)
 
 
@@ -18,13 +20,16 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="Where to write the video and the log.")] = Path("demo"),
     seconds: Annotated[float, Option(min=1, max=60, help="How long to drive.")] = 15,
     record: Annotated[
-        bool, Option("--record", help="Only save the road as a recording, for replay and compare.")
+        bool, Option("--record", help="Only save the drive as a recording, for replay and compare.")
     ] = False,
     engine: Engine = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Drive a rendered road through the real daemon with `sample`, a teaching model. It needs nothing else."""
+    """Try modeld on a rendered road.
+
+    Runs the real daemon with `sample`, a teaching model. It needs no camera, GPU or download.
+    """
     from modeld.core.behaviour import STEP_S
     from modeld.devtools.demo import drive, live
     from modeld.devtools.demo.scene import demo_scene
@@ -53,7 +58,7 @@ def demo(
         rendered = list(bar.track(drive.road_frames(scenes), len(scenes), description="rendering"))
         for count in player.play(rendered, results):
             if count and count % 20 == 0:
-                log.info("%2d s  %s", count * STEP_S, _line(results.summary(count)))
+                log.info("%2d s  %s", count * STEP_S, _progress_line(results.summary(count)))
     with progress_bar() as bar:
         log.info("drawing the overlay")
         list(bar.track(live.save(rendered, results, caption, out), len(rendered), description="drawing"))
@@ -63,7 +68,7 @@ def demo(
     print(json.dumps(report, indent=2) if as_json else _summary(report))
 
 
-def _line(figures: dict[str, Any]) -> str:
+def _progress_line(figures: dict[str, Any]) -> str:
     latency, lanes, lead = (figures[name]["p50"] for name in ("latency_ms", "lane_error_m", "lead_error_percent"))
     return (
         f"latency {latency:5.1f} ms   dropped {figures['dropped']}   lane error {lanes:.2f} m   lead error {lead:.1f} %"
@@ -89,21 +94,21 @@ def _summary(report: dict[str, Any]) -> str:
     )
 
 
-_AGAINST = "Peers to time in the same run: general, plain, searched, pytorch[:OPTION+OPTION], onnxruntime, or all."
-
-
 def bench(
     model: Model = None,
-    frames: Annotated[int, Option(min=1, help="Frames to time, at 20 Hz.")] = 400,
+    frames: Annotated[int, Option(min=1, help="How many frames to time, at 20 Hz.")] = 400,
     against: Annotated[list[str] | None, Option(metavar="PEER,PEER", help=_AGAINST)] = None,
     checkout: Annotated[
         Path | None, Option(metavar="DIR", help="Also time the daemon of another checkout of modeld, in the same run.")
     ] = None,
     plain: Annotated[
         bool | None,
-        Option("--plain/--no-plain", help="Also time the plain loop that forks use. On unless a peer is named."),
+        Option(
+            "--plain/--no-plain",
+            help="Also time the plain tinygrad loop that forks use. Default: on, unless you name a peer.",
+        ),
     ] = None,
-    starts: Annotated[int, Option(min=0, help="How often to time the start to the first modelV2.")] = 1,
+    starts: Annotated[int, Option(min=0, help="How many times to measure the time from start to first modelV2.")] = 1,
     patience: Annotated[int, Option(min=1, metavar="SECONDS", help="How long a peer may take to compile.")] = 3600,
     engine: Engine = None,
     device: Device = None,
@@ -111,7 +116,10 @@ def bench(
     out: Annotated[Path | None, Option(metavar="FILE", help="Also write the JSON here.")] = None,
     config: Config = None,
 ) -> None:
-    """Time the real daemon over real sockets, with two 1928x1208 cameras."""
+    """Measure the daemon's latency and start time.
+
+    Runs the real daemon over real sockets, with two 1928x1208 cameras.
+    """
     from modeld.devtools.bench.report import benchmark, table
 
     if out and (out.is_dir() or not out.parent.is_dir()):

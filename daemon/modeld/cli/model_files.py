@@ -22,7 +22,10 @@ def inspect(
     as_json: options.Json = False,
     config: options.Config = None,
 ) -> None:
-    """Show a model's family, inputs, history, heads, checkpoint and hash."""
+    """Describe a model.
+
+    Shows its family, inputs, history, output heads, checkpoint and hash.
+    """
     from modeld.models.contract import describe
 
     about = describe(options.contract_of(model, options.settings_from(config, behaviour=behaviour), behaviour))
@@ -61,27 +64,32 @@ log = logging.getLogger(__name__)
 def compile(
     model: options.ModelFiles,
     cameras: Annotated[
-        str | None, Option(metavar="WxH,...", help="The frame sizes to prove it on: 1928x1208,1344x760 by default.")
+        str | None, Option(metavar="WxH,...", help="The frame sizes to validate on. Default: 1928x1208,1344x760.")
     ] = None,
     max_error: Annotated[
         float | None,
-        Option(metavar="RMS", help="How far a head may differ from onnxruntime's, as a share of its size."),
+        Option(metavar="RMS", help="The largest relative error allowed in an output head, against onnxruntime."),
     ] = None,
-    chunk: Annotated[bool | None, Option("--chunk/--no-chunk", help="Store it in parts of 45 MiB.")] = None,
+    chunk: Annotated[
+        bool | None, Option("--chunk/--no-chunk", help="Store the compiled model in parts of 45 MiB.")
+    ] = None,
     tune: Annotated[
-        bool, Option("--tune", help="First search for faster kernels. Stop it at any time; it resumes.")
+        bool, Option("--tune", help="Search for faster kernels first. An interrupted search resumes.")
     ] = False,
-    trials: Annotated[int, Option(min=1, help="Candidates to try for each kernel.")] = 150,
+    trials: Annotated[int, Option(min=1, help="With --tune, how many candidates to try per kernel.")] = 150,
     ignore_shipped: Annotated[
-        bool, Option("--ignore-shipped", help="Also search kernels with shipped results.")
+        bool, Option("--ignore-shipped", help="With --tune, also search kernels that modeld ships results for.")
     ] = False,
     behaviour: options.Behaviour = None,
     engine: options.Engine = None,
     device: options.Device = None,
-    as_json: Annotated[bool, Option("--json", help="Print the receipt.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the build's receipt as JSON.")] = False,
     config: options.Config = None,
 ) -> None:
-    """Compile and validate a model ahead of time, so that `run` starts from the cache."""
+    """Compile and validate a model ahead of time.
+
+    `modeld run` then starts from the cache.
+    """
     from dataclasses import replace
 
     from modeld.engines.compiling.compiler import Compiler
@@ -153,7 +161,9 @@ def _list_layouts(wanted: bool) -> None:
 def standin(
     kind: Annotated[
         Literal["tiny", "small", "big"],
-        Argument(help="small is the real 30 M network and big the 383 M one; tiny only has a real model's interface."),
+        Argument(
+            help="small (30 M weights) and big (383 M) have the real networks' shapes. tiny has only the interface."
+        ),
     ],
     out: Annotated[
         str,
@@ -164,11 +174,16 @@ def standin(
         ),
     ],
     stateful: Annotated[bool, Option("--stateful/--stateless", help="Whether the graph keeps its own history.")] = True,
-    layout: Annotated[str | None, Option(metavar="NAME", help="For tiny: the real layout to take; see --list.")] = None,
-    seed: Annotated[int, Option(min=0, help="Chooses the weights.")] = 0,
+    layout: Annotated[
+        str | None, Option(metavar="NAME", help="For tiny: which real model's inputs and outputs to copy. See --list.")
+    ] = None,
+    seed: Annotated[int, Option(min=0, help="The seed for the random weights.")] = 0,
     _: Annotated[bool, Option("--list", callback=_list_layouts, is_eager=True, help="Print the layouts.")] = False,
 ) -> None:
-    """Write a random-weight model of a real model's shape. It cannot drive."""
+    """Write a model with random weights, for tests.
+
+    It has the shape of a real model, but it cannot drive.
+    """
     from modeld.devtools.standin import save_standin, standin_paths
     from modeld.util.files import user_path
 

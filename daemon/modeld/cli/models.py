@@ -17,9 +17,9 @@ from modeld.cli.options import (
     Engine,
     Json,
     Transport,
+    download_progress,
     fetch_model,
     settings_from,
-    watched_task,
 )
 from modeld.cli.terminal import progress_bar
 from modeld.util.errors import InputError, ModeldError, printable
@@ -31,19 +31,23 @@ if TYPE_CHECKING:
     from modeld.store.entry import Entry, Model
     from modeld.store.store import Store
 
-app = Typer(no_args_is_help=True, rich_markup_mode=None, help="List, fetch, choose, check and remove models.")
+_SILENCE_S, _PARKED_S = 5, 2
+_UNNOTICED_S = 30
+"""Long enough for a manager that has only just started."""
+
+app = Typer(no_args_is_help=True, rich_markup_mode=None, help="List, download, choose, check and remove models.")
 log = logging.getLogger(__name__)
 
-_Wait = Annotated[bool, Option("--wait", help="Follow the daemon's swap, and exit with 1 unless the model stays.")]
+_Wait = Annotated[bool, Option("--wait", help="Wait for the daemon's swap. Exit with 1 if the model is not accepted.")]
 
 
 @app.command("list")
 def list_(
-    offline: Annotated[bool, Option("--offline", help="Do not fetch sunnypilot's catalog.")] = False,
+    offline: Annotated[bool, Option("--offline", help="Do not download sunnypilot's catalog.")] = False,
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """List the catalogs' models, and those that are stored or chosen."""
+    """List the available, stored and chosen models."""
     from modeld.selection import current_choice, listing
     from modeld.store.catalogs import Catalogs
     from modeld.store.store import Store
@@ -64,17 +68,8 @@ def list_(
     for row in rows:
         size = f"{row.size_bytes / 1e6:.1f}" if row.size_bytes else ""
         kind = (row.version or "") if row.purpose == "driving" else row.purpose
-        table.append(
-            (
-                row.id,
-                "" if row.index is None else str(row.index),
-                ", ".join(row.states),
-                size,
-                row.pin or "",
-                kind,
-                row.title,
-            )
-        )
+        index = "" if row.index is None else str(row.index)
+        table.append((row.id, index, ", ".join(row.states), size, row.pin or "", kind, row.title))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
         text = printable("  ".join(map(str.ljust, line, widths)).rstrip())
@@ -87,7 +82,10 @@ def pull(
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """Fetch and verify models, and print their folders. An interrupted download resumes."""
+    """Download and verify models, and print their folders.
+
+    An interrupted download resumes.
+    """
     from modeld.store.sources import local_path
 
     settings = settings_from(config)
@@ -106,12 +104,15 @@ def use(
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """Choose the driving model. A running daemon fetches it and swaps to it; the choice survives a restart."""
+    """Choose the driving model.
+
+    A running daemon downloads it and swaps to it. The choice is kept across restarts.
+    """
     from modeld.store.catalogs import Catalogs
 
     settings = settings_from(config, bus=bus, transport=transport)
     catalogs = Catalogs(settings.home, settings.sources)
-    with watched_task() as task:
+    with download_progress() as task:
         found = catalogs.find(model, task)
     _switch(settings, catalogs.official, found, wait=wait, as_json=as_json)
 
@@ -124,7 +125,7 @@ def rollback(
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """Choose the model before the current one."""
+    """Go back to the previous model."""
     from modeld.selection import current_choice
     from modeld.store.catalogs import read_catalog
 
@@ -141,12 +142,12 @@ def _switch(settings: "Settings", catalog: "Catalog", model: "Model", *, wait: b
     from modeld.store.entry import LocalModel
 
     if isinstance(model, LocalModel):
-        read_contract(model.path, driver=False)  # a mistake is better refused here than left as the choice
+        read_contract(model.path, driver=False)  # refuse a bad file before it becomes the choice
     request = select(settings, catalog, model)
     if not wait:
         print(json.dumps({"model": model.name, "request": request}) if as_json else f"selected {model.name}")
         return
-    swap = follow(settings, request)
+    swap = _follow_swap(settings, request)
     if as_json:
         print(json.dumps({"model": model.name, "request": request, "outcome": swap.phase, "detail": swap.detail}))
     if swap.phase not in ("done", "probation"):
@@ -157,13 +158,15 @@ def _switch(settings: "Settings", catalog: "Catalog", model: "Model", *, wait: b
 
 @app.command()
 def verify(
-    rebuild: Annotated[bool, Option("--compile", help="Also compile each, as after an upgrade of tinygrad.")] = False,
+    rebuild: Annotated[
+        bool, Option("--compile", help="Also compile each model. Use it after upgrading tinygrad.")
+    ] = False,
     engine: Engine = None,
     device: Device = None,
     as_json: Json = False,
     config: Config = None,
 ) -> None:
-    """Check every stored model, and fetch again what is damaged."""
+    """Check the stored models, and download damaged files again."""
     settings = settings_from(config, engine=engine, device=device)
     findings = _verify_store(settings, rebuild=rebuild)
     lines = [printable(f"{found.id}: {found.state}{found.detail and f' ({found.detail})'}") for found in findings]
@@ -191,7 +194,7 @@ def _verify_store(settings: "Settings", *, rebuild: bool) -> list[_Finding]:
 
     store, catalogs = Store(settings.home, settings.sources), Catalogs(settings.home, settings.sources)
     served = [selection.model for selection in current_choice(settings, catalogs.official).needed if selection.served]
-    # The catalogs and the choice can name a model whose record is lost, and the choice one whose folder is.
+    # If a model's record is lost, a catalog or the choice may still name it. If its folder is lost, the choice may.
     known = [*store.entries(), *catalogs.known_bundles(), *catalogs.official.models, *served]
     entries = {model.key: model for model in known if isinstance(model, Entry)}
     return [
@@ -205,7 +208,7 @@ def _verify_store(settings: "Settings", *, rebuild: bool) -> list[_Finding]:
 def _verify_entry(entry: "Entry", settings: "Settings", store: "Store", *, rebuild: bool) -> _Finding:
     from modeld.selection import check_model
 
-    with watched_task() as task, store.hold(entry):
+    with download_progress() as task, store.hold(entry):
         faults = store.faults(entry, task)
         try:
             if faults or not store.record(entry.key):
@@ -219,7 +222,10 @@ def _verify_entry(entry: "Entry", settings: "Settings", store: "Store", *, rebui
 
 @app.command()
 def prune(as_json: Json = False, config: Config = None) -> None:
-    """Remove the stored models that are not in use, pending, or needed for a restart or a rollback."""
+    """Remove stored models that are no longer needed.
+
+    Keeps those that are in use, pending, or needed for a restart or a rollback.
+    """
     from modeld import selection
     from modeld.store.catalogs import read_catalog
 
@@ -228,12 +234,7 @@ def prune(as_json: Json = False, config: Config = None) -> None:
     print(json.dumps(asdict(pruned), indent=2) if as_json else printable(str(pruned)))
 
 
-_SILENCE_S, _PARKED_S = 5, 2
-_UNNOTICED_S = 30
-"""Long enough for a manager that has only just started."""
-
-
-def follow(settings: "Settings", request: str) -> "Swap":
+def _follow_swap(settings: "Settings", request: str) -> "Swap":
     """Returns when the request has ended, or is on probation while no frames come."""
     import zmq
 
@@ -248,7 +249,7 @@ def follow(settings: "Settings", request: str) -> "Swap":
         subscriber, poller, row = sockets.subscriber(STATUS_SERVICE), sockets.poller(), bar.add_task("", total=100)
         poller.register(subscriber, zmq.POLLIN)
         seen_s = driven_s = time.monotonic()
-        said, params = set(), Params(settings.params_root)
+        logged, params = set(), Params(settings.params_root)
         while poller.poll(1000 * _SILENCE_S):
             state, swaps = _read_swaps(receive(subscriber) or b"")
             driven_s = driven_s if state == "waitingForCamera" else time.monotonic()
@@ -260,8 +261,8 @@ def follow(settings: "Settings", request: str) -> "Swap":
                 bar.update(row, description=swap.phase, completed=100 * max(swap.progress, 0))
                 stuck = swap.phase == "shadowing" and parked
                 line = f"{swap.phase}: {'waiting for the camera' if stuck else swap.detail}"
-                if (subject := re.sub(r"; next try in \d+ s", "", line)) not in said:
-                    said.add(subject)
+                if (subject := re.sub(r"; next try in \d+ s", "", line)) not in logged:
+                    logged.add(subject)
                     log.info("%s", line)
             elif (active := params.get(keys.ACTIVE_BUNDLE)) and (newer := keys.request_of(active)) != request:
                 if newer in swaps or time.monotonic() - seen_s > _PARKED_S:

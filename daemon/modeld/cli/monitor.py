@@ -15,12 +15,15 @@ from modeld.util.errors import InputError, ModeldError, printable
 
 def status(
     as_json: options.Json = False,
-    timeout: Annotated[float, Option(metavar="SECONDS", help="How long to wait for the daemon to speak.")] = 3.0,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="How long to wait for the daemon's status.")] = 3.0,
     bus: options.BusAddress = None,
     transport: options.Transport = None,
     config: options.Config = None,
 ) -> None:
-    """Print what the daemon is doing. The exit code is 0 only if it is healthy."""
+    """Print the daemon's state and any problems.
+
+    The exit code is 0 only if the daemon is healthy. A black or frozen picture is a warning, and does not change it.
+    """
     from modeld.bus.sockets import Sockets
     from modeld.monitor.status import Watch, counts, facts, headline, no_daemon, swap_line
 
@@ -46,7 +49,10 @@ _REDRAW_S = 0.5
 
 
 def top(bus: options.BusAddress = None, transport: options.Transport = None, config: options.Config = None) -> None:
-    """Watch the daemon: its rate, latency by stage, late and dropped frames by cause, and swaps. Ctrl-C ends it."""
+    """Show a live view of the daemon.
+
+    Shows problems, the frame rate, latency by stage, late and dropped frames by cause, and swaps. Ctrl-C quits.
+    """
     from rich.console import Console
     from rich.live import Live
     from rich.text import Text
@@ -84,12 +90,15 @@ def doctor(
     as_json: options.Json = False,
     config: options.Config = None,
 ) -> None:
-    """Check the GPU, compiler, params, store, disk, ports, camera and calibration. Run it as the daemon's user."""
+    """Check that this machine can run the daemon.
+
+    Checks the GPU, compiler, params, store, disk, ports, camera and calibration. Run it as the daemon's user.
+    """
     from modeld.monitor.doctor import examine
 
     settings = options.settings_from(config, model=model, engine=engine, device=device, bus=bus, transport=transport)
     findings = []
-    logging.getLogger("modeld").setLevel(logging.WARNING)  # the daemon's own narration would break up the report
+    logging.getLogger("modeld").setLevel(logging.WARNING)  # info lines would break up the report
     for finding in examine(settings):
         findings.append(finding)
         if not as_json:

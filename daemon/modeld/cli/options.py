@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from modeld.cli.terminal import progress_bar
 from modeld.util.errors import InputError
 
 if TYPE_CHECKING:  # `run` starts its worker before it imports these
@@ -17,44 +18,75 @@ if TYPE_CHECKING:  # `run` starts its worker before it imports these
     from modeld.settings import Settings
     from modeld.store.operation import Operation
 
-MODEL_HELP = "An ONNX file, a folder that holds one model, a catalog id, or `sample`, a teaching model."
+MODEL_HELP = "An ONNX file, a folder with one model, a catalog id, or `sample` (a teaching model)."
+_BEHAVIOUR_HELP = "The openpilot version whose rules the model needs, with any overrides: 0.10.0,lateral_smoothing=0.2."
 
-Config = Annotated[Path | None, Option(envvar="MODELD_CONFIG", metavar="FILE", help="A TOML file of settings.")]
+Config = Annotated[
+    Path | None, Option(envvar="MODELD_CONFIG", metavar="FILE", help="Read settings from this TOML file.")
+]
 Model = Annotated[str | None, Option(metavar="M", help=MODEL_HELP)]
 ModelFiles = Annotated[list[str], Argument(metavar="M...", help=MODEL_HELP)]
 Behaviour = Annotated[
     str | None,
-    Option("--behaviour", "--behavior", metavar="VERSION,KEY=VALUE", help="What the model's files cannot tell."),
+    Option("--behaviour", "--behavior", metavar="VERSION,KEY=VALUE", help=_BEHAVIOUR_HELP),
 ]
-DriverModel = Annotated[str | None, Option(metavar="M", help="A driver-monitoring model, for driverStateV2.")]
-Raw = Annotated[bool | None, Option("--raw-predictions", help="Also publish the network's flat output.")]
-CameraOffset = Annotated[float | None, Option(metavar="METRES", help="Positive keeps the car further left.")]
-LateralDelay = Annotated[float | None, Option(metavar="SECONDS", help="A fixed one, in place of liveDelay.")]
-WarpDevice = Annotated[str | None, Option(metavar="NAME", help="Another device for the warp.")]
-Engine = Annotated[str | None, Option(metavar="NAME", help="auto (the default), tinygrad or onnxruntime.")]
-Device = Annotated[str | None, Option(metavar="NAME", help="auto (the default), cpu, cuda, or any tinygrad device.")]
+DriverModel = Annotated[
+    str | None, Option(metavar="M", help="Also run this driver-monitoring model, for driverStateV2.")
+]
+Raw = Annotated[bool | None, Option("--raw-predictions", help="Also publish the network's raw output.")]
+CameraOffset = Annotated[
+    float | None, Option(metavar="METRES", help="Shift the cameras sideways. Positive keeps the car further left.")
+]
+LateralDelay = Annotated[float | None, Option(metavar="SECONDS", help="Use this lateral delay instead of liveDelay.")]
+WarpDevice = Annotated[
+    str | None, Option(metavar="NAME", help="Warp the frames on this device instead of the model's.")
+]
+Engine = Annotated[
+    str | None, Option(metavar="NAME", help="What runs the model: auto (the default), tinygrad or onnxruntime.")
+]
+Device = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Where the model runs: auto (the default), cpu, cuda, or any tinygrad device."),
+]
 BusAddress = Annotated[
-    str | None, Option("--bus", metavar="ADDRESS", help="tcp://127.0.0.1 (the default) or ipc:///FOLDER.")
+    str | None,
+    Option("--bus", metavar="ADDRESS", help="The message bus: tcp://127.0.0.1 (the default) or ipc:///FOLDER."),
 ]
-Transport = Annotated[str | None, Option(metavar="NAME", help="zmq (the default), or msgq, openpilot's shared memory.")]
+Transport = Annotated[str | None, Option(metavar="NAME", help="zmq (the default) or msgq (openpilot's shared memory).")]
 Calibrate = Annotated[bool | None, Option("--calibrate", help="Estimate pitch and yaw from the model's own odometry.")]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 Sources = Annotated[list[str], Argument(metavar="SOURCE...", help="Segments, routes, folders of them, or videos.")]
 Fov = Annotated[float | None, Option(metavar="DEGREES", help="The camera's horizontal field of view.")]
-Focal = Annotated[float | None, Option(metavar="PX", help="Or its focal length, in the video's own pixels.")]
-Pitch = Annotated[float | None, Option(metavar="RAD", help="Positive if the horizon is above the picture's centre.")]
-Yaw = Annotated[float | None, Option(metavar="RAD", help="Positive if the road vanishes right of the centre.")]
+Focal = Annotated[
+    float | None, Option(metavar="PX", help="The camera's focal length in the video's pixels. Use it or --fov.")
+]
+Pitch = Annotated[
+    float | None, Option(metavar="RAD", help="Camera pitch. Positive if the horizon is above the picture's centre.")
+]
+Yaw = Annotated[
+    float | None, Option(metavar="RAD", help="Camera yaw. Positive if the road's vanishing point is right of centre.")
+]
 Speed = Annotated[float | None, Option(metavar="M/S", help="The car's speed.")]
 Track = Annotated[int | None, Option(min=1, metavar="N", help="Which video track of a file to use. The first is 1.")]
-Frames = Annotated[str | None, Option(metavar="FIRST:STOP", help="Only these frame ids. A plain video's start at 0.")]
-
-Jobs = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="Share the segments among so many workers.")]
-Ray = Annotated[
-    str | None, Option(metavar="ADDRESS", help="Run the workers on Ray: HOST:PORT, auto, or local to start one.")
+Frames = Annotated[
+    str | None, Option(metavar="FIRST:STOP", help="Use only these frame ids. A plain video's ids start at 0.")
 ]
-Exact = Annotated[bool, Option("--exact", help="Share out whole routes, for exactly a serial run's results.")]
-Redo = Annotated[bool, Option("--redo", help="Also do the segments that an earlier run finished.")]
+
+Jobs = Annotated[int | None, Option(min=1, max=1024, metavar="N", help="Process segments in parallel, with N workers.")]
+Ray = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Run the workers on a Ray cluster: HOST:PORT, auto, or local to start one."),
+]
+Exact = Annotated[bool, Option("--exact", help="Give each worker whole routes, so that results equal a serial run's.")]
+Redo = Annotated[bool, Option("--redo", help="Process segments again even if an earlier run finished them.")]
+
+_MAX_FAILED_ROUNDS = 5
+"""Rounds over all sources without progress: about 8 s if each fails at once. The daemon has no limit."""
+
+log = logging.getLogger(__name__)
+_in_use = ExitStack()
+"""Never closed, so that no other process prunes a model while this process runs."""
 
 
 def settings_from(config: Path | None, **flags: Any) -> "Settings":
@@ -64,7 +96,6 @@ def settings_from(config: Path | None, **flags: Any) -> "Settings":
 
 
 def model_path(settings: "Settings") -> Path:
-
     if not settings.model:
         raise InputError(
             "no model is chosen; pass --model with an ONNX file, a catalog id, or `sample` to try things out"
@@ -73,7 +104,7 @@ def model_path(settings: "Settings") -> Path:
 
 
 def contract_of(names: Sequence[str], settings: "Settings", flag: str | None, home: Path | None = None) -> "Contract":
-    """As in `run`, the settings' behaviour is the driving model's. The `--behaviour` flag counts for any."""
+    """The `behaviour` setting applies only to a driving model, as in `run`. The flag applies to any model."""
     from modeld.models.reader import read_contract
 
     paths = [fetch_model(name, settings) for name in names]
@@ -89,42 +120,33 @@ def parse_frames(text: str | None) -> range:
     return frames
 
 
-_PATIENCE = 5
-"""Rounds of all sources without progress, about eight seconds if each fails at once. The daemon never gives up."""
-
-log = logging.getLogger(__name__)
-_in_use = ExitStack()
-"""Never closed, so that no other process prunes a model while this one lives."""
-
-
 @contextmanager
-def watched_task() -> Iterator["Operation"]:
+def download_progress() -> Iterator["Operation"]:
     """Shows a bar in kB on a terminal, and logs each download and each new reason to wait."""
-    from modeld.cli.terminal import progress_bar
     from modeld.store.operation import Operation, OperationStatus
 
-    said: set[str] = set()
+    logged: set[str] = set()
 
     def report(step: OperationStatus) -> None:
         total = step.total and step.total // 1000
         bar.update(row, description=f"{step.phase} {step.subject}", completed=step.done // 1000, total=total)
-        if step.failures and step.error not in said:
-            said.add(step.error)
+        if step.failures and step.error not in logged:
+            logged.add(step.error)
             log.warning("%s; trying again", step.error)
-        if step.phase == "fetching" and step.total and step.subject not in said:
-            said.add(step.subject)
+        if step.phase == "fetching" and step.total and step.subject not in logged:
+            logged.add(step.subject)
             log.info("fetching %s (%.1f MB)", step.subject, step.total / 1e6)
 
     with progress_bar() as bar:
         row = bar.add_task("", total=None)
-        yield Operation(report, _PATIENCE)
+        yield Operation(report, _MAX_FAILED_ROUNDS)
 
 
 def fetch_model(name: str, settings: "Settings", *, update: bool = False) -> Path:
-    """The path that `M` means. A catalog's model is verified first, and fetched if need be."""
+    """Returns a model's path. A catalog model is verified first, and downloaded if necessary."""
     from modeld.store.sources import fetched, local_path
 
     if path := local_path(name):
         return path
-    with watched_task() as task:
+    with download_progress() as task:
         return _in_use.enter_context(fetched(name, settings.home, settings.sources, task, update=update))

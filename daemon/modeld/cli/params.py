@@ -13,7 +13,7 @@ from modeld.util.errors import InputError, ModeldError, printable
 
 app = Typer(no_args_is_help=True, rich_markup_mode=None, help="Read and write openpilot's params.")
 
-Key = Annotated[str, Argument(metavar="KEY", help="Such as ModelManager_ActiveBundle.")]
+Key = Annotated[str, Argument(metavar="KEY", help="A param's name, such as ModelManager_ActiveBundle.")]
 
 
 def _params(config: Path | None) -> Params:
@@ -22,7 +22,10 @@ def _params(config: Path | None) -> Params:
 
 @app.command()
 def get(key: Key, as_json: Json = False, config: Config = None) -> None:
-    """Print a value's bytes. Without --json, an unset key is a failure."""
+    """Print a param's value.
+
+    If the param is not set, the exit code is 1, unless you pass --json.
+    """
     value = (params := _params(config)).get(key)
     if as_json:
         try:
@@ -40,13 +43,13 @@ def get(key: Key, as_json: Json = False, config: Config = None) -> None:
 @app.command(context_settings={"ignore_unknown_options": True})  # so that -0.1 is a value
 def put(
     key: Key,
-    value: Annotated[str | None, Argument(metavar="[VALUE]")] = None,
+    value: Annotated[str | None, Argument(metavar="[VALUE]", help="The new value, as text.")] = None,
     file: Annotated[
-        Path | None, Option("--file", metavar="FILE", help="Take the bytes from a file, or from - for standard input.")
+        Path | None, Option("--file", metavar="FILE", help="Read the value from a file. - is standard input.")
     ] = None,
     config: Config = None,
 ) -> None:
-    """Write a value, whole or not at all."""
+    """Set a param, atomically."""
     if (value is None) == (file is None):
         raise InputError("give either a VALUE or --file")
     _params(config).put(key, _read(file) if file else os.fsencode(value or ""))
@@ -54,7 +57,7 @@ def put(
 
 @app.command()
 def rm(key: Key, config: Config = None) -> None:
-    """Remove a key, if it is set."""
+    """Remove a param, if it is set."""
     _params(config).remove(key)
 
 

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 def feed(
     sources: options.Sources,
     size: Annotated[
-        str | None, Option(metavar="WxH", help="Rescale the frames, and pad them as a comma device does.")
+        str | None, Option(metavar="WxH", help="Resize the frames, and pad them as a comma device does.")
     ] = None,
     loop: Annotated[bool, Option("--loop", help="Start again at the end.")] = False,
     driver: Annotated[bool, Option("--driver", help="Also play a segment's driver camera.")] = False,
@@ -31,13 +31,16 @@ def feed(
     speed: options.Speed = None,
     send: Annotated[
         Literal["hevc", "h264", "nv12"] | None,
-        Option(help="Send the frames in this form, for a daemon elsewhere with --remote-camera."),
+        Option(help="Send frames in this format, to a daemon on another machine that has --remote-camera."),
     ] = None,
     transport: options.Transport = None,
     bus: options.BusAddress = None,
     config: options.Config = None,
 ) -> None:
-    """Play recordings, videos, a webcam (/dev/video0) or a stream URL onto the bus in real time."""
+    """Send camera frames to a daemon in real time.
+
+    Plays recordings, videos, a webcam (/dev/video0) or a stream URL onto the bus.
+    """
     from setproctitle import setproctitle
 
     from modeld.bus.sockets import Sockets
@@ -77,15 +80,21 @@ def feed(
 def print_log(
     sources: Annotated[
         list[str],
-        Argument(metavar="SOURCE...", help="Logs, compressed or not; segments, routes, or folders of them."),
+        Argument(metavar="SOURCE...", help="Log files (compressed or not), segments, routes, or folders of them."),
     ],
-    service: Annotated[list[str] | None, Option("--service", "-s", metavar="NAME", help="Only these services.")] = None,
-    field: Annotated[
-        list[str] | None, Option("--field", "-f", metavar="PATH", help="Only these fields, such as laneLines.1.y.0.")
+    service: Annotated[
+        list[str] | None, Option("--service", "-s", metavar="NAME", help="Print only these services.")
     ] = None,
-    as_csv: Annotated[bool, Option("--csv/--json", help="CSV, or the default, JSON lines.")] = False,
+    field: Annotated[
+        list[str] | None,
+        Option("--field", "-f", metavar="PATH", help="Print only these fields, such as laneLines.1.y.0."),
+    ] = None,
+    as_csv: Annotated[bool, Option("--csv/--json", help="Print CSV, or JSON lines (the default).")] = False,
 ) -> None:
-    """Print a log's messages. --service and --field can be repeated, or take lists with commas."""
+    """Print a log's messages.
+
+    --service and --field can be repeated, or take comma-separated lists.
+    """
     from modeld.recordings.base import Diagnostics
     from modeld.recordings.sources import find_logs
     from modeld.replay import dump

@@ -23,12 +23,16 @@ if TYPE_CHECKING:
 
 def replay(
     sources: options.Sources,
-    out: Annotated[Path, Option(metavar="DIR", help="Gets a folder for each segment or video.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Write the results here, in one folder per segment or video.")],
     model: options.Model = None,
     behaviour: options.Behaviour = None,
     driver_model: options.DriverModel = None,
-    video: Annotated[bool, Option("--video", help="Also draw overlay.mp4.")] = False,
-    recorded: Annotated[bool, Option("--recorded", help="Draw the log's own modelV2. It needs no model.")] = False,
+    video: Annotated[
+        bool, Option("--video", help="Also write overlay.mp4, with the outputs drawn on the video.")
+    ] = False,
+    recorded: Annotated[
+        bool, Option("--recorded", help="Draw the modelV2 from the recording's log. No model is needed.")
+    ] = False,
     frames: options.Frames = None,
     track: options.Track = None,
     fov: options.Fov = None,
@@ -50,7 +54,10 @@ def replay(
     as_json: options.Json = False,
     config: options.Config = None,
 ) -> None:
-    """Run a model over recordings or videos as fast as it goes, and write its messages as openpilot logs."""
+    """Run a model over recordings or videos.
+
+    Runs as fast as possible, and writes the model's messages as openpilot logs.
+    """
     from modeld.models.reader import read_contract
     from modeld.recordings.base import Diagnostics, ReadOptions
     from modeld.recordings.fault_file import SUFFIX
@@ -146,7 +153,7 @@ def _summary(report: dict[str, Any]) -> str:
 
 
 def replay_faults(sources: Sequence[str], out: Path, model: str | None, settings: "Settings", *, as_json: bool) -> None:
-    """Without `model`, each runs on the one that failed."""
+    """Without `model`, each recording runs on the model that failed."""
     from modeld.engines.factory import open_engine
     from modeld.models.model_files import is_stored, model_files
     from modeld.models.reader import read_contract
@@ -185,19 +192,19 @@ def _fault_summary(report: "FaultReport", name: str, engine: str) -> list[str]:
     ]
 
 
-_SIDE_HELP = f"{options.MODEL_HELP} Or `recorded`, for what the car logged."
-_OwnName = Annotated[str | None, Option(metavar="NAME", help="For that side alone.")]
-_OwnBehaviour = Annotated[str | None, Option(metavar="VERSION,KEY=VALUE", help="For that side alone.")]
+_SIDE_HELP = f"{options.MODEL_HELP} Use `recorded` for the outputs that the car logged."
+_OwnName = Annotated[str | None, Option(metavar="NAME", help="The same, for model A or B only.")]
+_OwnBehaviour = Annotated[str | None, Option(metavar="VERSION,KEY=VALUE", help="The same, for model A or B only.")]
 
 
 def compare(
     a: Annotated[str, Argument(metavar="A", help=_SIDE_HELP)],
-    b: Annotated[str, Argument(metavar="B", help="The same, for the other side.")],
+    b: Annotated[str, Argument(metavar="B", help="The model to compare it with, in the same form.")],
     sources: options.Sources,
-    out: Annotated[Path, Option(metavar="DIR", help="Gets report.html, summary.json and frames.csv.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Write report.html, summary.json and frames.csv here.")],
     fail_above: Annotated[
         list[str] | None,
-        Option(metavar="SIGNAL=LIMIT", help="Exit with 1 past it, such as path=0.5 or path:p99=0.2. Repeat for more."),
+        Option(metavar="SIGNAL=LIMIT", help="Exit with 1 above this limit: path=0.5, or path:p99=0.2. Repeatable."),
     ] = None,
     engine: options.Engine = None,
     engine_a: _OwnName = None,
@@ -225,7 +232,10 @@ def compare(
     as_json: options.Json = False,
     config: options.Config = None,
 ) -> None:
-    """Run two models over the same recordings or videos, and report what differs, and where."""
+    """Compare two models on the same recordings or videos.
+
+    Reports which outputs differ, by how much, and in which frames.
+    """
     from modeld.evaluate.gate import parse_limit
     from modeld.evaluate.job import RECORDED, SIDES, Compare
     from modeld.evaluate.report import REPORT, SEGMENTS, SUMMARY, TABLE, locked_output, write_outputs

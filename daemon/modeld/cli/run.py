@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from modeld.cli import options
 from modeld.util.errors import InputError, ModeldError, printable
@@ -21,27 +21,34 @@ from modeld.util.files import given_settings, replacing, user_path
 if TYPE_CHECKING:
     from modeld.settings import Settings
 
+_NEW_CONFIG = "# modeld's settings. config/default.toml in its source describes them all.\nformat = 1\n"
+_HOME_LINE = 'home = "/var/lib/modeld"'
+"""The unit's state directory. With this line, every command that is given --config uses the service's store."""
+
+log = logging.getLogger(__name__)
+
 
 def run(
+    context: Context,
     model: options.Model = None,
     behaviour: options.Behaviour = None,
     driver_model: options.DriverModel = None,
     fallback: Annotated[
-        str | None, Option(metavar="M", help="A model that is kept warm in case the first fails.")
+        str | None, Option(metavar="M", help="A second model that stays loaded, and takes over if the first fails.")
     ] = None,
-    fallback_engine: Annotated[str | None, Option(metavar="NAME", help="The fallback's own engine.")] = None,
-    fallback_device: Annotated[str | None, Option(metavar="NAME", help="The fallback's own device.")] = None,
+    fallback_engine: Annotated[str | None, Option(metavar="NAME", help="The engine for the fallback model.")] = None,
+    fallback_device: Annotated[str | None, Option(metavar="NAME", help="The device for the fallback model.")] = None,
     engine: options.Engine = None,
     device: options.Device = None,
     warp_device: options.WarpDevice = None,
     transport: options.Transport = None,
     bus: options.BusAddress = None,
     remote_camera: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Take video or raw frames from another machine: tcp://HOST.")
+        str | None, Option(metavar="ADDRESS", help="Receive video or raw frames from another machine: tcp://HOST.")
     ] = None,
     calibration: Annotated[
         str | None,
-        Option(metavar="ROLL,PITCH,YAW", help="A fixed calibration in radians, in place of liveCalibration."),
+        Option(metavar="ROLL,PITCH,YAW", help="Use this calibration, in radians, instead of liveCalibration."),
     ] = None,
     calibrate: options.Calibrate = None,
     focal: Annotated[float | None, Option(metavar="PX", help="The narrow camera's focal length.")] = None,
@@ -57,35 +64,14 @@ def run(
     from modeld.engines.cuda import early_context
     from modeld.util.process import Child
 
-    read_settings = partial(
-        options.settings_from,
-        config,
-        model=model,
-        behaviour=behaviour,
-        driver_model=driver_model,
-        fallback=fallback,
-        fallback_engine=fallback_engine,
-        fallback_device=fallback_device,
-        engine=engine,
-        device=device,
-        warp_device=warp_device,
-        transport=transport,
-        bus=bus,
-        remote_camera=remote_camera,
-        calibration=calibration,
-        calibrate=calibrate,
-        focal=focal,
-        wide_focal=wide_focal,
-        camera_offset=camera_offset,
-        lateral_delay=lateral_delay,
-        raw_predictions=raw_predictions,
-    )
+    flags = {key: value for key, value in context.params.items() if key != "config"}  # each is a setting
+    read_settings = partial(options.settings_from, config, **flags)
     setproctitle("modeld")
     # The first worker opens the GPU and does its imports while this process does its own.
     gpu = _likely_gpu(config, engine=engine, device=device)
     open_gpu = None if gpu is None else partial(early_context.begin, gpu)
     with closing(Child("modeld.live.worker:main", "modeld.spare", before_imports=open_gpu)) as spare:
-        gc.disable()  # the loop collects by hand, and until then there is no garbage to find
+        gc.disable()  # the loop collects between frames, and imports make no garbage
         from modeld.live import loop
 
         gc.freeze()
@@ -104,22 +90,21 @@ def _likely_gpu(config: Path | None, **flags: str | None) -> int | None:
     return int(match[1] or 0) if match and may_use_gpu(engine) else None
 
 
-_NEW_CONFIG = "# modeld's settings. config/default.toml in its source describes them all.\nformat = 1\n"
-_HOME_LINE = 'home = "/var/lib/modeld"'
-"""The unit's state directory. In the file, it leads every command that is given --config to the service's store."""
-
-log = logging.getLogger(__name__)
-
-
 def install_service(
-    user: Annotated[bool, Option("--user", help="A unit for your own `systemctl --user`.")] = False,
-    root: Annotated[Path, Option(metavar="DIR", help="Write under this folder, as for an image.")] = Path("/"),
+    user: Annotated[bool, Option("--user", help="Install a user unit, for `systemctl --user`.")] = False,
+    root: Annotated[Path, Option(metavar="DIR", help="Write the files under this folder, to build an image.")] = Path(
+        "/"
+    ),
     run_as: Annotated[
-        str | None, Option(metavar="NAME", help="The system unit's user. The default is the params store's owner.")
+        str | None,
+        Option(metavar="NAME", help="Run the service as this user. Default: the owner of the params folder."),
     ] = None,
     config: options.Config = None,
 ) -> None:
-    """Write a systemd unit that runs this installation, and a configuration file if there is none."""
+    """Install modeld as a systemd service.
+
+    Writes a unit that runs this installation, and a configuration file if there is none.
+    """
     import platformdirs
 
     from modeld.live.systemd import unit_text
@@ -163,7 +148,7 @@ def _exists(account: str | None) -> bool:
 
 
 def _params_owner(settings: "Settings", root: Path) -> str:
-    """Where there is no store yet, whoever ran sudo will own it."""
+    """If the params folder does not exist yet, the user who ran sudo will own it."""
     owner = os.environ.get("SUDO_USER") or "root"
     with suppress(OSError, KeyError):
         owner = _under(root, settings.params_root).owner()

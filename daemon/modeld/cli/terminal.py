@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from modeld.core.behaviour import STEP_S
 from modeld.util.errors import printable
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ class StderrHandler(logging.Handler):
             if sys.stderr is not sys.__stderr__:
                 sys.stderr.write(line)
             elif sys.stderr:
-                # Past its buffer: if nothing reads the log, Python would wait at exit for that buffer's lock.
+                # Unbuffered: if nothing reads the log, Python would wait at exit for the buffer's lock.
                 os.write(sys.stderr.fileno(), line.encode(sys.stderr.encoding, "backslashreplace"))
 
 
@@ -39,13 +38,15 @@ def progress_bar() -> "Progress":
 
 @contextlib.contextmanager
 def segment_progress(total: int) -> Iterator[Callable[[str, float], None]]:
-    """Takes a segment's name, and how many are done."""
+    """Yields a function that takes a segment's name and the number of finished segments."""
     with progress_bar() as bar:
         task = bar.add_task("", total=total)
         yield lambda name, done: bar.update(task, description=printable(name), completed=done)
 
 
 def pace_line(pace: Mapping[str, Any]) -> str:
+    from modeld.core.behaviour import STEP_S
+
     if not pace["replayed_frames"]:
         return "nothing new was replayed"
     rate = pace["frames_per_second"]

@@ -46,6 +46,9 @@ from modeld.util.errors import InputError, ModeldError, did_you_mean, explain, f
 from modeld_msgs import Bus, MessageError
 
 _STATUS_WAIT_S = 1.5
+_LISTEN_S = 1.5
+_IPV4 = Path("/proc/sys/net/ipv4")
+_LEAST_FREE_BYTES, _AMPLE_FREE_BYTES = 200e6, 4e9
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,8 @@ class Finding:
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
-    for name, check in CHECKS.items():
-        yield _finding(name, partial(check, settings))
+    for check in (gpu, compiler, scheduling, params, store, model, disk):
+        yield _finding(check.__name__, partial(check, settings))
     with Sockets(settings.endpoints, listen_only=True) as sockets:
         status = Watch(sockets, timings=False).await_status(_STATUS_WAIT_S)
         yield _finding("ports", partial(ports, settings, status))
@@ -69,28 +72,25 @@ def examine(settings: Settings) -> Iterator[Finding]:
 
 
 def _finding(name: str, check: Callable[[], str]) -> Finding:
-    """A check says what it found, or raises an error of the usual form: the cause, a semicolon, the remedy."""
+    """A check returns what it found, or raises an error in the usual form: cause; remedy."""
     try:
         return Finding(name, "ok", check())
     except ModeldError as error:
         cause, _, remedy = str(error).rpartition("; ")
-        verdict: Literal["warning", "failed"] = "warning" if isinstance(error, Caution) else "failed"
+        verdict: Literal["warning", "failed"] = "warning" if isinstance(error, CheckWarning) else "failed"
         return Finding(name, verdict, cause, remedy) if cause else Finding(name, verdict, remedy)
     except OSError as error:
-        return Finding(name, "failed", explain(error), "mend that path, or run doctor as the service's user")
+        return Finding(name, "failed", explain(error), "fix that path, or run doctor as the service's user")
 
 
-_LEAST_FREE_BYTES, _AMPLE_FREE_BYTES = 200e6, 4e9
-
-
-class Caution(ModeldError):
-    """The daemon would run, but perhaps not as was meant."""
+class CheckWarning(ModeldError):
+    """The daemon would run, but perhaps not as intended."""
 
 
 def gpu(settings: Settings) -> str:
     target = preferred_target(settings.engine_options)
     if target.device == "CPU" and settings.device.lower() == "auto" and may_use_gpu(settings.engine):
-        raise Caution("none was found, so models run on the CPU; install its driver, or set `device` to cpu")
+        raise CheckWarning("none was found, so models run on the CPU; install its driver, or set `device` to cpu")
     if target.device != "CPU":
         with tempfile.TemporaryDirectory() as scratch:
             architecture(target, Path(scratch))  # opens it
@@ -113,46 +113,46 @@ def compiler(settings: Settings) -> str:
         except NoCompiler as error:
             if check_device(settings.engine_options) != "AUTO":
                 raise
-            raise Caution(f"a model that is not yet built will run on the CPU, because modeld {error}") from error
+            raise CheckWarning(f"a model that is not yet built will run on the CPU, because modeld {error}") from error
     return f"{toolkit} compiles for {arch}, with the headers in {toolkit.root}/include"
 
 
 def scheduling(settings: Settings) -> str:
     if absent := set(settings.cores) - (usable := os.sched_getaffinity(0)):
-        raise Caution(f"core {listed(absent)} cannot be used; choose `cores` from {listed(usable)}")
+        raise CheckWarning(f"core {listed(absent)} cannot be used; choose `cores` from {listed(usable)}")
     if priority := settings.realtime_priority:
         try:
             with ThreadPoolExecutor(1) as thread:  # the priority ends with it
                 thread.submit(os.sched_setscheduler, 0, os.SCHED_FIFO, os.sched_param(priority)).result()
         except PermissionError as error:
-            raise Caution(f"real-time priority {priority} is not permitted here; {PRIORITY_REMEDY}") from error
+            raise CheckWarning(f"real-time priority {priority} is not permitted here; {PRIORITY_REMEDY}") from error
     cores = f"cores {listed(settings.cores)}" if settings.cores else "any core"
     return f"{cores}, at {f'real-time priority {priority}' if priority else 'ordinary priority'}"
 
 
 def params(settings: Settings) -> str:
     store, vehicle = Params(settings.params_root), settings.vehicle
-    check_writable(store.folder, "params_root")
+    _check_writable(store.folder, "params_root")
     try:
         apply_params(vehicle, {key: store.get(key) for key in INPUT_PARAMS})
         if (car_params := store.get("CarParams")) is None:
             return f"{store.folder}, without CarParams: the longitudinal delay is {vehicle.longitudinal_delay_s:g} s"
         apply_car_params(vehicle, car_params)
     except InputError as error:
-        raise Caution(f"{error}; correct it with `modeld params put`") from error
+        raise CheckWarning(f"{error}; correct it with `modeld params put`") from error
     except MessageError as error:
-        raise Caution(f"CarParams is ignored, since {error}; remove it with `modeld params rm`") from error
+        raise CheckWarning(f"CarParams is ignored, since {error}; remove it with `modeld params rm`") from error
     return f"{store.folder}, with CarParams"
 
 
 def store(settings: Settings) -> str:
-    check_writable(settings.home, "home")
+    _check_writable(settings.home, "home")
     stored = Store(settings.home, settings.sources)
     for entry in (entries := stored.entries()):
         for fault in stored.faults(entry, Operation()):
             raise ModeldError(f"{entry.id} is damaged: {fault}; run `modeld models verify`")
     if len(stored.keys()) > len(entries):
-        raise Caution("a stored model's record is lost; run `modeld models verify`")
+        raise CheckWarning("a stored model's record is lost; run `modeld models verify`")
     return f"{settings.home}, with {', '.join(entry.id for entry in entries) or 'no model'} in it"
 
 
@@ -165,11 +165,13 @@ def model(settings: Settings) -> str:
             read_contract(path, driver=False)
     if isinstance(chosen := _starting_model(settings), Entry):
         if not Store(settings.home, settings.sources).folder(chosen).exists():
-            raise Caution(f"{chosen.id} is not stored, so a start needs the network; `modeld models pull {chosen.id}`")
+            raise CheckWarning(
+                f"{chosen.id} is not stored, so a start needs the network; `modeld models pull {chosen.id}`"
+            )
         return f"{chosen.id}, which is stored"
     contract = read_contract(chosen.path, behaviour=settings.behaviour, driver=False)
     if contract.toy:
-        raise Caution(f"{contract.name} is {contract.toy}; choose a trained model for anything but a trial")
+        raise CheckWarning(f"{contract.name} is {contract.toy}; choose a trained model for anything but a trial")
     return f"{contract.name}, of the {contract.family} family"
 
 
@@ -177,16 +179,13 @@ def disk(settings: Settings) -> str:
     free, folder = min((shutil.disk_usage(_nearest(path)).free, path) for path in (settings.home, settings.params_root))
     found = f"{free / 1e9:.1f} GB free for {folder}"
     if free < _AMPLE_FREE_BYTES:
-        kind = ModeldError if free < _LEAST_FREE_BYTES else Caution
+        kind = ModeldError if free < _LEAST_FREE_BYTES else CheckWarning
         raise kind(f"only {found}, and a big model with its build takes 4; free some, as with `modeld models prune`")
     return found
 
 
-CHECKS = {check.__name__: check for check in (gpu, compiler, scheduling, params, store, model, disk)}
-
-
-def check_writable(folder: Path, setting: str) -> None:
-    """Or, if it does not exist yet, that it could be made."""
+def _check_writable(folder: Path, setting: str) -> None:
+    """If the folder does not exist yet, checks that it can be created."""
     if not (existing := _nearest(folder)).is_dir():
         raise ModeldError(f"{existing} is not a folder; move it away, or set another `{setting}`")
     if not os.access(existing, os.R_OK | os.W_OK | os.X_OK):
@@ -199,7 +198,7 @@ def _nearest(path: Path) -> Path:
 
 
 def _starting_model(settings: Settings) -> Model:
-    """Without the network."""
+    """The model that the daemon would start with, found without the network."""
     catalogs = Catalogs(settings.home, settings.sources)
     if not settings.model:
         chosen = current_choice(settings, catalogs.official).candidates(None)
@@ -209,12 +208,8 @@ def _starting_model(settings: Settings) -> Model:
     known = {name: entry for entry in catalogs.known_bundles() for name in (entry.id, entry.ref) if name}
     if not (entry := catalogs.official.get(settings.model) or known.get(settings.model)):
         guess = did_you_mean(settings.model, [*known, *(entry.id for entry in catalogs.official.models)])
-        raise Caution(f"{settings.model} is neither a file nor in a catalog that is kept here; {guess}")
+        raise CheckWarning(f"{settings.model} is neither a file nor in a catalog that is kept here; {guess}")
     return entry
-
-
-_LISTEN_S = 1.5
-_IPV4 = Path("/proc/sys/net/ipv4")
 
 
 def ports(settings: Settings, status: Status | None) -> str:
@@ -224,7 +219,7 @@ def ports(settings: Settings, status: Status | None) -> str:
     if status is None:
         _try_metrics_port(settings.metrics_port)
         if bus.folder:
-            check_writable(Path(bus.folder), "bus")
+            _check_writable(Path(bus.folder), "bus")
         if bus.transport == "msgq":
             _check_queues(map(bus.endpoint, services))
         elif tcp or (bus.folder and Path(bus.folder).exists()):
@@ -234,7 +229,7 @@ def ports(settings: Settings, status: Status | None) -> str:
     found = "no daemon has them" if status is None else f"served by pid {status.pid}"
     if exposed := ",".join(map(str, _exposed(tcp))):
         remedy = f"reserve them, as with `sysctl net.ipv4.ip_local_reserved_ports={exposed}`"
-        raise Caution(f"{found}, but any outgoing connection could take one by chance; {remedy}")
+        raise CheckWarning(f"{found}, but any outgoing connection could take one by chance; {remedy}")
     return found
 
 
@@ -299,7 +294,7 @@ def calibration(settings: Settings, sockets: Sockets) -> str:
 
 def daemon(status: Status | None) -> str:
     if status is not None and not status.healthy:
-        raise Caution(f"{status.summary}; see `modeld status`")
+        raise CheckWarning(f"{status.summary}; see `modeld status`")
     return "none runs on this bus" if status is None else str(status.summary)
 
 
@@ -319,7 +314,7 @@ def _try_metrics_port(port: int | None) -> None:
 
 
 def _exposed(ports: Iterable[int]) -> list[int]:
-    """Those that the kernel may give to an outgoing connection."""
+    """The ports that the kernel may give to an outgoing connection."""
     with suppress(OSError, ValueError):
         low, high = map(int, (_IPV4 / "ip_local_port_range").read_text().split())
         spans = [item.split("-") for item in (_IPV4 / "ip_local_reserved_ports").read_text().replace(",", " ").split()]

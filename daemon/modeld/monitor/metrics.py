@@ -20,12 +20,16 @@ from modeld_msgs import schema
 
 _BUCKETS_S = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25)
 _STATES = tuple(schema("modeld").ModeldStatus.State.schema.enumerants)
+_HOST = "127.0.0.1"
+_SCRAPE_TIMEOUT_S = 10
+
+log = logging.getLogger(__name__)
 
 Samples = Iterable[tuple[tuple[str, ...], float]]
 
 
 class Metrics(Collector):
-    """Counts come from the status, so they hold even where this process has missed a timing."""
+    """Counts come from the status, so they are right even if this process misses a timing."""
 
     def __init__(self, status: Callable[[], Status | None]) -> None:
         self._status = status
@@ -66,7 +70,7 @@ def _counters(status: Status) -> Iterator[Metric]:
 
 def _gauges(status: Status) -> Iterator[Metric]:
     serving = [model for model in status.models if model.serving]
-    yield GaugeMetricFamily("modeld_uptime_seconds", "Since the daemon started.", status.uptime)
+    yield GaugeMetricFamily("modeld_uptime_seconds", "Seconds since the daemon started.", status.uptime)
     yield _gauge("state", "1 for the present state.", "state", (((s,), status.state == s) for s in _STATES))
     yield _gauge(
         "problems",
@@ -88,7 +92,7 @@ def _gauges(status: Status) -> Iterator[Metric]:
     )
     yield _gauge(
         "history_ratio",
-        "How full its history is.",
+        "How full the serving model's history is.",
         "",
         (((), m.historyFrames / m.historyNeeded if m.historyNeeded else 1) for m in serving),
     )
@@ -113,22 +117,16 @@ def _gauge(name: str, meaning: str, labels: str, samples: Samples) -> Metric:
     return gauge
 
 
-_HOST = "127.0.0.1"
-_SCRAPE_TIMEOUT_S = 10
-
-log = logging.getLogger(__name__)
-
-
 def _serve(metrics: Metrics, port: int) -> None:
     disable_created_metrics()  # type: ignore[no-untyped-call]
     (registry := CollectorRegistry()).register(metrics)
-    socket.setdefaulttimeout(_SCRAPE_TIMEOUT_S)  # or each stalled scraper would keep a thread for good
+    socket.setdefaulttimeout(_SCRAPE_TIMEOUT_S)  # or each stalled scraper would keep a thread forever
     try:
         server, _ = start_http_server(port, _HOST, registry)
     except OSError as error:
         remedy = "free it, or set another `metrics_port`"
         raise ModeldError(f"cannot serve metrics on port {port}: {error.strerror}; {remedy}") from error
-    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper's time-out is no traceback of ours
+    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # no traceback when a scraper times out
     log.info("serving metrics at http://%s:%d/metrics", _HOST, port)
 
 

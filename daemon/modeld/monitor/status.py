@@ -52,16 +52,16 @@ class Watch:
             self._poller.register(subscriber, zmq.POLLIN)
         self._latest: tuple[Status, float] = None, 0.0
         self.sent_ns = 0
-        """When the status was sent, on the daemon's clock, which on another machine is not ours."""
+        """When the status was sent, on the daemon's clock, which may be another machine's."""
 
     @property
     def status(self) -> Status | None:
-        """None while the daemon is silent. Any thread may ask."""
-        status, heard_s = self._latest
-        return status if time.monotonic() - heard_s < SILENT_AFTER_S else None
+        """None while the daemon is silent. Any thread may call it."""
+        status, received_s = self._latest
+        return status if time.monotonic() - received_s < SILENT_AFTER_S else None
 
     def listen(self, timeout_s: float) -> list[Timing]:
-        """Waits for news, and returns the timings among it."""
+        """Waits for messages, and returns the timings that arrived."""
         self._poller.poll(int(1000 * timeout_s) + 1)
         for status, sent_ns in self._waiting(STATUS_SERVICE):
             self._latest, self.sent_ns = (status, time.monotonic()), sent_ns
@@ -84,7 +84,7 @@ class Watch:
 
 
 def read(service: str, data: bytes) -> tuple[Any, int] | None:
-    """The message and when it was sent, unless it is unsound."""
+    """Returns the message and when it was sent, or None if it is damaged."""
     try:
         if service_of(event := decode(data)) == service:
             return _plain(getattr(event, service)), event.logMonoTime
@@ -119,8 +119,8 @@ def facts(status: Status, now_ns: int) -> list[tuple[str, str]]:
         ("cameras", status.cameras or "none"),
         *(("inputs", line) for line in _inputs(status.inputs)),
         ("start-up", ", ".join(f"{phase.name} {phase.seconds:.2f} s" for phase in status.startup)),
-        ("error", _remark(status.lastError, now_ns - status.lastErrorMonoTime)),
-        ("warning", _remark(status.lastWarning, now_ns - status.lastWarningMonoTime)),
+        ("error", _with_age(status.lastError, now_ns - status.lastErrorMonoTime)),
+        ("warning", _with_age(status.lastWarning, now_ns - status.lastWarningMonoTime)),
     ]
     return [(label, printable(text)) for label, text in found if text]
 
@@ -153,7 +153,7 @@ def _causes(by_cause: Any) -> str:
     return f"{sum(found.values())} ({', '.join(f'{c} {count}' for c, count in found.items())})" if found else "0"
 
 
-def _remark(text: str, age_ns: int) -> str:
+def _with_age(text: str, age_ns: int) -> str:
     return text and f"{_duration(age_ns / 1e9)} ago: {text}"
 
 

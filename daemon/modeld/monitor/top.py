@@ -20,16 +20,22 @@ SPAN_S = 10.0
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _TIMES = (*STAGES, "latency")
 _MAX_FRAMES = 10_000
+_SWAPS_SHOWN = 2
+_BAR_WIDTH = 20
+_COLOURS = {"problem": "red", "picture": "yellow", "error": "red", "warning": "yellow"}
+"""The labels of the lines that go at the top."""
 
 
 class _Frame(NamedTuple):
-    heard_s: float
+    received_s: float
     seconds: list[float]
     cause: str
     dropped: dict[str, int]
 
 
 class Window:
+    """The last few seconds of frames, as rates and percentiles."""
+
     def __init__(self) -> None:
         self._frames: deque[_Frame] = deque(maxlen=_MAX_FRAMES)
         self._now_s = 0.0
@@ -40,13 +46,13 @@ class Window:
             seconds = [getattr(timing, name) for name in _TIMES]
             dropped = {cause: getattr(timing.droppedBy, cause) for cause in CAUSES}
             self._frames.append(_Frame(now_s, seconds, timing.cause, dropped))
-        while self._frames and self._frames[0].heard_s <= now_s - SPAN_S:
+        while self._frames and self._frames[0].received_s <= now_s - SPAN_S:
             self._frames.popleft()
 
     @property
     def rate_hz(self) -> float:
         """Up to now, so that it falls as soon as frames stop."""
-        span_s = self._now_s - self._frames[0].heard_s if self._frames else 0
+        span_s = self._now_s - self._frames[0].received_s if self._frames else 0
         return (len(self._frames) - 1) / span_s if span_s else 0.0
 
     @property
@@ -64,12 +70,6 @@ class Window:
     @property
     def dropped(self) -> Counter[str]:
         return Counter({cause: sum(frame.dropped[cause] for frame in self._frames) for cause in CAUSES})
-
-
-_SWAPS_SHOWN = 2
-_BAR_WIDTH = 20
-_COLOURS = {"problem": "red", "picture": "yellow", "error": "red", "warning": "yellow"}
-"""The labels of the lines that go at the top."""
 
 
 def screen(status: Status, sent_ns: int, window: Window) -> RenderableType:
@@ -112,10 +112,10 @@ def _stages(window: Window) -> Table:
 
 
 def _causes(status: Status, window: Window) -> Table:
-    table, late, dropped = _table(f"{SPAN_S:.0f} s / ever", "late", "dropped"), window.late, window.dropped
+    table, late, dropped = _table(f"{SPAN_S:.0f} s / total", "late", "dropped"), window.late, window.dropped
     for cause in CAUSES:
         counts = (late[cause], getattr(status.late, cause)), (dropped[cause], getattr(status.dropped, cause))
-        cells = (Text(f"{now} / {ever}", "yellow" if now else "" if ever else "dim") for now, ever in counts)
+        cells = (Text(f"{now} / {total}", "yellow" if now else "" if total else "dim") for now, total in counts)
         table.add_row(cause, *cells)
     return table
 
