@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from modeld.replay.replay import FaultReport
     from modeld.settings import Settings
 
+_SIDE_HELP = f"{options.MODEL_HELP} Use `recorded` for the outputs that the car logged."
+_OwnName = Annotated[str | None, Option(metavar="NAME", help="The same, for model A or B only.")]
+_OwnBehaviour = Annotated[str | None, Option(metavar="VERSION,KEY=VALUE", help="The same, for model A or B only.")]
+
 
 def replay(
     sources: options.Sources,
@@ -190,11 +194,6 @@ def _fault_summary(report: "FaultReport", name: str, engine: str) -> list[str]:
         difference if report.compared else "no frame can be compared with the recorded outputs",
         f"the output was not finite {listed(report.not_finite_then)} then, and {listed(report.not_finite_now)} now",
     ]
-
-
-_SIDE_HELP = f"{options.MODEL_HELP} Use `recorded` for the outputs that the car logged."
-_OwnName = Annotated[str | None, Option(metavar="NAME", help="The same, for model A or B only.")]
-_OwnBehaviour = Annotated[str | None, Option(metavar="VERSION,KEY=VALUE", help="The same, for model A or B only.")]
 
 
 def compare(

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from modeld.bus.sockets import Socket, Sockets, has_message, receive
 from modeld.bus.visionipc import MappedStreams, Packet, StreamBuffers, ask_for_buffers, parse_packet, socket_path
+from modeld.core.arrays import Bytes
 from modeld.core.geometry import Stream
-from modeld.core.nv12 import Bytes
 from modeld.core.pairing import Frame, FramePair, Pairer, StreamChecker, StreamFault
 from modeld.core.timing import passed_over
 from modeld.util.errors import InputError, first_line

@@ -23,7 +23,7 @@ _MAX_FRAMES = 10_000
 _SWAPS_SHOWN = 2
 _BAR_WIDTH = 20
 _COLOURS = {"problem": "red", "picture": "yellow", "error": "red", "warning": "yellow"}
-"""The labels of the lines that go at the top."""
+_AT_TOP = ("problem", "picture")
 
 
 class _Frame(NamedTuple):
@@ -74,16 +74,16 @@ class Window:
 
 def screen(status: Status, sent_ns: int, window: Window) -> RenderableType:
     """What is wrong comes first, because a short terminal cuts off the rest."""
-    lines = facts(status, sent_ns)
+    lines = sorted(facts(status, sent_ns), key=lambda line: line[0] not in _COLOURS)
     return Group(
         Text(headline(status), "bold green" if status.healthy else "bold red"),
-        _facts(line for line in lines if line[0] in _COLOURS),
+        _facts(line for line in lines if line[0] in _AT_TOP),
         Text(f"{window.rate_hz:.1f} frames/s, {status.published} published"),
         *_swaps(status),
         Text(),
         Columns([_stages(window), _causes(status, window)], padding=(0, 3)),
         Text(),
-        _facts(line for line in lines if line[0] not in _COLOURS),
+        _facts(line for line in lines if line[0] not in _AT_TOP),
     )
 
 
