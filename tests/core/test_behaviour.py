@@ -60,7 +60,8 @@ def test_the_curvature_head_is_passed_over_from_mid_2025():
 
 
 def test_older_versions_stop_by_the_plans_speed():
-    stops = [concluded(VERSIONS[v], VehicleState(speed_mps=5), plan=np.zeros(990)).action.should_stop for v in VERSIONS]
+    versions = [*list(VERSIONS)[:9], "sunnypilot"]  # later releases come between these
+    stops = [concluded(VERSIONS[v], VehicleState(speed_mps=5), plan=np.zeros(990)).action.should_stop for v in versions]
     assert stops == [False] * 3 + [True] * 5 + [False] * 2
 
 

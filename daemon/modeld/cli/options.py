@@ -105,11 +105,11 @@ def model_path(settings: "Settings") -> Path:
 
 def contract_of(names: Sequence[str], settings: "Settings", flag: str | None, home: Path | None = None) -> "Contract":
     """The `behaviour` setting applies only to a driving model, as in `run`. The flag applies to any model."""
-    from modeld.models.reader import read_contract
+    from modeld.models.reader import ContractReader
 
-    paths = [fetch_model(name, settings) for name in names]
-    contract = read_contract(*paths, behaviour=settings.behaviour, home=home)
-    return read_contract(*paths) if contract.view.luma_only and settings.behaviour and not flag else contract
+    reader = ContractReader(*(fetch_model(name, settings) for name in names), home=home)
+    contract = reader.contract(settings.behaviour)
+    return reader.contract() if contract.view.luma_only and settings.behaviour and not flag else contract
 
 
 def parse_frames(text: str | None) -> range:

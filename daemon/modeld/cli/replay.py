@@ -160,7 +160,7 @@ def replay_faults(sources: Sequence[str], out: Path, model: str | None, settings
     """Without `model`, each recording runs on the model that failed."""
     from modeld.engines.factory import open_engine
     from modeld.models.model_files import is_stored, model_files
-    from modeld.models.reader import read_contract
+    from modeld.models.reader import ContractReader
     from modeld.recordings.fault_file import SUFFIX, read_recording
     from modeld.replay.replay import replay_fault
     from modeld.replay.steps import Model
@@ -172,9 +172,9 @@ def replay_faults(sources: Sequence[str], out: Path, model: str | None, settings
         recording = read_recording(path)
         if not model and not all(map(is_stored, model_files([Path(recording.model.path)]))):
             raise InputError(f"{recording.model.name} is not at {recording.model.path} here; name it with --model")
-        contract = read_contract(files := fetch_model(model or recording.model.path, settings), driver=False)
-        own = recording.model.behaviour if contract.sha256 == recording.model.sha256 else ""
-        contract = read_contract(files, behaviour=settings.behaviour or own, driver=False)
+        reader = ContractReader(fetch_model(model or recording.model.path, settings), driver=False)
+        own = recording.model.behaviour if reader.contract().sha256 == recording.model.sha256 else ""
+        contract = reader.contract(settings.behaviour or own)
         with closing(open_engine(contract, settings.engine_options)) as engine:
             reports.append(replay_fault(recording, Model(contract, engine), out / path.stem))
         if not as_json:

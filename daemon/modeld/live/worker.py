@@ -100,8 +100,7 @@ class _Loader:
         self.in_model = True
         path = self._stack.enter_context(fetched(str(job.model), job.options.home, job.sources, self._fetching()))
         self._enter("reading")
-        home = job.options.home if target.spec.compiles else None  # other engines read every byte anyway
-        contract = read_contract(path, behaviour=job.behaviour, driver=False, home=home)
+        contract = read_contract(path, behaviour=job.behaviour, driver=False, home=job.options.home)
         if job.sha256s and set(job.sha256s) != {source.sha256 for source in contract.sources}:
             raise ModeldError(f"{path} has changed since it was verified; `modeld models verify` repairs it")
         self._enter("loading")

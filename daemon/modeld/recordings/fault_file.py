@@ -17,7 +17,8 @@ from modeld.util.files import replacing
 
 SUFFIX = ".npz"
 _MAX_BYTES = 2 << 30
-_INPUTS = ("warps", "desire", "traffic_convention", "action_t", "lateral_control", "planner_state", "calibration")
+_FIRST_INPUTS = StepInputs.NAMES[:7]
+"""Every recording has these. An input that was added later is zero in an older recording."""
 VEHICLE_FIELDS = {
     "calibration": "calibration",
     "calibrations": "calibrations",
@@ -108,7 +109,7 @@ def write_recording(path: Path, recording: FaultRecording) -> None:
         for step in steps
     ]
     header = _Header(model=model, reason=reason, from_empty=from_empty, steps=stored)
-    arrays: dict[str, Any] = {name: [getattr(step.inputs, name) for step in steps] for name in _INPUTS}
+    arrays: dict[str, Any] = {name: [getattr(step.inputs, name) for step in steps] for name in StepInputs.NAMES}
     arrays |= {"outputs": np.array([step.output for step in steps if step.output is not None], np.float32)}
     arrays |= {"warped": [step.warped for step in steps], "header": np.frombuffer(header.encode(), np.uint8)}
     with replacing(path) as staged, staged.open("wb") as file:
@@ -129,7 +130,7 @@ def read_recording(path: Path) -> FaultRecording:
 
 
 def _recording(arrays: dict[str, Any]) -> FaultRecording:
-    if missing := sorted({"header", "warped", "outputs", *_INPUTS} - arrays.keys()):
+    if missing := sorted({"header", "warped", "outputs", *_FIRST_INPUTS} - arrays.keys()):
         raise InputError(f"it has no {missing[0]}")
     content = parse_json(arrays["header"].tobytes())
     if isinstance(content, dict) and content.get("format") != 1:
@@ -140,9 +141,10 @@ def _recording(arrays: dict[str, Any]) -> FaultRecording:
     if len(arrays["outputs"]) != sum(step.finished for step in header.steps):
         raise InputError("its outputs do not match its steps")
     outputs, steps = iter(arrays["outputs"].astype(np.float32)), []
-    for step, frames, *values in zip(header.steps, warped, *(arrays[name] for name in _INPUTS), strict=True):
+    names = [name for name in StepInputs.NAMES if name in arrays]
+    for step, frames, *values in zip(header.steps, warped, *(arrays[name] for name in names), strict=True):
         inputs, output = StepInputs(), next(outputs) if step.finished else None
-        for name, value in zip(_INPUTS, values, strict=True):
+        for name, value in zip(names, values, strict=True):
             getattr(inputs, name)[:] = value
         known = {name: step.world[key] for key, name in VEHICLE_FIELDS.items() if key in step.world}
         vehicle = vehicles.validate_python(known)
