@@ -5,23 +5,19 @@ import os
 import secrets
 import site
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from importlib.util import find_spec
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 from urllib.parse import urlsplit
 
 from modeld.util.errors import InputError, ModeldError, first_line
 from modeld.util.memory import core_count
-from modeld.util.process import become_child, ending
+from modeld.util.process import Child, Parent
 
 ATTEMPTS = 3
 """If so many workers die on one task, the task is the cause."""
@@ -108,23 +104,15 @@ class _Process:
     """It starts a new interpreter, because a GPU's driver does not survive a fork."""
 
     def __init__(self) -> None:
-        self._pipe, theirs = Pipe()
-        with theirs:
-            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), str(os.getpid())]
-            # In a group of its own, Ctrl-C cannot reach it before it is ready to ignore that.
-            self._popen = subprocess.Popen(command, stdout=2, pass_fds=[theirs.fileno()], process_group=0)
+        self.child = Child(f"{__name__}:_serve", "modeld.job")
 
     def call(self, method: str, *arguments: object) -> Any:
-        try:
-            self._pipe.send((method, arguments))
-            answer = self._pipe.recv()
-        except (EOFError, OSError):
-            raise _Died(ending(self._popen.wait())) from None
-        return unwrap(answer)
-
-    def kill(self) -> None:
-        self._popen.kill()
-        self._popen.wait()
+        self.child.send((method, arguments))
+        self.child.wait()
+        if (answer := self.child.receive()[0]) is None:
+            self.child.close()
+            raise _Died(self.child.ending)
+        return unwrap(answer[0])
 
 
 class LocalPool:
@@ -180,8 +168,10 @@ class LocalPool:
             with starting:
                 stopping.set()
             for each in started:
-                each.kill()
+                each.child.hang_up()
             threads.shutdown(cancel_futures=True)
+            for each in started:
+                each.child.close()
 
 
 @contextmanager
@@ -273,14 +263,8 @@ def _variables(values: Mapping[str, str]) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _serve(descriptor: str, parent: str) -> None:
-    become_child("modeld.job", int(parent))
-    runner, pipe = TaskRunner(), Connection(int(descriptor))
-    with suppress(EOFError, ConnectionError):
-        while True:
-            method, arguments = pipe.recv()
-            pipe.send(getattr(runner, method)(*arguments))
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+def _serve(parent: Parent) -> None:
+    runner = TaskRunner()
+    while request := parent.receive()[0]:
+        method, arguments = request
+        parent.send([getattr(runner, method)(*arguments)])

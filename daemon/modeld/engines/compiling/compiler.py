@@ -6,9 +6,6 @@ Compiling happens in a throwaway process, so that the caller keeps neither its m
 import functools
 import logging
 import os
-import pickle
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
@@ -37,10 +34,12 @@ from modeld.engines.tinygrad.arguments import Precision, is_float32
 from modeld.engines.tinygrad.search import TuningResults, warn_if_untuned
 from modeld.models.contract import Contract
 from modeld.models.model_files import ChunkedFile
-from modeld.util.errors import ModeldError, first_line
-from modeld.util.process import become_child, ending
+from modeld.util.errors import ModeldError
+from modeld.util.process import ChildCrashed, call
 
 _FIRST_FOR_HANDWRITTEN = 80  # Ampere has the tensor core instruction that they use
+
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -284,38 +283,8 @@ def _named(sizes: Sequence[Size]) -> str:
     return ",".join(f"{width}x{height}" for width, height in sizes)
 
 
-# Calls a function in a new interpreter. Both ends are the same program, so pickles carry the call and its result.
-
-
-Result = TypeVar("Result")
-
-
-def call_in_subprocess(job: str, function: Callable[[], Result], *descriptors: int) -> Result:
-    """The child has the descriptors under the same numbers."""
-    command = [sys.executable, "-P", "-m", __name__, job, str(os.getpid())]
-    child = subprocess.run(command, input=pickle.dumps(function), stdout=subprocess.PIPE, pass_fds=descriptors)
-    if child.returncode:
-        raise ModeldError(f"the {job} {ending(child.returncode)}; check for free memory, and the lines above")
-    result: Result = pickle.loads(child.stdout)
-    if isinstance(result, Exception):
-        raise result
-    return result
-
-
-def _main(job: str, parent: str) -> None:
-    become_child(f"modeld.{job}", int(parent))
-    with os.fdopen(os.dup(1), "wb") as answer:
-        os.dup2(2, 1)  # libraries print
-        try:
-            result = pickle.load(sys.stdin.buffer)()
-        except (ModeldError, OSError) as error:
-            result = error
-        except Exception as error:  # tinygrad fails on an odd graph in many ways
-            reason = f"the {job} failed with {type(error).__name__}: {first_line(error)}"
-            result = ModeldError(f"{reason}; --engine onnxruntime needs no compiling")
-        pickle.dump(result, answer)
-    os._exit(0)  # freeing a traced graph piece by piece takes seconds
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+def call_in_subprocess(job: str, function: Callable[[], Result], descriptor: int) -> Result:
+    try:
+        return call(job, function, inherit=[descriptor])
+    except ChildCrashed as error:  # tinygrad fails on an odd graph in many ways
+        raise ChildCrashed(f"{error}; --engine onnxruntime needs no compiling") from None
