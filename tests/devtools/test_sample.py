@@ -5,7 +5,6 @@ import pytest
 
 from modeld.core import decode as decoding
 from modeld.core import warp
-from modeld.core import warp as aim
 from modeld.core.geometry import warp_matrix
 from modeld.core.inputs import VehicleState
 from modeld.core.warp import CameraIntrinsics
@@ -95,19 +94,19 @@ def test_nine_in_ten_roads_of_any_kind_are_within_the_limits():
     assert min(np.mean(lanes < LANE_LIMIT_M), np.mean(leads < LEAD_LIMIT)) >= 0.9
 
 
-def decoding_y_as_z(heads, sources=decoding._sources, **options):
-    means, *rest = sources(heads, **options)
+def decoding_y_as_z(heads, behaviour, sources=decoding._sources):
+    means, *rest = sources(heads, behaviour)
     return means | {"lane_lines": means["lane_lines"][..., ::-1]}, *rest
 
 
 FAULTS = {
     "warp": (
-        aim,
+        warp,
         "warp_matrix",
         lambda *given: warp_matrix(*given) @ np.float32([[1, 0, 12], [0, 1, 0], [0, 0, 1]]),
     ),
     "calibration": (
-        aim,
+        warp,
         "warp_matrix",
         lambda camera, frame, rpy: warp_matrix(camera, frame, (rpy[0], rpy[1], -rpy[2])),
     ),
