@@ -1,8 +1,9 @@
-"""The cache and the judge, with builds that take no time. tests/cli/test_compile.py has real ones."""
+"""The cache and validation, with builds that take no time. tests/cli/test_compile.py has real ones."""
 
 import io
 import json
 import os
+import pickle
 import threading
 
 import numpy as np
@@ -11,10 +12,11 @@ import pytest
 from modeld.engines.compiling import cache
 from modeld.engines.compiling.artifact import ArtifactReader, ArtifactWriter
 from modeld.engines.compiling.cache import ArtifactCache, recipe
-from modeld.engines.compiling.validation import BrokenModel, TrialOutputs, ValidationFailed, check_reference, judge
+from modeld.engines.compiling.validation import BrokenModel, TrialOutputs, ValidationFailed, check_reference, validate
+from modeld.live.worker_client import PASSING_ERRORS
 from modeld.models.model_files import ChunkedFile
 from modeld.models.reader import read_contract
-from modeld.util.errors import ModeldError
+from modeld.util.errors import ModeldError, explain
 
 RECIPE = {"format": 2, "tinygrad": "0.14.0", "arguments": {"floats": [39]}}
 
@@ -32,12 +34,12 @@ class FakeBuilds:
             during()
             return {**(made or recipe), "chunked": chunked}
 
-        with ArtifactCache(self.home, "m.onnx", "ab" * 32, "CPU").take(recipe, build, lambda _: []).file as file:
+        with ArtifactCache(self.home, "m.onnx", "ab" * 32, "CPU").get(recipe, build, lambda _: []).file as file:
             assert file.map().tobytes() == file[:1] * 10_000
             return file[:1][0]
 
     def files(self):
-        return sorted(path.name for path in self.home.rglob("*") if path.is_file())
+        return sorted(path.name for path in self.home.rglob("*") if path.is_file() and path.name != cache.LOCK)
 
     def one(self, pattern):
         (path,) = self.home.glob(f"cache/*/{pattern}")
@@ -105,8 +107,10 @@ def test_a_failure_at_any_point_keeps_the_previous_artifact(builds, monkeypatch,
 
     monkeypatch.setattr(cache, "CHUNK_BYTES", 8192)
     monkeypatch.setattr(os, "fsync", fail_in_turn)
-    with pytest.raises(ModeldError, match=r"No space left.*MODELD_HOME"):
+    with pytest.raises(ModeldError, match=r"No space left.*MODELD_HOME") as caught:
         builds.take(RECIPE | {"tinygrad": "1"}, chunked=True, during=fail_in_turn)
+    received = pickle.loads(pickle.dumps(caught.value))  # as the loop gets it from a worker
+    assert (isinstance(received, PASSING_ERRORS), explain(received)) == (True, str(caught.value))
     assert (builds.files(), builds.take()) == (before, 1)
 
 
@@ -151,12 +155,12 @@ def spoiled(run, at, factor):
     return run._replace(outputs=outputs)
 
 
-def test_the_judge(layout):
+def test_validation_names_each_fault(layout):
     contract = read_contract(layout("off-policy"))
     outputs = np.random.default_rng(0).standard_normal((9, contract.output_size), np.float32)
     good, pose = TrialOutputs(outputs, outputs[1], {}), contract.heads["pose"]
     noisy, hidden = spoiled(good, pose, 1.1), spoiled(good, range(1576, 1576 + 990), 2)
-    assert judge(noisy, noisy, good, contract, 0.2).heads["pose"] == pytest.approx(0.1)
+    assert validate(noisy, noisy, good, contract, 0.2).heads["pose"] == pytest.approx(0.1)
     for runs, cause in (
         ((noisy, noisy, good), r"by 0\.1 in its pose head, over the limit of 0\.02.*--max-error"),
         ((hidden, hidden, good), "in its plan head"),
@@ -165,7 +169,7 @@ def test_the_judge(layout):
         ((good, spoiled(good, pose, np.nan), good), "non-finite output on the JIT.*--engine onnxruntime"),
     ):
         with pytest.raises(ValidationFailed, match=cause):
-            judge(*runs, contract, 0.02)
+            validate(*runs, contract, 0.02)
     with pytest.raises(BrokenModel, match=r"non-finite output on onnxruntime.*check its export$"):
         check_reference(spoiled(good, pose, np.nan), contract)
 
@@ -186,11 +190,11 @@ def test_only_road_pictures_can_fail_a_build(layout, scene, ours, theirs, passes
     outputs = np.random.default_rng(0).standard_normal((9, contract.output_size), np.float32)
     build, reference = (TrialOutputs(outputs, outputs[1], {scene: outputs[:2] * factor}) for factor in (ours, theirs))
     if passes:
-        warnings = judge(build, build, reference, contract, 0.02).warnings
+        warnings = validate(build, build, reference, contract, 0.02).warnings
         assert [words in warning for warning in warnings] == [True] * bool(words)
     else:
         with pytest.raises(ValidationFailed, match=words):
-            judge(build, build, reference, contract, 0.02)
+            validate(build, build, reference, contract, 0.02)
 
 
 @pytest.mark.parametrize("position", [0, 5000, 9999])
@@ -211,19 +215,21 @@ def test_weights_are_staged_whole_across_chunks(tmp_path, staging_bytes):
         path.write_bytes(packed.getvalue()[span])
     device, staging = np.zeros_like(weights), np.empty(staging_bytes, np.uint8)
     with ChunkedFile(parts) as file:
-        for offset, piece in (pack := ArtifactReader(file)).staged(staging):
+        for offset, piece in (pack := ArtifactReader(file)).stream(staging):
             assert np.shares_memory(piece, staging)
             device[offset : offset + piece.size] = piece
         np.testing.assert_array_equal(device, weights)
+        part = [(offset, piece.tobytes()) for offset, piece in pack.stream(staging, 3000, 999)]
+        assert (part[0][0], b"".join(piece for _, piece in part)) == (0, weights[3000:3999].tobytes())
         os.truncate(parts[1], 99)
         with pytest.raises(ModeldError, match="cut short"):
-            list(pack.staged(staging))
+            list(pack.stream(staging))
 
 
 @pytest.mark.parametrize(("name", "counts"), [("a.py", True), ("a.cu", True), ("a.cuh", True), ("a.txt", False)])
 def test_the_recipe_follows_our_source(standin, tmp_path, monkeypatch, name, counts):
     monkeypatch.setattr(cache, "_PACKAGE", tmp_path)
-    for folder in ("core", "models"):
+    for folder in ("core", "models", "util"):
         (tmp_path / folder).mkdir()
     (kernels := tmp_path / "engines" / "kernels").mkdir(parents=True)
     before = recipe(contract := read_contract(standin()), "CPU", "x", "")

@@ -1,8 +1,13 @@
 import gc
+import multiprocessing
 import os
+import signal
 import weakref
 
-from modeld.util.memory import collect_if_due, process_pool
+import pytest
+
+from modeld.util.memory import collect_if_due, core_count, process_pool
+from modeld.util.process import ChildDied
 
 
 class Cycle:
@@ -39,3 +44,14 @@ def test_a_pools_processes_leave_our_garbage_alone(tmp_path):
         gc.enable()
     gc.collect()
     assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]
+
+
+def test_a_pool_forks_on_entry():
+    before = set(multiprocessing.active_children())
+    with process_pool("modeld.test"):
+        assert len(set(multiprocessing.active_children()) - before) == core_count()
+
+
+def test_a_killed_process_of_a_pool_is_a_dead_child():
+    with pytest.raises(ChildDied, match="check for free memory"), process_pool("modeld.test") as pool:
+        pool.submit(signal.raise_signal, signal.SIGKILL).result()

@@ -43,10 +43,10 @@ def test_a_fast_wrong_kernel_never_wins():
         def time(self, binary):
             return binary["seconds"]
 
-    active = _KernelSearch(None, {"value": 1.0, "seconds": 9}, Search([Space((2,), ())], 9, ""), KernelTimer())
+    search = _KernelSearch(None, {"value": 1.0, "seconds": 9}, Search([Space((2,), ())], 9, ""), KernelTimer())
     for name, value, seconds in (("right", 1.001, 5), ("wrong", 1.2, 1), ("nan", np.nan, 1), ("slow", 1.0, 7)):
-        active.judge(name, {"value": value, "seconds": seconds})
-    assert (active.best, active.best_s) == ("right", 5)
+        search.measure(name, {"value": value, "seconds": seconds})
+    assert (search.best, search.best_s) == ("right", 5)
 
 
 def test_results_are_kept_and_count_over_shipped_ones(tmp_path):

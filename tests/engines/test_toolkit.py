@@ -139,9 +139,7 @@ def test_a_cached_build_needs_no_compiler_but_a_driver_that_is_new_enough(bare, 
         rest |= {"validation": {"error": 0, "warnings": []}, "kernels": {"tuned": 0, "searchable": 0}}
         return compiler._recipe() | rest
 
-    ArtifactCache(tmp_path, "", contract.sha256, "CUDA-fused").take(
-        compiler._recipe(), build, lambda _: []
-    ).file.close()
+    ArtifactCache(tmp_path, "", contract.sha256, "CUDA-fused").get(compiler._recipe(), build, lambda _: []).file.close()
     assert target_for(contract, options) == gpu
     compiler.artifact().file.close()
     monkeypatch.setattr(driver, "version", lambda: Version(11, 8))

@@ -11,6 +11,7 @@ from modeld.engines.base import EngineOptions
 from modeld.engines.compiling import compiler
 from modeld.engines.compiling.compiler import Compiler, Variant
 from modeld.engines.compiling.validation import BrokenModel, trial_run
+from modeld.engines.cuda.driver import CudaError, KernelFault
 from modeld.engines.cuda.kernels.rules import FusedTrace
 from modeld.engines.devices import Target
 from modeld.engines.factory import open_engine
@@ -20,6 +21,8 @@ from modeld.engines.tinygrad.arguments import Precision
 from modeld.engines.tinygrad.search import TuningResults
 from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract
+from modeld.util.errors import DeviceError, ModeldError, NotPresent
+from modeld.util.process import ChildCrashed, ChildDied
 from tests.support.cuda_on_cpu import emulated_engine
 from tests.support.echo import echo_model
 
@@ -56,7 +59,7 @@ def options(request, tmp_path, monkeypatch):
     if request.param == "cpu":
         for module in (arguments, step, compiler):
             monkeypatch.setattr(module, "is_float32", lambda _, precision=arguments.AS_STORED: precision.everywhere)
-        monkeypatch.setattr(compiler, "call_in_subprocess", lambda _, function, *descriptors: function())
+        monkeypatch.setattr(compiler, "call", lambda _, function, **options: function())
     return EngineOptions(tmp_path, "tinygrad", request.param, cameras=CAMERAS)
 
 
@@ -81,7 +84,7 @@ def test_the_fastest_variant_that_passes_serves(options, tmp_path, caplog, fault
     with closing(open_engine(contract, options)) as engine:
         assert worst_error(engine, contract) < 5e-3
         assert engine.description.endswith(f"with {variant}")
-    assert "compiling" not in caplog.text
+    assert "compiling" not in " ".join(caplog.messages)
     assert "not using general kernels: it gives a non-finite output" in caplog.text
     assert f"using {variant}, the fastest" in caplog.text
 
@@ -110,3 +113,33 @@ def test_hand_written_kernels_stay_around_the_large_values(tmp_path):
     trace = FusedTrace(contract, "CUDA", Precision(values=finder.large_values))
     assert sum(trace.handwritten(call) is not None for call in trace.graphs["step"]) == 2
     assert worst_error(emulated_engine(contract, trace, TuningResults(tmp_path, "CUDA-sm_90")), contract) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [
+        (CudaError("out of memory"), DeviceError),
+        (MemoryError(), DeviceError),
+        (RuntimeError("CUDA Error 2, out of memory"), DeviceError),
+        (ChildDied("the compiler was killed by SIGKILL"), ChildDied),
+        (OSError(28, "No space left on device"), OSError),
+        (NotPresent("device CUDA:0 is not available"), NotPresent),
+        (KernelFault("an illegal address"), None),
+        (ChildCrashed("the compiler failed with KeyError"), None),
+    ],
+    ids=repr,
+)
+def test_only_a_fault_of_the_build_leads_to_a_slower_variant(standin, tmp_path, monkeypatch, fault, raised):
+    tried = []
+
+    def fail(self, descriptor, variant):
+        tried.append(variant)
+        raise fault if variant is Variant.HANDWRITTEN else ModeldError("the slower variant was tried")
+
+    monkeypatch.setattr(compiler, "call", lambda _, function, **options: function())
+    monkeypatch.setattr(Compiler, "_variants", lambda _: list(Variant))
+    monkeypatch.setattr(Compiler, "_compile", fail)
+    with pytest.raises(raised or ModeldError):
+        receipt_of(read_contract(standin()), EngineOptions(tmp_path, device="cpu"))
+    assert tried == list(Variant)[: 1 if raised else 2]
+    assert not list(tmp_path.rglob("receipt.json"))

@@ -67,14 +67,14 @@ def emulated_engine(contract, trace, tuned):
     with tempfile.NamedTemporaryFile() as file:
         pack = ArtifactWriter(file)
         pack.finish(plan_of(trace, "sm_90", tuned, pack, compile_all).to_bytes())
-        with ChunkedFile([Path(file.name)]) as joined, mock.patch.multiple(engine, Gpu=_Gpu, CudaGraph=CudaGraph):
-            return engine.CudaEngine(contract, 0, ArtifactReader(joined), zero_copy=False)
+        with ChunkedFile([Path(file.name)]) as joined, mock.patch.object(engine, "CudaGraph", CudaGraph):
+            return engine.CudaEngine(contract, engine.CudaModel(_Gpu(), ArtifactReader(joined)), zero_copy=False)
 
 
 class _Gpu:
     name, stream, can_overlap = "the CPU", None, False
 
-    def __init__(self, ordinal):
+    def __init__(self):
         self._arrays = []
 
     def allocate_mapped(self, size):

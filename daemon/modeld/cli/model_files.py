@@ -136,13 +136,15 @@ def _tune(contract: "Contract", wanted: "EngineOptions", trials: int, *, again: 
 
     prepare_tinygrad(wanted.home)
     from modeld.engines.compiling.tuning import Tuning
+    from modeld.util.memory import process_pool
 
     tuning = Tuning(contract, wanted, again=again)
     done = tuning.total - tuning.remaining
-    log.info("%d of %d kernels are left to search; results go to %s", tuning.remaining, tuning.total, tuning.tuned.path)
-    with progress_bar() as bar:
+    with process_pool("modeld.compiler") as pool, progress_bar() as bar:  # in this order: the bar starts a thread
+        path = tuning.results.path
+        log.info("%d of %d kernels are left to search; results go to %s", tuning.remaining, tuning.total, path)
         task = bar.add_task("searching", total=tuning.total, completed=done)
-        for count, tuned in enumerate(tuning.run(trials), done + 1):
+        for count, tuned in enumerate(tuning.run(pool, trials), done + 1):
             log.info("kernel %d of %d: %.1f -> %.1f us", count, tuning.total, tuned.default_s * 1e6, tuned.best_s * 1e6)
             bar.advance(task)
 

@@ -1,1 +1,1 @@
-"""What runs a model: warp, history and network, behind one small protocol."""
+"""Runs a model's warp, history and network. `base` has the protocol, and `registry` lists the engines."""

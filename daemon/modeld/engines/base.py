@@ -41,7 +41,7 @@ class EngineOptions:
     niceness: int = 0
     """Added for compiling."""
     kernels: KernelChoice = "auto"
-    """`general` forgoes the hand-written ones."""
+    """`general` turns the hand-written kernels off."""
 
 
 class Engine(Protocol):
@@ -56,7 +56,7 @@ class Engine(Protocol):
         """
 
     def prepare_launch(self) -> None:
-        """A step is about to be asked for. Whatever this does, it changes no result."""
+        """Called shortly before a step, to make it faster. It must not change any result."""
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
         """The flat output, which the next step may overwrite."""
@@ -94,8 +94,9 @@ class LocalExecutor:
 
 
 class Built(NamedTuple):
-    """What compiling leaves besides the artifact."""
+    """What a build returns besides the artifact."""
 
     in_memory: Callable[[], Engine]
+    """Opens the engine that the reloaded artifact must equal."""
     kernels: set[str]
-    """The keys of those that a search can improve."""
+    """The keys of the kernels that a search can improve."""

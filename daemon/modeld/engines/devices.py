@@ -1,4 +1,4 @@
-"""From what the user asked for to an engine and a device."""
+"""Chooses an engine and a device from the options and the hardware, and sets up tinygrad's environment."""
 
 import functools
 import logging
@@ -48,7 +48,7 @@ class Target(NamedTuple):
 
 
 def device_name(given: str) -> str:
-    """As tinygrad spells it. Its back ends are listed without importing it."""
+    """Checks the name without importing tinygrad, and returns it as tinygrad spells it."""
     device = given.upper().removesuffix(":0")
     kind, _, ordinal = device.partition(":")
     if not kind.isalpha() or (ordinal and not ordinal.isdecimal()):
@@ -64,7 +64,7 @@ def device_name(given: str) -> str:
 
 
 def check_device(options: EngineOptions) -> str:
-    """The device's name, as far as it can be judged without looking for hardware."""
+    """Returns the device's name, after the checks that need no hardware."""
     device = device_name(options.device)
     if (spec := engines().get(options.engine)) and device != "AUTO" and not spec.runs_on(device):
         where = " or ".join(spec.devices or ()).replace("CPU", "the CPU")
@@ -74,7 +74,7 @@ def check_device(options: EngineOptions) -> str:
 
 
 def preferred_target(options: EngineOptions) -> Target:
-    """By the hardware alone, whether or not anything can be compiled for it."""
+    """Looks only at the hardware, and not at whether there is a compiler for it."""
     device, spec = check_device(options), engines().get(options.engine)
     if device == "AUTO":
         device = spec.devices[0] if spec and spec.devices else _first_gpu() or "CPU"
@@ -91,7 +91,7 @@ def warp_target(options: EngineOptions, network: Target) -> Target:
 
 
 def choose_target(options: EngineOptions, is_built: Callable[[Target], bool] = lambda _: False) -> Target:
-    """Under `auto`, a GPU that nothing can be compiled for is passed over, unless the model is already built."""
+    """Under `auto`, a GPU that nothing can be compiled for is skipped, unless the model is already built."""
     target = preferred_target(options)
     may_compile = target.spec.compiles and check_device(options) == "AUTO"
     if target.cuda_ordinal is not None and may_compile and not is_built(target):
@@ -131,11 +131,8 @@ def _first_gpu() -> str | None:
     return next((name for name, file in _DEVICE_FILES.items() if Path(file).exists()), None)
 
 
-# What tinygrad must find in the environment before it is imported.
-
-
 def prepare_tinygrad(home: Path) -> None:
-    """Whatever the user has set stays as it is."""
+    """Call it before importing tinygrad. Variables that the user has set stay as they are."""
     cache = home / "cache"
     os.environ.setdefault("CACHEDB", str(cache / "tinygrad.db"))
     if "CC" not in os.environ and not shutil.which("clang") and (zig := _wheel_file("ziglang", "zig")):

@@ -1,4 +1,4 @@
-"""Setting up processes: their memory, and a pool of them."""
+"""Tunes a process's allocator and garbage collector, and forks a pool of processes."""
 
 import ctypes
 import gc
@@ -6,9 +6,10 @@ import multiprocessing
 import os
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 
-from modeld.util.process import become_child
+from modeld.util.process import ChildDied, become_child
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _libc = ctypes.CDLL(None)
@@ -41,11 +42,15 @@ def core_count() -> int:
 
 @contextmanager
 def process_pool(title: str) -> Iterator[ProcessPoolExecutor]:
+    """Forks on entry. Enter it before starting threads: a child would inherit their locks, but not the threads."""
     # Forked, because a spawned pool leaves a tracker process and named semaphores behind when it is killed.
     pool = ProcessPoolExecutor(core_count(), multiprocessing.get_context("fork"), become_child, (title, os.getpid()))
     gc.freeze()  # or a child would finalise our garbage, which may wait for a thread that only we have
     try:
+        pool.submit(int)  # the first task forks all the processes
         yield pool
+    except BrokenProcessPool as error:
+        raise ChildDied(f"a {title} process was killed; check for free memory, and the lines above") from error
     finally:
         gc.unfreeze()
         pool.shutdown(cancel_futures=True)

@@ -1,1 +1,1 @@
-"""Compiled models: how one is built, proven, stored, and checked before it is run."""
+"""Compiles, tunes and validates a model for tinygrad, and caches the result."""

@@ -13,11 +13,10 @@ from modeld.models.model_files import ChunkedFile
 
 ALIGNMENT = 256
 STAGING_BYTES = 32 << 20
-"""What `ArtifactReader.staged` should be given."""
+"""A good size for the buffer that `ArtifactReader.stream` is given."""
 
 _SLOTS = 8
 _TRAILER = struct.Struct("<Q")
-_PIECE_BYTES = 8 << 20
 
 
 class ArtifactWriter:
@@ -47,22 +46,18 @@ class ArtifactReader:
         """For a device that reads the host's memory."""
         return self._file.map()
 
-    def pieces(self, offset: int, size: int) -> Iterator[tuple[int, bytes]]:
-        """For one that does not: the weights pass through the host a little at a time."""
-        for start in range(0, size, _PIECE_BYTES):
-            yield start, self._file[offset + start : offset + min(start + _PIECE_BYTES, size)]
-
-    def staged(self, staging: Bytes) -> Iterator[tuple[int, Bytes]]:
-        """All the weights, as offsets and views of `staging`, which threads fill ahead. It may be pinned memory.
+    def stream(self, staging: Bytes, start: int = 0, size: int | None = None) -> Iterator[tuple[int, Bytes]]:
+        """Weights for any other device, as offsets from `start` and views of `staging`, which threads fill ahead.
 
         A view is overwritten as soon as the next is asked for, so its upload must have ended by then.
         """
         slots = staging[: staging.size - staging.size % _SLOTS].reshape(_SLOTS, -1)
-        offsets = range(0, self.weights_bytes, slots.shape[1])
+        size = self.weights_bytes if size is None else size
+        offsets = range(0, size, slots.shape[1])
 
         def read(number: int) -> tuple[int, Bytes]:
             offset = offsets[number]
-            self._file.read_into(view := slots[number % _SLOTS, : self.weights_bytes - offset], offset)
+            self._file.read_into(view := slots[number % _SLOTS, : size - offset], start + offset)
             return offset, view
 
         with ThreadPoolExecutor(_SLOTS) as pool:

@@ -1,19 +1,23 @@
-"""What went into an artifact, and whether that is what is here now. docs/compiling.md describes the fields."""
+"""The cache of compiled artifacts: a folder for each model and device. Any of them may be deleted.
+
+A receipt records what went into an artifact; docs/compiling.md describes its fields. A build writes to a file without
+a name, so a failed one leaves nothing. An accepted artifact is stored under its hash, beside the previous one, and
+replacing the receipt switches to it.
+"""
 
 import fcntl
 import hashlib
 import json
 import logging
-import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from modeld.engines.base import Building
 from modeld.engines.tinygrad import library_folder
@@ -21,7 +25,7 @@ from modeld.engines.tinygrad.arguments import arguments, ring_slots
 from modeld.models.contract import Contract
 from modeld.models.model_files import CHUNK_BYTES, MANIFEST, ChunkedFile, chunk_paths
 from modeld.util.errors import InputError, ModeldError, first_line
-from modeld.util.files import replacing, source_digest
+from modeld.util.files import lock, replacing, source_digest
 from modeld.util.memory import core_count
 
 FORMAT = 2
@@ -58,7 +62,7 @@ def recipe(contract: Contract, device: str, architecture: str, tuning: str) -> R
 
 
 def mismatches(stored: Receipt, wanted: Receipt) -> list[str]:
-    """Each names both sides."""
+    """One line for each difference, with the stored and the wanted value."""
     found: list[str] = []
     for key, value in wanted.items():
         if isinstance(theirs := stored.get(key), dict) and isinstance(value, dict):
@@ -72,13 +76,7 @@ def _shown(value: object) -> str:
     return json.dumps(value)[:_SHOWN_CHARACTERS]
 
 
-# Where artifacts are kept: a folder for each model and device. Any of them may be deleted.
-#
-# A build goes to a file without a name, so however it ends it leaves nothing. Its accepted bytes are then named by
-# their hash, beside the previous artifact, and replacing the receipt switches from one to the other.
-
-
-RECEIPT = "receipt.json"
+RECEIPT, LOCK = "receipt.json", ".lock"
 _FOLDERS = "*-" + "[0-9a-f]" * 16
 _FORMAT_1_FOLDERS = "[0-9a-f]" * 24
 _MAX_RECEIPT_BYTES = 1 << 20
@@ -99,8 +97,12 @@ class CachedArtifact(NamedTuple):
     file: ChunkedFile
 
 
+class CacheError(ModeldError, OSError):
+    """The disk is full or forbidden. It is an `OSError`, so that callers do not blame the model."""
+
+
 class _CacheMiss(Exception):
-    pass
+    """Its message says why the stored artifact cannot be used."""
 
 
 class ArtifactCache:
@@ -108,41 +110,41 @@ class ArtifactCache:
         self._name = f"{name} for {device}"
         self._folder = home / "cache" / f"{device.lower().replace(':', '')}-{sha256[:16]}"
 
-    def take(
-        self, recipe: Receipt, build: Build, demands: Callable[[Receipt], list[str]], building: Building = nullcontext
+    def get(
+        self, recipe: Receipt, build: Build, unmet: Callable[[Receipt], list[str]], building: Building = nullcontext
     ) -> CachedArtifact:
-        """Builds, once, unless the receipt matches the recipe and `demands` finds nothing to add."""
+        """Builds, once, unless the receipt matches the recipe and `unmet` lists no other reason."""
         try:
             with suppress(_CacheMiss):
-                checked = self._check(recipe, demands)
+                cached = self._check(recipe, unmet)
                 log.info("using the cached build of %s", self._name)
                 with suppress(OSError), self._lock(wait=False):
-                    self._sweep()
-                return checked
+                    self._remove_unused()
+                return cached
             with building(), self._lock(wait=True):
                 try:
-                    return self._check(recipe, demands)  # another process may have built it meanwhile
+                    return self._check(recipe, unmet)  # another process may have built it meanwhile
                 except _CacheMiss as miss:
                     self._replace(build, str(miss))
-                return self._check(recipe, demands)
+                return self._check(recipe, unmet)
         except _CacheMiss as miss:
             reason = f"the new build of {self._name} does not fit either: {miss}"
             raise ModeldError(f"{reason}; if modeld or tinygrad was just upgraded, start again") from None
         except OSError as error:
             reason = f"cannot use the cache in {self._folder.parent}: {first_line(error)}"
-            raise ModeldError(f"{reason}; set MODELD_HOME to a writable folder with free space") from error
+            raise CacheError(f"{reason}; set MODELD_HOME to a writable folder with free space") from error
 
-    def has(self, recipe: Receipt, demands: Callable[[Receipt], list[str]]) -> bool:
-        """Whether `take` would not have to build."""
-        with suppress(_CacheMiss, OSError), self._check(recipe, demands).file:
+    def has(self, recipe: Receipt, unmet: Callable[[Receipt], list[str]]) -> bool:
+        """Whether `get` would not have to build."""
+        with suppress(_CacheMiss, OSError), self._check(recipe, unmet).file:
             return True
         return False
 
-    def _check(self, recipe: Receipt, demands: Callable[[Receipt], list[str]]) -> CachedArtifact:
+    def _check(self, recipe: Receipt, unmet: Callable[[Receipt], list[str]]) -> CachedArtifact:
         if not (receipt := _read_receipt(self._folder)):
             raise _CacheMiss("its receipt is missing or damaged" if self._folder.exists() else "")
         try:
-            if found := mismatches(receipt, recipe) or demands(receipt):
+            if found := mismatches(receipt, recipe) or unmet(receipt):
                 raise _CacheMiss("; ".join(found[:_MISMATCHES_SHOWN]))
             with ExitStack() as stack:
                 file = stack.enter_context(ChunkedFile(_parts(self._folder, receipt)))
@@ -166,7 +168,7 @@ class ArtifactCache:
                 with ChunkedFile([Path(f"/proc/self/fd/{staged.fileno()}")]) as file:
                     self._publish(file, receipt)
         finally:
-            self._sweep()
+            self._remove_unused()
 
     def _publish(self, file: ChunkedFile, receipt: Receipt) -> None:
         sha256 = file.sha256()
@@ -182,7 +184,7 @@ class ArtifactCache:
             with replacing(self._folder / name) as staged:
                 staged.write_text(text)
 
-    def _sweep(self) -> None:
+    def _remove_unused(self) -> None:
         """Removes what no receipt names: replaced artifacts, and what a build that was killed at its very end left."""
         for folder in self._folder.parent.glob(_FORMAT_1_FOLDERS):
             shutil.rmtree(folder, ignore_errors=True)
@@ -197,22 +199,16 @@ class ArtifactCache:
                     path.unlink()
                 folder.rmdir()
 
-    @contextmanager
-    def _lock(self, *, wait: bool) -> Iterator[None]:
-        """One build at a time: each uses every core. The lock is the folder itself, so there is no file to leave."""
-        self._folder.parent.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(self._folder.parent, os.O_RDONLY)
+    def _lock(self, *, wait: bool) -> BinaryIO:
+        """One build at a time, because each uses every core."""
+        path = self._folder.with_name(LOCK)
         try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if not wait:
-                    raise
-                log.info("waiting for another process's build")
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
+            return lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if not wait:
+                raise
+        log.info("waiting for another process's build")
+        return lock(path)
 
 
 def _hashed_in_pieces(file: ChunkedFile) -> dict[str, str]:

@@ -1,6 +1,6 @@
-"""From a contract to an engine that runs an accepted artifact.
+"""Compiles a model in the fastest variant that passes validation, and loads the result.
 
-Compiling happens in a throwaway process, so that the caller keeps neither its memory nor, on CUDA, tinygrad.
+Compiling runs in a child process, so that the caller keeps neither its memory nor, on CUDA, tinygrad.
 """
 
 import functools
@@ -19,22 +19,21 @@ from modeld.engines.base import Building, Built, Engine, EngineOptions
 from modeld.engines.compiling.artifact import ArtifactReader, ArtifactWriter
 from modeld.engines.compiling.cache import ArtifactCache, CachedArtifact, Receipt, recipe
 from modeld.engines.compiling.validation import (
-    BrokenModel,
     TrialOutputs,
     ValidationFailed,
     check_reference,
     default_limit,
-    judge,
     trial_run,
+    validate,
 )
 from modeld.engines.cuda import driver, early_context
-from modeld.engines.cuda.toolkit import NoCompiler, find_toolkit
+from modeld.engines.cuda.toolkit import find_toolkit
 from modeld.engines.devices import Target, prepare_tinygrad
 from modeld.engines.tinygrad.arguments import Precision, is_float32
 from modeld.engines.tinygrad.search import TuningResults, warn_if_untuned
 from modeld.models.contract import Contract
 from modeld.models.model_files import ChunkedFile
-from modeld.util.errors import ModeldError
+from modeld.util.errors import DeviceError, InputError, ModeldError, NotPresent, first_line
 from modeld.util.process import ChildCrashed, call
 
 _FIRST_FOR_HANDWRITTEN = 80  # Ampere has the tensor core instruction that they use
@@ -80,8 +79,8 @@ def can_fuse(target: Target, architecture: str, options: EngineOptions) -> bool:
     return wanted and int(architecture.removeprefix("sm_")) >= _FIRST_FOR_HANDWRITTEN
 
 
-def remarks(receipt: Receipt) -> list[str]:
-    """Why a slower variant serves, and what validation saw but let pass."""
+def receipt_warnings(receipt: Receipt) -> list[str]:
+    """Why a slower variant serves, and validation's own warnings."""
     lines = [f"not using {entry['variant']}: {entry['reason']}" for entry in receipt["rejected"]]
     lines += [f"using {receipt['variant']}, the fastest variant that passed validation"] if lines else []
     return [*lines, *map(str, receipt["validation"]["warnings"])]
@@ -98,10 +97,10 @@ class Compiler:
         self._reference: TrialOutputs | None = None
 
     def is_built(self) -> bool:
-        return self._cache.has(self._recipe(), functools.partial(self._demands, exactly=False))
+        return self._cache.has(self._recipe(), functools.partial(self._unmet_options, exactly=False))
 
     def artifact(self, *, exactly: bool = False, building: Building = nullcontext) -> CachedArtifact:
-        """From the cache if it fits. With `exactly`, it must also have the options' cameras and form."""
+        """Builds it unless the cache has it. With `exactly`, its cameras and chunking must also match the options."""
         contract, (_, device), ordinal = self._contract, self._target, self._target.cuda_ordinal
 
         def with_compiler() -> AbstractContextManager[object]:
@@ -109,15 +108,15 @@ class Compiler:
                 find_toolkit(ordinal)
             return building()
 
-        demands = functools.partial(self._demands, exactly=exactly)
-        checked = self._cache.take(self._recipe(), self._build, demands, with_compiler)
-        for remark in remarks(checked.receipt):
-            log.warning("%s: %s", contract.name, remark)
-        if not Variant(checked.receipt["variant"]).widens:  # a search does not cover their float32 kernels
-            kernels, target = checked.receipt["kernels"], self._tuned.target
+        unmet = functools.partial(self._unmet_options, exactly=exactly)
+        cached = self._cache.get(self._recipe(), self._build, unmet, with_compiler)
+        for warning in receipt_warnings(cached.receipt):
+            log.warning("%s: %s", contract.name, warning)
+        if not Variant(cached.receipt["variant"]).widens:  # a search does not cover their float32 kernels
+            kernels, target = cached.receipt["kernels"], self._tuned.target
             general = ordinal is not None and not kernels.get("fused")
             warn_if_untuned(kernels["tuned"], kernels["searchable"], contract, device, target, general=general)
-        return checked
+        return cached
 
     def open(self, building: Building) -> Engine:
         """Loads the cached artifact, after building it if there is none."""
@@ -133,17 +132,16 @@ class Compiler:
     def load(self, file: ChunkedFile, variant: Variant, *, overlap: bool = True) -> Engine:
         engine: Engine
         if (ordinal := self._target.cuda_ordinal) is not None:
-            from modeld.engines.cuda.engine import CudaEngine
+            from modeld.engines.cuda.engine import CudaEngine, CudaModel
 
-            engine = CudaEngine(
-                self._contract, ordinal, ArtifactReader(file), zero_copy=self._options.zero_copy, overlap=overlap
-            )
+            model = CudaModel(driver.Gpu(ordinal), ArtifactReader(file))
+            engine = CudaEngine(self._contract, model, zero_copy=self._options.zero_copy, overlap=overlap)
         else:
             prepare_tinygrad(self._options.home)
-            from modeld.engines.tinygrad import engine as portable
+            from modeld.engines.tinygrad import engine as jit
 
             precision = Precision(everywhere=variant is Variant.FLOAT32)  # only that changes the JIT's arguments
-            engine = portable.load(self._contract, self._target.device, ArtifactReader(file), precision)
+            engine = jit.load(self._contract, self._target.device, ArtifactReader(file), precision)
         if variant.widens and not is_float32(self._target.device):
             engine.description += f", with {variant}"
         return engine
@@ -151,10 +149,10 @@ class Compiler:
     def _recipe(self) -> Receipt:
         return recipe(self._contract, self._target.device, self._architecture, self._tuned.digest)
 
-    def _demands(self, receipt: Receipt, *, exactly: bool) -> list[str]:
+    def _unmet_options(self, receipt: Receipt, *, exactly: bool) -> list[str]:
         options, error, found = self._options, float(receipt["validation"]["error"]), []
         int(receipt["kernels"]["tuned"]), int(receipt["kernels"]["searchable"])  # raise now if they are damaged
-        Variant(receipt["variant"]), remarks(receipt)
+        Variant(receipt["variant"]), receipt_warnings(receipt)
         if receipt["nvrtc"] and receipt["nvrtc"][0] > (supported := driver.version()).major:
             found.append(f"NVRTC {receipt['nvrtc'][0]} compiled it and the driver now supports only CUDA {supported}")
         for entry in receipt["rejected"] if exactly and options.max_error is not None else ():
@@ -182,9 +180,7 @@ class Compiler:
                 receipt = self._attempt(descriptor, options, variant)
                 break
             except ModeldError as error:
-                # Precision mends only wrong results. A model that tinygrad cannot compile at all stays that way.
-                mendable = isinstance(error, ValidationFailed) or variant in (Variant.HANDWRITTEN, Variant.MIXED)
-                if variant is variants[-1] or not mendable or isinstance(error, BrokenModel | NoCompiler):
+                if variant is variants[-1] or not _slower_variant_may_pass(error, variant):
                     raise
                 reason = (str(error).rpartition("; ")[0] or str(error)).replace(self._contract.name, "it")
                 rejected.append({"variant": variant, "reason": reason, "error": getattr(error, "error", None)})
@@ -195,10 +191,10 @@ class Compiler:
     def _attempt(self, descriptor: int, options: EngineOptions, variant: Variant) -> Receipt:
         start, usual = time.monotonic(), default_limit(float32=is_float32(self._target.device))
         limit = usual if options.max_error is None else options.max_error
-        compiled = call_in_subprocess("compiler", functools.partial(self._compile, descriptor, variant), descriptor)
+        compiled = self._in_child("compiler", self._compile, descriptor, variant)
         self._reference = compiled.reference  # the next variant's compiler need not run it again
-        reloaded = call_in_subprocess("validator", functools.partial(self._reload, descriptor, variant), descriptor)
-        errors, warnings = judge(reloaded, compiled.in_memory, compiled.reference, self._contract, limit)
+        reloaded = self._in_child("validator", self._reload, descriptor, variant)
+        errors, warnings = validate(reloaded, compiled.in_memory, compiled.reference, self._contract, limit)
         log.info("compiled and validated in %.1f s", time.monotonic() - start)
         validation = {"steps": len(reloaded.outputs), "error": max(errors.values()), "heads": errors}
         validation |= {"warnings": warnings, "limit": limit, "limit_overridden": options.max_error is not None}
@@ -213,17 +209,23 @@ class Compiler:
             "chunked": bool(options.chunked),
         }
 
+    def _in_child(self, job: str, work: Callable[[int, Variant], Result], descriptor: int, variant: Variant) -> Result:
+        function = functools.partial(_with_device_errors, work, descriptor, variant)
+        try:
+            return call(job, function, niceness=self._options.niceness, inherit=[descriptor])
+        except ChildCrashed as error:  # tinygrad fails on an odd graph in many ways
+            raise ChildCrashed(f"{error}; --engine onnxruntime needs no compiling") from error
+
     def _fuses(self, variant: Variant) -> bool:
         return self._fuse and variant in (Variant.HANDWRITTEN, Variant.MIXED)
 
     def _compile(self, descriptor: int, variant: Variant) -> _Compiled:
-        os.nice(self._options.niceness)
         prepare_tinygrad(self._options.home)
         from modeld.engines.cuda.build import build as build_cuda
         from modeld.engines.cuda.build import prepare_nvrtc
         from modeld.engines.cuda.kernels.build import build as build_fused
         from modeld.engines.ort.engine import OrtEngine
-        from modeld.engines.tinygrad.engine import build as build_portable
+        from modeld.engines.tinygrad.engine import build as build_tinygrad
         from modeld.engines.tinygrad.step import check_operators
 
         contract, device, cameras = self._contract, self._target.device, self._options.cameras
@@ -236,10 +238,10 @@ class Compiler:
         with os.fdopen(descriptor, "wb", closefd=False) as file:
             if self._fuses(variant):
                 # The same launches one at a time, so that any difference is a race between them.
-                alone = functools.partial(self._load_staged, descriptor, variant, overlap=False)
+                alone = functools.partial(self._load_unpublished, descriptor, variant, overlap=False)
                 built = Built(alone, build_fused(contract, device, arch, tuned, ArtifactWriter(file), precision))
             elif ordinal is None:
-                built = build_portable(contract, device, tuned, ArtifactWriter(file), precision)
+                built = build_tinygrad(contract, device, tuned, ArtifactWriter(file), precision)
             else:
                 built = build_cuda(contract, device, arch, tuned, ArtifactWriter(file), precision)
         kernels = {"searchable": len(built.kernels), "tuned": sum(key in tuned for key in built.kernels)}
@@ -256,17 +258,36 @@ class Compiler:
         return Precision(values=finder.large_values)
 
     def _reload(self, descriptor: int, variant: Variant) -> TrialOutputs:
-        os.nice(self._options.niceness)
-        with closing(self._load_staged(descriptor, variant, overlap=True)) as engine:
+        with closing(self._load_unpublished(descriptor, variant, overlap=True)) as engine:
             return trial_run(engine, self._contract, self._options.cameras)
 
-    def _load_staged(self, descriptor: int, variant: Variant, *, overlap: bool) -> Engine:
+    def _load_unpublished(self, descriptor: int, variant: Variant, *, overlap: bool) -> Engine:
         with ChunkedFile([Path(f"/proc/self/fd/{descriptor}")]) as file:
             return self.load(file, variant, overlap=overlap)
 
 
+def _with_device_errors(work: Callable[[int, Variant], Result], descriptor: int, variant: Variant) -> Result:
+    """tinygrad reports a GPU that is full or failing with Python's own errors, which would count against the model."""
+    try:
+        return work(descriptor, variant)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or str(error).startswith("CUDA Error"):
+            raise DeviceError(f"compiling failed: {first_line(error)}; check for free memory, and try again") from error
+        raise
+
+
+def _slower_variant_may_pass(error: ModeldError, variant: Variant) -> bool:
+    """True only if the build itself is at fault. A fault of the machine may pass, so the receipt must not keep it."""
+    if isinstance(error, ValidationFailed):
+        return True
+    refused = isinstance(error, InputError) and not isinstance(error, NotPresent)
+    # More precision fixes only wrong results. Other failures can be avoided only by dropping hand-written kernels.
+    unusable = refused or isinstance(error, ChildCrashed | driver.BadCode | driver.KernelFault)
+    return unusable and variant in (Variant.HANDWRITTEN, Variant.MIXED)
+
+
 def _inherit_options(options: EngineOptions, previous: Receipt) -> EngineOptions:
-    """A rebuild, as after an upgrade, keeps what the user once asked of this model and does not now gainsay."""
+    """A rebuild, as after an upgrade, keeps the previous build's options unless the user gives new ones."""
     with suppress(LookupError, TypeError, ValueError):
         if options.chunked is None:
             options = replace(options, chunked=previous["chunked"] is True)
@@ -281,10 +302,3 @@ def _cameras_of(receipt: Receipt) -> list[Size]:
 
 def _named(sizes: Sequence[Size]) -> str:
     return ",".join(f"{width}x{height}" for width, height in sizes)
-
-
-def call_in_subprocess(job: str, function: Callable[[], Result], descriptor: int) -> Result:
-    try:
-        return call(job, function, inherit=[descriptor])
-    except ChildCrashed as error:  # tinygrad fails on an odd graph in many ways
-        raise ChildCrashed(f"{error}; --engine onnxruntime needs no compiling") from None

@@ -1,10 +1,10 @@
-"""Searches kernels: a pool of processes compiles candidates while this one times them."""
+"""Searches for the fastest form of each kernel: a pool of processes compiles candidates while this one times them."""
 
 import math
 import signal
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import methodcaller
@@ -26,7 +26,7 @@ from modeld.engines.tinygrad.internals import Binary, Call, Kernel, KernelCompil
 from modeld.engines.tinygrad.search import Opts, Search, TuningResults
 from modeld.engines.tinygrad.step import Trace
 from modeld.models.contract import Contract
-from modeld.util.memory import core_count, process_pool
+from modeld.util.memory import core_count
 
 _KERNELS_AT_ONCE = 4  # enough to keep the pool busy while each search waits to learn from its results
 _COMPILE_LIMIT_S = 5
@@ -89,7 +89,7 @@ class Tuned(NamedTuple):
 
 
 class _KernelSearch:
-    """One kernel's search. A candidate only takes the lead if it computes what the unsearched kernel does."""
+    """One kernel's search. A candidate is only accepted if it computes what the unsearched kernel does."""
 
     def __init__(self, tunable: Tunable, default: Binary, search: Proposer, timer: KernelTimer) -> None:
         self.tunable, self.proposer, self.timer = tunable, search, timer
@@ -98,7 +98,7 @@ class _KernelSearch:
         self.best: Opts | None = None
         self.open = 0
 
-    def judge(self, opts: Opts, binary: Binary | None) -> None:
+    def measure(self, opts: Opts, binary: Binary | None) -> None:
         self.open -= 1
         if binary is None:
             return
@@ -111,42 +111,42 @@ class _KernelSearch:
         self.proposer.report(opts, seconds)
 
 
-def tune(
+def _search_all(
+    pool: Executor,
     tunables: Sequence[Tunable],
     make_timer: Callable[[Tunable], KernelTimer],
     tuned: TuningResults,
     trials: int,
 ) -> Iterator[Tuned]:
-    """Yields each kernel once its winner is saved."""
-    with process_pool("modeld.compiler") as pool:
-        defaults = pool.map(methodcaller("compile", None), tunables)
-        waiting = zip(tunables, defaults, pool.map(methodcaller("search", trials), tunables), strict=True)
-        proposing: deque[_KernelSearch] = deque()
-        compiling: dict[Future[Binary | None], tuple[_KernelSearch, Opts]] = {}
-        unfinished: list[_KernelSearch] = []
-        remaining = len(tunables)
-        while remaining:
-            while len(compiling) < core_count() + 4:
-                if len(proposing) < _KERNELS_AT_ONCE and (entry := next(waiting, None)):
-                    unfinished.append(_KernelSearch(*entry, make_timer(entry[0])))
-                    proposing.appendleft(unfinished[-1])
-                if not proposing:
-                    break
-                search = proposing.popleft()
-                if (opts := search.proposer.propose()) is not None:
-                    compiling[pool.submit(_try_compile, search.tunable, opts)] = search, opts
-                    search.open += 1
-                    proposing.append(search)
+    """Yields each kernel once its best candidate is saved."""
+    defaults = pool.map(methodcaller("compile", None), tunables)
+    waiting = zip(tunables, defaults, pool.map(methodcaller("search", trials), tunables), strict=True)
+    proposing: deque[_KernelSearch] = deque()
+    compiling: dict[Future[Binary | None], tuple[_KernelSearch, Opts]] = {}
+    unfinished: list[_KernelSearch] = []
+    remaining = len(tunables)
+    while remaining:
+        while len(compiling) < core_count() + 4:
+            if len(proposing) < _KERNELS_AT_ONCE and (entry := next(waiting, None)):
+                unfinished.append(_KernelSearch(*entry, make_timer(entry[0])))
+                proposing.appendleft(unfinished[-1])
+            if not proposing:
+                break
+            search = proposing.popleft()
+            if (opts := search.proposer.propose()) is not None:
+                compiling[pool.submit(_try_compile, search.tunable, opts)] = search, opts
+                search.open += 1
+                proposing.append(search)
 
-            for future in wait(compiling, return_when=FIRST_COMPLETED).done:
-                search, opts = compiling.pop(future)
-                search.judge(opts, future.result())
-            for search in [search for search in unfinished if not search.open and search not in proposing]:
-                unfinished.remove(search)
-                remaining -= 1
-                search.timer.close()
-                tuned.save(search.tunable.key, search.best)
-                yield Tuned(search.tunable.key, search.default_s, search.best_s)
+        for future in wait(compiling, return_when=FIRST_COMPLETED).done:
+            search, opts = compiling.pop(future)
+            search.measure(opts, future.result())
+        for search in [search for search in unfinished if not search.open and search not in proposing]:
+            unfinished.remove(search)
+            remaining -= 1
+            search.timer.close()
+            tuned.save(search.tunable.key, search.best)
+            yield Tuned(search.tunable.key, search.default_s, search.best_s)
 
 
 def _try_compile(tunable: Tunable, opts: Opts) -> Binary | None:
@@ -180,10 +180,7 @@ def _flat(arrays: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
     return np.nan_to_num(np.concatenate(arrays, dtype=np.float64), nan=0, posinf=0, neginf=0)
 
 
-# A hand-written kernel as the subject of a search: its tilings are tried in the order of their promise.
-
-
-class InOrder:
+class FixedOrder:
     def __init__(self, candidates: Iterable[Opts]) -> None:
         self._left = list(candidates)[::-1]
 
@@ -196,7 +193,7 @@ class InOrder:
 
 @dataclass(frozen=True)
 class HandwrittenTunable:
-    """Its workspace is one more argument, after those of its call."""
+    """A hand-written kernel. Its workspace is one more argument, after those of its call."""
 
     handwritten: Handwritten
     arguments: int
@@ -213,17 +210,16 @@ class HandwrittenTunable:
             ENTRY, code, (extent.blocks, 1, 1), (extent.threads, 1, 1), arguments, (0,), None, extent.shared_bytes
         )
 
-    def search(self, trials: int) -> InOrder:
-        return InOrder(map(as_opts, self.handwritten.kernel.tilings()[1 : 1 + trials]))
-
-
-# Times a search's candidates on any tinygrad device.
+    def search(self, trials: int) -> FixedOrder:
+        return FixedOrder(map(as_opts, self.handwritten.kernel.tilings()[1 : 1 + trials]))
 
 
 _RUNS = 5
 
 
 class TinygradTimer:
+    """Times candidates on any tinygrad device."""
+
     def __init__(self, device: str, arguments: Sequence[NDArray[Any]]) -> None:
         self._device, self._arguments = device, arguments
         self._tensors = self._upload()
@@ -246,16 +242,16 @@ class TinygradTimer:
         return [Tensor(array.copy(), self._device).realize() for array in self._arguments]
 
 
-# Times a search's candidates as they will run: inside a graph, one after another, on memory that is not in cache.
-#
-# A kernel takes a few microseconds, which is less than the jitter of launching it from Python.
-
-
 _COPIES, _CUDA_RUNS = 8, 3
 _FLUSH_BYTES = 256 << 20  # larger than any cache, and long enough in the writing for the graph to queue behind it
 
 
 class CudaTimer:
+    """Times candidates as they will run: inside a graph, one after another, on memory that is not in cache.
+
+    A kernel takes a few microseconds, which is less than the jitter of launching it from Python.
+    """
+
     def __init__(self, gpu: Gpu, arguments: Sequence[NDArray[Any]], cached: Collection[int] = ()) -> None:
         """All copies of the kernel share the `cached` arguments, as if a kernel before them had just written those."""
         self._gpu, self._arguments = gpu, arguments
@@ -317,11 +313,8 @@ class CudaTimer:
         self._gpu.unload(module)
 
 
-# Sets up a kernel search for a model on a device.
-
-
 class Tuning:
-    """With `again`, shipped results do not count as done. Those searched on this machine always do."""
+    """The search for one model on one device. It skips kernels with results; with `again`, not shipped ones."""
 
     def __init__(self, contract: Contract, options: EngineOptions, *, again: bool = False) -> None:
         target = choose_target(options)
@@ -332,13 +325,13 @@ class Tuning:
             self._gpu = Gpu(target.cuda_ordinal)
         self._compiler = KernelCompiler.for_cuda(arch) if self._gpu else KernelCompiler.for_device(target.device)
         self._trace = (FusedTrace if can_fuse(target, arch, options) else Trace)(contract, target.device)
-        self.tuned, self._calls = TuningResults(options.home, target.with_architecture(arch)), self._trace.searchable
-        done = self.tuned.searched_here if again else self.tuned.__contains__
+        self.results, self._calls = TuningResults(options.home, target.with_architecture(arch)), self._trace.searchable
+        done = self.results.searched_here if again else self.results.__contains__
         self._tunables = [self._tunable(call) for key, call in self._calls.items() if not done(key)]
         self.total, self.remaining = len(self._calls), len(self._tunables)
 
-    def run(self, trials: int) -> Iterator[Tuned]:
-        return tune(self._tunables, self._timer, self.tuned, trials)
+    def run(self, pool: Executor, trials: int) -> Iterator[Tuned]:
+        return _search_all(pool, self._tunables, self._timer, self.results, trials)
 
     def _tunable(self, call: Call) -> Tunable:
         if isinstance(self._trace, FusedTrace) and (handwritten := self._trace.handwritten(call)):

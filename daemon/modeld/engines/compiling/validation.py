@@ -1,4 +1,4 @@
-"""What a build must show before it is accepted."""
+"""Validates a build: it must survive reloading bit for bit, and agree with onnxruntime on a synthetic drive."""
 
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
@@ -87,7 +87,7 @@ def check_reference(reference: TrialOutputs, contract: Contract) -> None:
         raise BrokenModel(f"{contract.name} {fault}; fetch it again, or check its export")
 
 
-def judge(
+def validate(
     reloaded: TrialOutputs, in_memory: TrialOutputs, reference: TrialOutputs, contract: Contract, limit: float
 ) -> ValidationResult:
     remedy = "use --engine onnxruntime, on which it does not"
@@ -95,18 +95,18 @@ def judge(
         if fault := _fault(run, engine):
             raise ValidationFailed(f"{contract.name} {fault}; {remedy}")
 
-    judged, warnings = [], []
+    compared, warnings = [], []
     for scene, expected in reference.scenes.items():
-        if not np.isfinite(expected).all():  # the model's own fault, which no other build would mend
+        if not np.isfinite(expected).all():  # the model's own fault, which no other build would fix
             warnings.append(f"on {scene} pictures the output is not finite, even on onnxruntime in float32")
         elif np.isfinite(reloaded.scenes[scene]).all():
-            judged += [] if scene == _NOISE else [scene]
+            compared += [] if scene == _NOISE else [scene]
         elif scene == _NOISE:  # no working camera gives it, so it is no reason to slow down every frame
             warnings.append("on pure noise the output is not finite in float16, though it is on road pictures")
         else:
             raise ValidationFailed(f"{contract.name} gives a non-finite output on {scene} pictures; {remedy}")
     ours, again, theirs = (
-        np.concatenate([run.outputs, *(run.scenes[scene] for scene in judged)])
+        np.concatenate([run.outputs, *(run.scenes[scene] for scene in compared)])
         for run in (reloaded, in_memory, reference)
     )
     if not (np.array_equal(ours, again) and np.array_equal(reloaded.other_first, in_memory.other_first)):

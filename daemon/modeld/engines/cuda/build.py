@@ -29,11 +29,11 @@ class Access(NamedTuple):
 
 
 class MemoryLayout:
-    """Gives each buffer a region and an offset. The weights go into the pack."""
+    """Gives each buffer a region and an offset. The weights go into the artifact."""
 
-    def __init__(self, trace: Trace, pack: ArtifactWriter) -> None:
+    def __init__(self, trace: Trace, artifact: ArtifactWriter) -> None:
         self.sizes = dict.fromkeys(Region, 0)
-        self._weights, self._pack = trace.weights, pack
+        self._weights, self._artifact = trace.weights, artifact
         self._places: dict[int, tuple[Region, int]] = {}
         self._regions = {
             trace.frames: Region.FRAMES,
@@ -45,7 +45,7 @@ class MemoryLayout:
 
     def place(self, view: BufferView) -> tuple[Region, int]:
         if view.buffer in self._weights and view.buffer not in self._places:
-            self._places[view.buffer] = Region.WEIGHTS, self._pack.add(self._weights[view.buffer])
+            self._places[view.buffer] = Region.WEIGHTS, self._artifact.add(self._weights[view.buffer])
         elif view.buffer not in self._places:
             self._places[view.buffer] = self.reserve(view.buffer_bytes, self._regions.get(view.buffer, Region.SCRATCH))
         region, offset = self._places[view.buffer]
@@ -79,7 +79,7 @@ def build(
     device: str,
     arch: str,
     tuned: TuningResults,
-    pack: ArtifactWriter,
+    artifact: ArtifactWriter,
     precision: Precision = AS_STORED,
 ) -> Built:
     compiler, trace = KernelCompiler.for_cuda(arch), Trace(contract, device, precision=precision)
@@ -88,11 +88,11 @@ def build(
         codes = dict(zip(kernels, pool.map(compiler.code, kernels.values(), map(tuned.get, kernels)), strict=True))
     binaries = {key: binary_of(code) for key, code in codes.items()}
 
-    memory = MemoryLayout(trace, pack)
+    memory = MemoryLayout(trace, artifact)
     programs = [Program(binary.name, binary.code, binary.grid, binary.block) for binary in binaries.values()]
     graphs = {name: _launches(calls, binaries, memory) for name, calls in trace.graphs.items()}
     searched = sum(key in tuned for key in trace.searchable)
-    pack.finish(Plan(programs, graphs, memory.sizes, searched, len(trace.searchable)).to_bytes())
+    artifact.finish(Plan(programs, graphs, memory.sizes, searched, len(trace.searchable)).to_bytes())
 
     def in_memory() -> TinygradEngine:
         # The same machine code under tinygrad's own run time, so that any difference is the plan's fault.

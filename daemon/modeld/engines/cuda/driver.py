@@ -1,4 +1,4 @@
-"""The little of the CUDA driver API that the engine needs."""
+"""The parts of the CUDA driver API that the engine needs, through ctypes."""
 
 import ctypes
 import functools
@@ -18,6 +18,7 @@ _MAX_SHARED_BYTES = 8
 _FIRST_TO_OVERLAP = 9  # Hopper
 _ABSENT = (34, 100, 101)  # a stub library, no device, no such device
 _BAD_CODE = (200, 209, 218, 222)  # an invalid image, none for this GPU, invalid PTX, PTX that is too new
+_KERNEL_FAULTS = (700, 701, 715, 716, 717, 718)  # a bad address or instruction, or too many registers
 _MAPPED = 0x02  # host memory that kernels can address
 
 
@@ -44,6 +45,13 @@ class BadCode(CudaError):
     """The driver cannot load what was compiled."""
 
 
+class KernelFault(CudaError):
+    """A kernel did something illegal. It would do so again on any GPU of this kind."""
+
+
+_ERRORS = {NoDevice: _ABSENT, BadCode: _BAD_CODE, KernelFault: _KERNEL_FAULTS}
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     try:
@@ -56,7 +64,7 @@ def call(name: str, *arguments: Any) -> None:
     if status := getattr(_library(), name)(*arguments):
         text = ctypes.c_char_p()
         _library().cuGetErrorString(status, byref(text))
-        kind = NoDevice if status in _ABSENT else BadCode if status in _BAD_CODE else CudaError
+        kind = next((kind for kind, codes in _ERRORS.items() if status in codes), CudaError)
         raise kind(f"CUDA's {name} failed: {(text.value or b'unknown error').decode()} ({status})")
 
 

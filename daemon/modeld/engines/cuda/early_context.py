@@ -1,6 +1,6 @@
-"""Makes a CUDA context on a thread, while the process is still importing: the driver takes half a second over one.
+"""Creates a CUDA context on a thread while the process is still importing, because that takes half a second.
 
-This module must stay quick to import, so it does without `cuda.driver`, which also reports whatever fails here.
+This module must stay quick to import, so it does not use `driver`, which later reports any error met here.
 """
 
 import ctypes
@@ -44,6 +44,6 @@ def claim(ordinal: int) -> c_void_p | None:
 
 
 def discard() -> None:
-    """A context that is not wanted after all must not keep the GPU's memory."""
+    """Destroys an unclaimed context, to free its GPU memory."""
     if _unclaimed and (context := claim(_unclaimed[0].ordinal)):
         _library().cuCtxDestroy_v2(context)

@@ -1,4 +1,8 @@
-"""A compiled step as plain data: machine code, and which kernel runs on which memory after which."""
+"""Runs a compiled model on an NVIDIA GPU, without tinygrad.
+
+A `Plan` is the compiled step as plain data: machine code, and which kernel runs on which memory after which.
+A step writes a few hundred bytes of mapped memory, launches one CUDA graph, and waits.
+"""
 
 import base64
 import json
@@ -85,17 +89,27 @@ def dependencies(accesses: Iterable[tuple[set[Hashable], set[Hashable]]]) -> lis
     return result
 
 
-# Runs a plan. A step writes a few hundred bytes of mapped memory, launches one graph, and waits.
-
-
 log = logging.getLogger(__name__)
 
 
+class CudaModel:
+    """The part of a model on a GPU that steps only read: its weights and its kernels."""
+
+    def __init__(self, gpu: Gpu, artifact: ArtifactReader) -> None:
+        self.gpu, self.plan = gpu, Plan.from_bytes(artifact.program)
+        self.weights = gpu.allocate(artifact.weights_bytes)
+        with gpu.pinned(STAGING_BYTES) as staging:
+            for offset, piece in artifact.stream(staging):
+                gpu.upload(self.weights + offset, piece)
+                gpu.synchronize()
+        self.functions = [gpu.load(each.code, each.name, each.shared_bytes)[1] for each in self.plan.programs]
+
+
 class CudaEngine:
-    def __init__(
-        self, contract: Contract, ordinal: int, pack: ArtifactReader, *, zero_copy: bool, overlap: bool = True
-    ) -> None:
-        gpu, plan = self._gpu, self._plan = Gpu(ordinal), Plan.from_bytes(pack.program)
+    """One drive on a `CudaModel`: its history, scratch memory and graphs. Closing it closes the model's `Gpu`."""
+
+    def __init__(self, contract: Contract, model: CudaModel, *, zero_copy: bool, overlap: bool = True) -> None:
+        gpu, plan = self._gpu, self._plan = model.gpu, model.plan
         self._zero_copy, self._counters = zero_copy, RingCounters(contract, "CUDA")
         self._registered: dict[int, tuple[Bytes, int]] = {}
         tuning = f"{plan.searched} of {plan.searchable} kernels tuned"
@@ -109,16 +123,12 @@ class CudaEngine:
         self._floats = mapped[Region.FLOATS][0].view(np.float32)[: StepInputs.SIZE].data
         self._integers = mapped[Region.INTEGERS][0][: INTEGERS.zeros().nbytes].data
         self._output = mapped[Region.OUTPUT][0].view(np.float32)[: contract.output_size]
-        self._bases = {Region.FRAMES: 0, Region.WEIGHTS: gpu.allocate(pack.weights_bytes)}
+        self._bases = {Region.FRAMES: 0, Region.WEIGHTS: model.weights}
         self._bases |= {region: address for region, (_, address) in mapped.items()}
         self._bases |= {region: gpu.allocate(plan.sizes[region]) for region in Region if region not in self._bases}
         self._staging = gpu.allocate(MAX_FRAME_BYTES), gpu.allocate(MAX_FRAME_BYTES)
-        with gpu.pinned(STAGING_BYTES) as staging:
-            for offset, piece in pack.staged(staging):
-                gpu.upload(self._bases[Region.WEIGHTS] + offset, piece)
-                gpu.synchronize()
         gpu.zero(self._bases[Region.SCRATCH], plan.sizes[Region.SCRATCH])  # kernels count arrivals there
-        self._graphs = self._instantiate(overlapping=overlap and plan.fused and gpu.can_overlap)
+        self._graphs = self._instantiate(model, overlapping=overlap and plan.fused and gpu.can_overlap)
         self.reset()
 
     def attach(self, buffers: Sequence[Bytes]) -> None:
@@ -132,7 +142,7 @@ class CudaEngine:
             log.warning("the GPU cannot read the camera's memory, so frames will be copied (%s)", error)
 
     def prepare_launch(self) -> None:
-        """It runs nothing, but takes the driver through most of a launch, whose code and data have gone cold."""
+        """Runs no kernel, but brings the driver's launch code and data back into the CPU's caches."""
         self._gpu.activate()
         self._graphs["step"].upload(self._gpu.stream)
 
@@ -155,7 +165,7 @@ class CudaEngine:
         self._gpu.close()
 
     def _launch(self, name: str, narrow: Image, wide: Image, inputs: StepInputs) -> None:
-        """All of this is cold when a frame comes, so it keeps out of NumPy."""
+        """This code has left the CPU's caches by the time a frame comes, so it avoids NumPy."""
         gpu, counters = self._gpu, self._counters
         gpu.activate()
         first = self._locate(narrow, self._staging[0])
@@ -173,14 +183,13 @@ class CudaEngine:
         self._gpu.upload(staging, image.pixels[: image.layout.used_bytes])
         return staging
 
-    def _instantiate(self, *, overlapping: bool) -> dict[str, CudaGraph]:
+    def _instantiate(self, model: CudaModel, *, overlapping: bool) -> dict[str, CudaGraph]:
         graphs, programs = {name: CudaGraph(overlapping=overlapping) for name in self._plan.graphs}, self._plan.programs
-        functions = [self._gpu.load(program.code, program.name, program.shared_bytes)[1] for program in programs]
         for name, graph in graphs.items():
             for launch in self._plan.graphs[name]:
                 program = programs[launch.program]
                 addresses = [self._bases[region] + offset for region, offset in launch.arguments]
-                function = functions[launch.program]
+                function = model.functions[launch.program]
                 graph.add(function, program.grid, program.block, addresses, launch.after, program.shared_bytes)
             graph.instantiate()
         return graphs

@@ -1,4 +1,4 @@
-"""The onnxruntime engine, with warp and history in NumPy. It serves CPUs, and is the reference for the JIT."""
+"""Runs a model's networks on onnxruntime, with the warp and the history in NumPy."""
 
 import logging
 import os
@@ -39,8 +39,8 @@ def open_session(graph: Loaded) -> Any:
     """In float32. Raises one of onnxruntime's errors, which share no base class."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors also arrive as exceptions
-    slight = sum(array.size for array in graph.weights.values()) < _WEIGHTS_FOR_THREADS
-    options.intra_op_num_threads = 1 if slight else min(len(os.sched_getaffinity(0)), 8)
+    small = sum(array.size for array in graph.weights.values()) < _WEIGHTS_FOR_THREADS
+    options.intra_op_num_threads = 1 if small else min(len(os.sched_getaffinity(0)), 8)
     # Its threads may spin within a step, but not through the 50 ms between two.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     # The weights go beside the graph: in float32, a big model is more than one protobuf can hold.
@@ -55,7 +55,7 @@ def _session(network: Network) -> Any:
     try:
         return open_session(graph)
     except Exception as error:
-        raise _refusal(network, error) from error
+        raise _cannot_run(network, error) from error
 
 
 def _rewritten(network: Network) -> tuple[Network, Any]:
@@ -72,7 +72,7 @@ def _rewritten(network: Network) -> tuple[Network, Any]:
     return network, _session(network)
 
 
-def _refusal(network: Network, error: Exception) -> InputError:
+def _cannot_run(network: Network, error: Exception) -> InputError:
     cause = first_line(RuntimeError(_CPP_NOISE.sub("", str(error))))
     return InputError(f"onnxruntime cannot run {network.path}: {cause.rstrip('.')}; check its export")
 
@@ -94,14 +94,14 @@ class OrtEngine:
             signal: deque(maxlen=depth) for signal, depth in fed.history_depths.items()
         }
         self._states: dict[tuple[str, str], NDArray[Any]] = {}
-        self._aims: list[tuple[Warp, Nv12, Floats]] = []
+        self._last_warps: list[tuple[Warp, Nv12, Floats]] = []
 
     def attach(self, buffers: Sequence[Bytes]) -> None:
         """There is nothing to prepare: the warp reads any memory."""
 
     def prepare_launch(self) -> None:
         """If the next step's matrices have been written where the last one's were, the warps follow them now."""
-        for warp, layout, matrix in self._aims:
+        for warp, layout, matrix in self._last_warps:
             warp.prepare(matrix, layout)
 
     def step(self, narrow: Image, wide: Image, inputs: StepInputs) -> Floats:
@@ -126,7 +126,7 @@ class OrtEngine:
 
     def _signals(self, narrow: Image, wide: Image, inputs: StepInputs) -> Values:
         cameras = list(zip(self._warps, (narrow, wide), inputs.warps, strict=False))
-        self._aims = [(warp, image.layout, matrix) for warp, image, matrix in cameras]
+        self._last_warps = [(warp, image.layout, matrix) for warp, image, matrix in cameras]
         images = np.stack([warp(image, matrix) for warp, image, matrix in cameras])
         now: Values = {signal: images[at] for signal, at in IMAGE_SIGNALS.items()}
         return now | {signal: inputs.values[at].copy() for signal, at in HOST_SIGNALS.items()}
@@ -141,7 +141,7 @@ class OrtEngine:
         try:
             predictions, *successors = session.run([network.output_name, *(STATE_PREFIX + n for n in states)], feed)
         except Exception as error:
-            raise _refusal(network, error) from error
+            raise _cannot_run(network, error) from error
         self._states |= {(network.role, name): value for name, value in zip(states, successors, strict=True)}
         flat: Floats = predictions.astype(np.float32, copy=False).ravel()
         network.check_output(flat.size)
@@ -162,7 +162,7 @@ class OrtEngine:
         return (rows if spec.scale == 1 else rows * spec.scale).reshape(spec.shape)
 
 
-class _WatchedSession:
+class _RangeSession:
     """Runs a network, and notes each value inside it that comes near float16's limit."""
 
     def __init__(self, network: Network) -> None:
@@ -189,4 +189,4 @@ class RangeFinder(OrtEngine):
         return frozenset((network.role, name) for network, session in self._sessions for name in session.large)
 
     def _open(self, network: Network) -> Any:
-        return _WatchedSession(network)
+        return _RangeSession(network)

@@ -1,4 +1,4 @@
-"""A graph while it is being rewritten."""
+"""Rewrites that make a graph cheaper for onnxruntime. Each matches a pattern, and changes outputs by rounding only."""
 
 import math
 from collections import defaultdict
@@ -25,12 +25,12 @@ def is_op(node: NodeProto | None, *op_types: str) -> bool:
 
 
 def has_subgraphs(graph: onnx.GraphProto) -> bool:
-    """They read values without naming them as inputs, which a draft would not see."""
+    """They read values without naming them as inputs, which `EditableGraph` would not see."""
     return any(attribute.HasField("g") or attribute.graphs for node in graph.node for attribute in node.attribute)
 
 
 class EditableGraph:
-    """In float32. `nodes` stay in the order that they run, and may be edited in place; call `tidy` after."""
+    """In float32. `nodes` stay in the order that they run, and may be edited in place; call `reindex` after."""
 
     def __init__(self, loaded: Loaded) -> None:
         self.model, self._names = loaded.model, count()
@@ -50,7 +50,7 @@ class EditableGraph:
         self.reindex()
 
     def reindex(self) -> None:
-        """Drops the nodes that no output needs, and notes anew who makes and who reads each value."""
+        """Drops the nodes that no output needs, and records each value's producer and readers."""
         self.producers: dict[str, NodeProto] = {}
         self.readers: dict[str, list[NodeProto]] = defaultdict(list)
         kept = []
@@ -285,7 +285,7 @@ _MAX_DEPTH = 32
 
 
 def unqueue_images(editable: EditableGraph, network: Network, open_session: Callable[[Loaded], Any]) -> Network:
-    """Returns the network with the inputs that the draft has now."""
+    """Returns the network with the inputs that the graph has now."""
     images = [spec for spec in network.inputs if spec.signal in IMAGE_SIGNALS]
     queues = [spec for spec in network.inputs if spec.queue and spec.dtype == "uint8" and spec.depth <= _MAX_DEPTH]
     if not queues or [(spec.signal, spec.depth, spec.dtype) for spec in images] != [(Signal.BOTH_IMAGES, 0, "uint8")]:

@@ -86,7 +86,7 @@ def pack_integers(narrow_start: int, narrow: Nv12, wide_start: int, wide: Nv12, 
 
 
 class RingCounters:
-    """They wrap where every ring is back at its first slot."""
+    """Count runs and frames, and wrap when every ring is back at its first slot."""
 
     def __init__(self, contract: Contract, device: str) -> None:
         self._period = math.lcm(*(slot.shape[0] for slot in ring_slots(contract, device).values()))

@@ -1,4 +1,4 @@
-"""Opens a tinygrad device, and puts things in its memory."""
+"""Runs the TinyJit on any tinygrad device, and copies frames to it. Also has one camera's warp as a JIT of its own."""
 
 import platform
 from collections.abc import Callable, Mapping, Sequence
@@ -86,9 +86,6 @@ class FrameInputs:
         internals.write(self.tensors[2], np.frombuffer(integers, np.uint8))
 
 
-# The engine for any tinygrad device: it calls the TinyJit, and copies frames to the device.
-
-
 Jits = Mapping[str, Callable[..., None]]
 
 
@@ -154,7 +151,9 @@ def capture(
     return jits, weights
 
 
-def build(contract: Contract, device: str, tuned: TuningResults, pack: ArtifactWriter, precision: Precision) -> Built:
+def build(
+    contract: Contract, device: str, tuned: TuningResults, artifact: ArtifactWriter, precision: Precision
+) -> Built:
     keys: set[str] = set()
 
     def choose(kernel: internals.Kernel) -> internals.Code:
@@ -162,15 +161,14 @@ def build(contract: Contract, device: str, tuned: TuningResults, pack: ArtifactW
         return kernel.with_opts(tuned.get(kernel.key))
 
     jits, weights = capture(contract, device, choose, precision)
-    pack.finish(internals.dumps(jits, {internals.buffer_id(tensor): pack.add(array) for tensor, array in weights}))
+    artifact.finish(
+        internals.dumps(jits, {internals.buffer_id(tensor): artifact.add(array) for tensor, array in weights})
+    )
     return Built(lambda: TinygradEngine(contract, device, jits, precision), keys)
 
 
-def load(contract: Contract, device: str, pack: ArtifactReader, precision: Precision) -> TinygradEngine:
-    return TinygradEngine(contract, device, internals.loads(pack.program, pack), precision)
-
-
-# One camera's warp as a JIT of its own.
+def load(contract: Contract, device: str, artifact: ArtifactReader, precision: Precision) -> TinygradEngine:
+    return TinygradEngine(contract, device, internals.loads(artifact.program, artifact), precision)
 
 
 class JitWarp:

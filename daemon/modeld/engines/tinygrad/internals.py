@@ -19,7 +19,7 @@ from tinygrad.renderer.cstyle import CUDARenderer
 from tinygrad.uop.ops import AxisType, KernelInfo, Ops
 
 from modeld.core.arrays import Bytes
-from modeld.engines.compiling.artifact import ArtifactReader
+from modeld.engines.compiling.artifact import STAGING_BYTES, ArtifactReader
 from modeld.engines.tinygrad.search import Opts, Space
 
 with Context(DEV="PYTHON"):  # the import makes a tensor, which would otherwise probe every device
@@ -176,7 +176,7 @@ def captured(
 
 
 def dumps(jits: object, offsets: Mapping[int, int]) -> bytes:
-    """Without the weights: `offsets` says where in the pack each lies, by its buffer's identity."""
+    """Without the weights: `offsets` says where in the artifact each lies, by its buffer's identity."""
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, thing: Any) -> object:
@@ -188,15 +188,15 @@ def dumps(jits: object, offsets: Mapping[int, int]) -> bytes:
     return file.getvalue()
 
 
-def loads(data: bytes, pack: ArtifactReader) -> Any:
+def loads(data: bytes, artifact: ArtifactReader) -> Any:
     @functools.cache
     def weights(offset: int, device: str, size: int, dtype: Any, references: int) -> Buffer:
         buffer = Buffer(device, size, dtype, uop_refcount=references)
         if device == "CPU":
-            vars(buffer)["mapping"] = pack.mapped  # it must live as long as the buffer
-            return buffer.allocate(external_ptr=pack.mapped.ctypes.data + offset)
+            vars(buffer)["mapping"] = artifact.mapped  # it must live as long as the buffer
+            return buffer.allocate(external_ptr=artifact.mapped.ctypes.data + offset)
         buffer.allocate()
-        for start, piece in pack.pieces(offset, buffer.nbytes):
+        for start, piece in artifact.stream(np.empty(STAGING_BYTES, np.uint8), offset, buffer.nbytes):
             _copy(buffer, memoryview(bytearray(piece)), start)
         return buffer
 
@@ -286,7 +286,7 @@ class KernelCompiler:
 
 @functools.cache
 def _renderer(compiler: KernelCompiler) -> Renderer:
-    with Context(CCACHE=0):  # a search would fill tinygrad's disk cache with losers
+    with Context(CCACHE=0):  # a search would fill tinygrad's disk cache with slow candidates
         return compiler.renderer_type(compiler.target)
 
 

@@ -1,7 +1,8 @@
-"""Values that are sliced before they are computed.
+"""An ONNX graph as lazy tensors.
 
-tinygrad computes all of a value that has several readers. A graph that slices a concatenation would then wait for
-operands that it does not need, and one that takes two frames from a queue would copy the whole queue.
+tinygrad supplies the operators. Walking the graph here adds this: constants are folded in NumPy, so a GPU host needs
+no C compiler; slices are taken early; weights are stored in the order that kernels read them; and each matrix
+product gets a kernel of its own, with plain inputs, and with its bias, activation and residual fused in.
 """
 
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -32,6 +33,12 @@ def _with(box: Box, axis: int, indices: range) -> Box:
 
 @dataclass(frozen=True)
 class Sliceable:
+    """A value that is sliced before it is computed.
+
+    tinygrad computes all of a value that has several readers. A graph that slices a concatenation would then wait for
+    operands that it does not need, and one that takes two frames from a queue would copy the whole queue.
+    """
+
     shape: tuple[int, ...]
     read: Callable[[Box], Tensor]
     parts: Mapping[int, Sequence["Sliceable"]] = field(default_factory=dict, kw_only=True)
@@ -94,13 +101,6 @@ class Sliceable:
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Sliceable":
         """`function` works element by element."""
         return Sliceable(self.shape, lambda box: function(self.read(box)))
-
-
-# An ONNX graph as lazy tensors.
-#
-# tinygrad supplies the operators. Walking the graph here adds this: constants are folded in NumPy, so a GPU host needs
-# no C compiler; slices are taken early; weights are stored in the order that kernels read them; and each matrix
-# product gets a kernel of its own, with plain inputs, and with its bias, activation and residual fused in.
 
 
 Upload = Callable[[NDArray[Any]], Tensor]

@@ -1,4 +1,4 @@
-"""Search results: for each kernel, the optimisations that made it fastest on one GPU architecture.
+"""Kernel search without tinygrad: the stored results, and the strategy that proposes candidates.
 
 A kernel is known by a hash of its computation, which covers shapes but neither weights nor names. So the results
 for one model apply to every model of the same architecture.
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 class TuningResults:
-    """The shipped results for a target such as `CUDA-sm_90`, overlaid with the user's own."""
+    """Each kernel's fastest optimisations on a target such as `CUDA-sm_90`. The user's override the shipped."""
 
     def __init__(self, home: Path, target: str) -> None:
         self.target = target
@@ -89,12 +89,6 @@ def _read(path: Path) -> dict[str, Opts | None]:
             "ignoring the damaged search results in %s (%s); `modeld compile --tune` makes new ones", path, error
         )
         return {}
-
-
-# Proposes optimisations for one kernel: a random sample of whole configurations, then mutations of the fastest.
-#
-# tinygrad's beam search adds one optimisation at a time, so it compiles several hundred kernels on the way to a
-# configuration of five. Compiling is all of a search's cost.
 
 
 _SAMPLE_SHARE = 0.3
@@ -159,7 +153,11 @@ def _splits(space: Space, axis: int) -> list[tuple[int, int]]:
 
 
 class Search:
-    """Ask with `propose`, answer with `report`. Several proposals may be open at once."""
+    """Proposes a random sample of whole configurations, then mutations of the fastest. Several may be open at once.
+
+    tinygrad's beam search adds one optimisation at a time, so it compiles several hundred kernels on the way to a
+    configuration of five. Compiling is all of a search's cost.
+    """
 
     def __init__(self, spaces: Sequence[Space], trials: int, seed: str) -> None:
         self._choices = {

@@ -1,4 +1,4 @@
-"""The warps, each as one kernel. A thread makes one pixel of every plane."""
+"""One frame's work as one lazy tinygrad graph: the warp, the history, and the network."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -34,10 +34,11 @@ from modeld.util.errors import InputError
 def warp(frames: Tensor, matrices: Tensor, integers: Tensor, view: View, cameras: int) -> Tensor:
     """(cameras, planes, rows, columns) bytes. `matrices` begins with each camera's 3x3 matrix."""
     images = Tensor.empty(cameras, *view.shape[1:], dtype=dtypes.uint8, device=frames.device)
-    return Tensor.custom_kernel(images, frames, matrices, integers, fxn=partial(_kernel, view))[0]
+    return Tensor.custom_kernel(images, frames, matrices, integers, fxn=partial(_warp_kernel, view))[0]
 
 
-def _kernel(view: View, images: UOp, frames: UOp, matrices: UOp, integers: UOp) -> UOp:
+def _warp_kernel(view: View, images: UOp, frames: UOp, matrices: UOp, integers: UOp) -> UOp:
+    """A thread makes one pixel of every plane."""
     camera, row, column = (UOp.range(size, axis) for axis, size in enumerate((images.shape[0], *images.shape[2:])))
     m = [matrices[camera * 9 + element] for element in range(9)]
     start = integers[camera * CAMERA_FIELDS]
@@ -72,11 +73,11 @@ def _kernel(view: View, images: UOp, frames: UOp, matrices: UOp, integers: UOp) 
     return fixed_kernel("warp", UOp.group(*stores).end(camera, row, column))
 
 
-# History on the device. A step writes one slot and reads the ones that it needs; nothing is shifted.
-
-
 class Ring:
-    """`slots` is (depth + 1, row size), and `clock` is the position of its step count among the integers."""
+    """History on the device. A step writes one slot and reads the ones that it needs; nothing is shifted.
+
+    `slots` is (depth + 1, row size), and `counter` is the position of its step count among the integers.
+    """
 
     def __init__(self, slots: Tensor, integers: Tensor, counter: int) -> None:
         self._slots, self._integers, self._counter = slots, integers, counter
@@ -98,9 +99,6 @@ def _push_kernel(counter: int, slots: UOp, row: UOp, integers: UOp) -> UOp:
     element = UOp.range(row.shape[0], 0)
     slot = integers[counter].cast(dtypes.int32) % slots.shape[0]
     return fixed_kernel("push", slots[slot, element].store(row[element]).end(element))
-
-
-# One frame's work as one lazy graph: warp, history, network.
 
 
 _REMEDY = "use --engine onnxruntime"
@@ -202,10 +200,9 @@ def _state(ring: Ring, spec: Input) -> Sliceable:
     return Sliceable(shape, read)
 
 
-# The step's kernels and buffers, found without running anything.
-
-
 class Trace:
+    """The step's kernels and buffers, found without running anything."""
+
     def __init__(
         self,
         contract: Contract,

@@ -1,6 +1,7 @@
-"""Joins kernels that do not depend on each other into one launch, so that a step is a single chain.
+"""Compiles a step with hand-written kernels into a plan.
 
-Only along a chain can a launch start, and fetch its weights, while the one before it still runs.
+Kernels that do not depend on each other share one launch, so that a step is a single chain. Only along a chain can a
+launch start, and fetch its weights, while the one before it still runs.
 """
 
 import math
@@ -42,9 +43,9 @@ class KernelSource(NamedTuple):
 
 
 def generated_part(source: str, grid: Sequence[int], block: Sequence[int], pointers: int) -> KernelSource:
-    """Of one of tinygrad's kernels."""
+    """Wraps one of tinygrad's kernels."""
     blocks, threads = math.prod(grid), math.prod(block)
-    # Each block takes all the registers and shared memory of the launch's greediest part, so few large ones are better.
+    # Each block takes all the registers and shared memory of the launch's largest part, so few large ones are better.
     packed = "__syncthreads" not in source and (blocks > 2 * PROCESSORS or threads > MAX_THREADS)
     extent = Extent(-(-blocks * threads // MAX_THREADS), MAX_THREADS) if packed else Extent(blocks, threads)
     sizes = {"packed": packed, "threads": extent.threads}
@@ -100,15 +101,12 @@ def for_the_gpu(source: str) -> str:
     return "".join((SOURCES / name).read_text() for name in ("ptx.cuh", "common.cuh")) + source
 
 
-# Makes the plan of a step with hand-written kernels.
-
-
 Compile = Callable[[Sequence[str]], Iterable[bytes]]
 """From each launch's source to its code."""
 
 
 def build(
-    contract: Contract, device: str, arch: str, tuned: TuningResults, pack: ArtifactWriter, precision: Precision
+    contract: Contract, device: str, arch: str, tuned: TuningResults, artifact: ArtifactWriter, precision: Precision
 ) -> set[str]:
     """Returns the keys of the kernels that a search can improve."""
     compiler, trace = KernelCompiler.for_cuda(arch), FusedTrace(contract, device, precision)
@@ -117,13 +115,13 @@ def build(
         with process_pool("modeld.compiler") as pool:
             return list(pool.map(compiler.from_source, map(for_the_gpu, sources)))
 
-    pack.finish(plan_of(trace, arch, tuned, pack, compile_all).to_bytes())
+    artifact.finish(plan_of(trace, arch, tuned, artifact, compile_all).to_bytes())
     return set(trace.searchable)
 
 
-def plan_of(trace: FusedTrace, arch: str, tuned: TuningResults, pack: ArtifactWriter, compile_all: Compile) -> Plan:
+def plan_of(trace: FusedTrace, arch: str, tuned: TuningResults, artifact: ArtifactWriter, compile_all: Compile) -> Plan:
     parts, accesses = _parts(trace, arch, tuned)
-    memory, numbers = MemoryLayout(trace, pack), dict[tuple[KernelSource, ...], int]()
+    memory, numbers = MemoryLayout(trace, artifact), dict[tuple[KernelSource, ...], int]()
 
     def launches(calls: Sequence[Call]) -> list[Launch]:
         own = [parts[call.kernel.key] for call in calls]
@@ -162,7 +160,7 @@ def as_opts(tiling: Tiling) -> Opts:
 
 
 def _tiling(kernel: FusedKernel, opts: Opts | None) -> Tiling:
-    """A stored result that this version cannot use gives way to the best guess."""
+    """Uses the best guess if this version cannot use the stored result."""
     tilings = kernel.tilings()
     return next((tiling for tiling in tilings if as_opts(tiling) == opts), tilings[0])
 

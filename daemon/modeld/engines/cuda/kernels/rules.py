@@ -1,4 +1,8 @@
-"""The rule that joins an element-wise operator to the kernel that makes one of its inputs."""
+"""Rules that replace nodes of an ONNX graph with hand-written kernels. A node that no rule takes goes to tinygrad.
+
+A rule sees one node, with the shapes and memory layout of its inputs. It sees no names, and of the weights only that
+they are constant, so it matches any export of a layer. Only float16 is taken. To add a rule, list it in `_RULES`.
+"""
 
 import functools
 import math
@@ -52,6 +56,7 @@ from modeld.models.graph import Loaded, attributes_of
 
 
 def elementwise(node: Node, context: RuleContext) -> BufferValue | None:
+    """Joins an element-wise operator to the kernel that makes one of its inputs."""
     template = template_of(node.op, node.attributes)
     return applied(template, node.inputs, context) if template else None
 
@@ -162,11 +167,11 @@ def unit_length(node: Node, context: RuleContext) -> Sliceable | None:
     match node.op, node.inputs:
         case "ReduceL2", [Sliceable() as x, *given] if node.attributes.get("keepdims", 1):
             axes = np.ravel(node.attributes.get("axes", given))
-            return Length((*x.shape[:-1], 1), node.generally, x) if len(axes) == 1 and _is_last(axes[0], x) else None
+            return Length((*x.shape[:-1], 1), node.read_unfused, x) if len(axes) == 1 and _is_last(axes[0], x) else None
         case "Clip" | "Max", [Length() as length, np.ndarray(ndim=0) as floor]:
-            return replace(length, read=node.generally, floor=max(length.floor, float(floor)))
+            return replace(length, read=node.read_unfused, floor=max(length.floor, float(floor)))
         case "Expand", [Length() as length, np.ndarray() as shape] if tuple(shape) == length.vectors.shape:
-            return replace(length, read=node.generally, shape=length.vectors.shape)
+            return replace(length, read=node.read_unfused, shape=length.vectors.shape)
         case "Div", [Sliceable() as x, Length() as length] if x is length.vectors:
             return _normalised(x, length.floor**2, context, centred=False)
     return None
@@ -208,7 +213,7 @@ def _following_another(x: Sliceable, window: Window, taps: NDArray[Any]) -> Pend
 def _window(
     image: Sequence[int], weights: Sequence[int], attributes: Mapping[str, Any]
 ) -> tuple[Window, tuple[int, ...]] | None:
-    """And the output's shape."""
+    """Returns the convolution's window and the output's shape."""
     if attributes.get("auto_pad", "NOTSET") != "NOTSET" or set(attributes.get("dilations", [1])) != {1}:
         return None
     strides, pads, groups = (
@@ -244,10 +249,10 @@ def attention(node: Node, context: RuleContext) -> Sliceable | None:
             return _attended(scores, values, context)
         case "MatMul", [Sliceable() as queries, Sliceable() as keys] if _suitable(queries, keys):
             shape = (*queries.shape[:-1], keys.shape[-1])
-            return Scores(shape, node.generally, queries, keys, np.zeros(shape[-2:], np.float32))
+            return Scores(shape, node.read_unfused, queries, keys, np.zeros(shape[-2:], np.float32))
         case "Softmax", [Scores(normalised=False) as scores]:
             last = node.attributes.get("axis", -1 if node.opset >= 13 else 1) in (-1, len(scores.shape) - 1)
-            return replace(scores, read=node.generally, normalised=True) if last else None
+            return replace(scores, read=node.read_unfused, normalised=True) if last else None
     match [value for value in node.inputs if isinstance(value, Sliceable)]:
         case [Scores(normalised=False) as scores] if node.op in ("Mul", "Div", "Add", "Where"):
             return _adjusted(scores, node)
@@ -267,7 +272,7 @@ def _adjusted(before: Scores, node: Node) -> Scores | None:
         return None
     if np.broadcast_shapes(before.shape, *(value.shape for value in constants)) != before.shape:
         return None
-    scores = replace(before, read=node.generally)
+    scores = replace(before, read=node.read_unfused)
     match node.op, [value.reshape(value.shape[-2:]) for value in constants]:
         case "Mul" | "Div", [np.ndarray(size=1) as by] if by > 0 and (node.op == "Mul" or node.inputs[0] is before):
             factor = float(by.item()) ** (1 if node.op == "Mul" else -1)
@@ -306,20 +311,20 @@ class FusingGraph(OnnxGraph):
         self._tools = RuleContext(upload, launch)
 
     def _evaluate(self, node: onnx.NodeProto, values: Mapping[str, Value]) -> list[Value]:
-        generally = functools.cache(functools.partial(super()._evaluate, node, values))
+        read_unfused = functools.cache(functools.partial(super()._evaluate, node, values))
         names = list(node.input)
         while names and not names[-1]:
             names.pop()
         if not all(names) or not any(isinstance(values[name], Sliceable) for name in names):
-            return generally()
+            return read_unfused()
         inputs, attributes = [values[name] for name in names], attributes_of(node)
         if isinstance(held := inputs[0], BufferValue) and _only_moves(node.op_type, inputs[1:], attributes):
             return self._moved(node, held, dict(zip(names[1:], inputs[1:], strict=True)))
         if len(node.output) > 1 or any(map(_is_wide_constant, inputs)):
-            return generally()
-        given = Node(node.op_type, inputs, attributes, self._opset, lambda box: _live(generally()[0]).read(box))
+            return read_unfused()
+        given = Node(node.op_type, inputs, attributes, self._opset, lambda box: _live(read_unfused()[0]).read(box))
         taken = next(filter(None, (rule(given, self._tools) for rule in _RULES)), None)
-        return [taken] if taken else generally()
+        return [taken] if taken else read_unfused()
 
     def _placed(self, name: str, value: Value) -> Value:
         if isinstance(value, BufferValue | Scores | Length):
@@ -330,12 +335,12 @@ class FusingGraph(OnnxGraph):
 
     def _moved(self, node: onnx.NodeProto, held: BufferValue, constants: Mapping[str, Value]) -> list[Value]:
         """NumPy does to the positions what the node would do to the values."""
-        name, generally = node.input[0], super()._evaluate
+        name, read_unfused = node.input[0], super()._evaluate
         if node.op_type == "Cast":
             return [held]
 
         def arrange(number: int, buffer: Tensor) -> Tensor:
-            return _live(generally(node, {**constants, name: Sliceable.of(held.arrange(buffer))})[number]).whole()
+            return _live(read_unfused(node, {**constants, name: Sliceable.of(held.arrange(buffer))})[number]).whole()
 
         moved = in_numpy(node, self._opset, {**constants, name: held.positions})
         return [BufferValue.at(held.source, x, functools.partial(arrange, i)) for i, x in enumerate(moved)]
@@ -355,15 +360,14 @@ def _only_moves(op: str, others: Sequence[Value], attributes: Mapping[str, Any])
     return moves and all(isinstance(value, np.ndarray) for value in others)
 
 
-# A step's kernels, hand-written where a rule allows. tinygrad schedules those too, without seeing into them.
-
-
 class Handwritten(NamedTuple):
     kernel: FusedKernel
     formula: str
 
 
 class FusedTrace(Trace):
+    """A step's kernels, hand-written where a rule matches. tinygrad schedules those too, as opaque calls."""
+
     def __init__(self, contract: Contract, device: str, precision: Precision = AS_STORED) -> None:
         self._labels: dict[Handwritten, str] = {}
         super().__init__(contract, device, functools.partial(FusingGraph, launch=self._launch), precision)

@@ -1,4 +1,7 @@
-"""Finds the strides in a table of positions, so that no rule has to know how an exporter writes its reshapes."""
+"""The hand-written kernels as data: what each computes, the ways to divide it among threads, and its source.
+
+Stored search results are keyed by the names of these classes and their fields, so do not rename them.
+"""
 
 import hashlib
 import itertools
@@ -42,7 +45,7 @@ class Matrix:
 
 
 def matrix_of(positions: Positions) -> Matrix | None:
-    """None if no strides give this two-dimensional table."""
+    """Finds the strides of a 2D table, if it has any, so that no rule must know how an exporter writes reshapes."""
     rows, columns = _axes(positions[:, 0]), _axes(positions[0])
     if rows is None or columns is None or len(columns) > 1 or not _rows_alike(positions):
         return None
@@ -61,9 +64,6 @@ def _axes(positions: Positions) -> Axes | None:
 
 def _rows_alike(table: Positions) -> bool:
     return bool((table - table[:, :1] == table[0] - table[0, 0]).all())
-
-
-# The hand-written kernels as data: what each computes, the ways to divide it among threads, and its source.
 
 
 SOURCES = Path(__file__).parent

@@ -1,4 +1,4 @@
-"""The element-wise arithmetic that a kernel applies to its result before storing it."""
+"""What the rules work with: kernels that are not launched yet, their element-wise formulas, and their outputs."""
 
 import functools
 import itertools
@@ -41,6 +41,7 @@ class Applied:
 
 
 Formula = Operand | Applied
+"""The element-wise arithmetic that a kernel applies to its result before storing it."""
 OWN = Applied("x", ())
 """The kernel's own result."""
 
@@ -83,9 +84,6 @@ def rendered(formula: Formula) -> tuple[str, list[Tensor]]:
     return "\n".join(lines), [operand.buffer for operand in operands]
 
 
-# What rules work with: values about which more is known than how tinygrad would compute them.
-
-
 LaunchKernel = Callable[[FusedKernel, str, Sequence[Tensor]], Sequence[Tensor]]
 """From a kernel, its formula in C and its inputs to its flat outputs."""
 
@@ -101,7 +99,7 @@ class Node(NamedTuple):
     """Without the optional ones that are left out at the end."""
     attributes: Mapping[str, Any]
     opset: int
-    generally: Callable[[Box], Tensor]
+    read_unfused: Callable[[Box], Tensor]
     """Reads its result as tinygrad computes it."""
 
 
@@ -139,7 +137,7 @@ class KernelOutput:
 
 @dataclass(frozen=True, eq=False)
 class BufferValue(Sliceable):
-    """Halves in a flat buffer."""
+    """A float16 value whose place in a flat buffer is known."""
 
     source: KernelOutput | Tensor
     positions: Positions
@@ -203,8 +201,8 @@ def is_half(value: Sliceable) -> bool:
 def rows_of(value: Sliceable, order: Sequence[int] = ()) -> tuple[Tensor, Matrix]:
     """As a matrix, whose columns are the last axis of `order`: whole vectors. It is copied only if it must be."""
 
-    def matrix(held: BufferValue) -> Matrix | None:
-        positions = held.positions.transpose(order) if order else held.positions
+    def matrix(stored: BufferValue) -> Matrix | None:
+        positions = stored.positions.transpose(order) if order else stored.positions
         return matrix_of(positions.reshape(-1, positions.shape[-1]))
 
     if isinstance(value, BufferValue) and (found := matrix(value)) and found.in_vectors(VECTOR):
