@@ -8,6 +8,7 @@ import pytest
 from modeld.core.timing import Cause
 from modeld.live.failover import TRANSITIONS, Blame, Event, Failover, State
 from modeld.live.pool import Fault
+from tests.support.data import ROOT
 from tests.support.simulation import RULES, Model, Simulation
 
 
@@ -288,3 +289,17 @@ def test_much_rubbish_pushes_out_neither_a_pending_request_nor_its_end():
     assert (slot.state, len(failover.slots)) == (State.PREPARING, 9)
     failover.cancelled("wanted", "wanted", "cancelled")
     assert (slot in failover.slots, slot.phase) == (True, "refused")
+
+
+def diagram():
+    """The fallback's three states are left to the text."""
+    lines = ["stateDiagram-v2", f"    [*] --> {State.PREPARING.name}"]
+    for state, row in TRANSITIONS.items():
+        for after in dict.fromkeys(row.values()) if state.role != "fallback" else ():
+            events = ", ".join(event.name.lower().replace("_", " ") for event in row if row[event] is after)
+            lines.append(f"    {state.name} --> {after.name}: {events}")
+    return "\n".join(lines)
+
+
+def test_the_manuals_diagram_is_the_table():
+    assert f"```mermaid\n{diagram()}\n```" in (ROOT / "docs" / "swapping.md").read_text(), diagram()
