@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 import zstandard
 
+from modeld.bus.encode_data import EncodedFrame, pack, unpack
 from modeld.bus.inputs import INPUT_PARAMS, apply_car_params, apply_event, apply_params
-from modeld.bus.video import EncodedFrame, pack, unpack
 from modeld.bus.video_codec import VideoDecoder, VideoSender
 from modeld.bus.visionipc import PACKET, RECORD, parse_buffers, parse_packet
 from modeld.cli.options import parse_frames

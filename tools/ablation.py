@@ -12,8 +12,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from modeld.devtools.bench.benchmark import Benchmark
 from modeld.devtools.bench.contenders import Launcher, checkout_peer
-from modeld.devtools.bench.timing import Benchmark
 from modeld.models.reader import read_contract
 from modeld.settings import Settings
 

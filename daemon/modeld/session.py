@@ -17,7 +17,7 @@ from modeld.core.action import Action, Confidence, ConfidenceMeter, HardBrakeWar
 from modeld.core.arrays import Floats, all_finite
 from modeld.core.behaviour import STEP_S
 from modeld.core.decode import T_IDXS, Decoder, Prediction
-from modeld.core.driver import decode_driver, driver_camera, driver_matrix
+from modeld.core.driver_state import decode_driver, driver_camera, driver_matrix
 from modeld.core.inputs import HOST_SIGNALS, Signal, StepInputs, VehicleState
 from modeld.core.lane_change import Desire, LaneChange, LaneChangeDirection, LaneChangeState
 from modeld.core.pairing import DropMeter, FramePair

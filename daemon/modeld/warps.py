@@ -9,7 +9,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from modeld.core import driver, geometry
+from modeld.core import driver_state as driver
+from modeld.core import geometry
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import ROAD_VIEW, View
 from modeld.engines.devices import choose_target

@@ -8,7 +8,7 @@ import pytest
 from modeld.bus.inputs import apply_event, apply_params
 from modeld.core.behaviour import VERSIONS, Behaviour, overridden, parse_overrides
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder
-from modeld.core.driver import FIXED_HEADS
+from modeld.core.driver_state import FIXED_HEADS
 from modeld.core.geometry import Stream, camera_set
 from modeld.core.inputs import VehicleState, lateral_delay_s
 from modeld.core.nv12 import Nv12

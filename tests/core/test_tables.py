@@ -1,9 +1,11 @@
 """The tables of inputs and of heads, and what follows from them."""
 
+import inspect
+
 import numpy as np
 import pytest
 
-from modeld.core.decode import HEADS, Decoder
+from modeld.core.decode import HEADS, Decoder, Prediction
 from modeld.core.inputs import HOST_SIGNALS, Signal, StepInputs
 
 
@@ -23,6 +25,14 @@ def test_the_released_inputs_keep_their_slots():
 
 def test_every_host_input_is_written():
     assert [signal for signal in HOST_SIGNALS if not signal.feed.compute] == [Signal.DESIRE, Signal.PLANNER_STATE]
+
+
+def test_every_attribute_that_mypy_knows_is_in_its_table():
+    """mypy refuses an attribute that is not annotated, so this is the only way for the two to drift apart."""
+    fields = {name for head in HEADS.values() for name in head.fields}
+    assert set(Prediction.__annotations__) - fields == {"line_times", "path"}
+    assert set(StepInputs.__annotations__) <= set(StepInputs.NAMES)
+    assert not any("__getattr__" in inspect.getsource(each) for each in (Prediction, StepInputs))
 
 
 def test_no_name_is_in_two_rows():

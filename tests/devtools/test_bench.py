@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from modeld.core.behaviour import STEP_NS
+from modeld.devtools.bench.benchmark import GAP_NS, Benchmark, cpu_ns, share_periods
 from modeld.devtools.bench.contenders import MODELD, Contender, Launcher, checkout_peer, select_peers
-from modeld.devtools.bench.timing import GAP_NS, Benchmark, cpu_ns, share_periods
 from modeld.engines.devices import Target
 from modeld.models.reader import read_contract
 from modeld.settings import Settings

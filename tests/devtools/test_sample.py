@@ -18,7 +18,7 @@ from modeld.recordings.base import Diagnostics, ReadOptions
 from modeld.recordings.reader import read_frames
 from modeld.recordings.sources import Clip
 from modeld.replay.overlay import project
-from modeld.replay.steps import Model, run_model, steps_of
+from modeld.replay.steps import LoadedModel, run_model, steps_of
 from modeld.settings import Settings
 from modeld_msgs import decode
 from tests.support.data import reference
@@ -48,7 +48,7 @@ def errors(scenes, frames):
     """What the model does not see, or sees in planes that it finds out of order, counts as infinitely wrong."""
     contract = read_contract(SAMPLE)
     steps = run_model(
-        steps_of(frames, VehicleState()), Model(contract, OrtEngine(contract)), Settings(), None, Diagnostics()
+        steps_of(frames, VehicleState()), LoadedModel(contract, OrtEngine(contract)), Settings(), None, Diagnostics()
     )
     seen = list(zip((decode(step.outputs[0]).modelV2 for step in steps), scenes, strict=True))
     lanes = [
@@ -127,7 +127,7 @@ def test_it_follows_the_solid_line_of_a_real_highway():
     diagnostics, contract, errors_m = Diagnostics(), read_contract(SAMPLE), []
     frames = read_frames(Clip(reference("data/real/udacity-highway.mp4")), ReadOptions(), diagnostics)
     for frame, vehicle, outputs, *_ in run_model(
-        steps_of(frames, VehicleState()), Model(contract, OrtEngine(contract)), Settings(), None, diagnostics
+        steps_of(frames, VehicleState()), LoadedModel(contract, OrtEngine(contract)), Settings(), None, diagnostics
     ):
         model, main = decode(outputs[0]).modelV2, frame.cameras[0]
         line, camera = model.laneLines[2], CameraIntrinsics().pinhole(main, vehicle)

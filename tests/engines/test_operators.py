@@ -12,7 +12,7 @@ from modeld.engines.tinygrad.engine import upload
 from modeld.engines.tinygrad.internals import default_device
 from modeld.engines.tinygrad.network import OnnxGraph, Sliceable
 from modeld.models.families import TensorSpec
-from modeld.models.graph import Loaded
+from modeld.models.graph import LoadedGraph
 from tests.support.data import reference
 
 OPSETS, SHAPE = (10, 14, 17, 20), (1, 2, 3, 4)
@@ -61,9 +61,9 @@ def medley(opset):
 @pytest.mark.parametrize("opset", OPSETS)
 def test_the_jits_graph_agrees_with_onnxruntime(opset):
     x = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
-    (expected,) = open_session(Loaded(medley(opset), {})).run(None, {"x": x})
+    (expected,) = open_session(LoadedGraph(medley(opset), {})).run(None, {"x": x})
     with default_device("CPU"):
-        graph = OnnxGraph(Loaded(medley(opset), {}), lambda array: upload(array, "CPU"), float32=True)
+        graph = OnnxGraph(LoadedGraph(medley(opset), {}), lambda array: upload(array, "CPU"), float32=True)
         ours = graph({"x": Sliceable.of(upload(x, "CPU"))})("y").whole().numpy()
     np.testing.assert_allclose(ours, expected, rtol=1e-4, atol=1e-5)
 

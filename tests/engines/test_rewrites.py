@@ -11,7 +11,7 @@ from modeld.engines.ort import engine as ort
 from modeld.engines.ort.engine import OrtEngine, open_session
 from modeld.engines.ort.rewrites import EditableGraph, apply_patterns, unqueue_images
 from modeld.models.families import TensorSpec
-from modeld.models.graph import Loaded, load_graph
+from modeld.models.graph import LoadedGraph, load_graph
 from modeld.models.reader import read_contract
 from tests.engines.test_families import ONE_OF_EACH
 from tests.engines.test_operators import OPSETS, SHAPE, medley
@@ -28,8 +28,10 @@ BYTES = TensorSpec((1, 2, 3), "uint8")
 
 def fired_on(make, x):
     """The patterns that fire, once the outputs have proved to be the same."""
-    fired = apply_patterns(editable := EditableGraph(Loaded(make(), {})))
-    (ours,), (plain,) = (open_session(form).run(None, {"x": x}) for form in (editable.finished(), Loaded(make(), {})))
+    fired = apply_patterns(editable := EditableGraph(LoadedGraph(make(), {})))
+    (ours,), (plain,) = (
+        open_session(form).run(None, {"x": x}) for form in (editable.finished(), LoadedGraph(make(), {}))
+    )
     assert (ours.shape, plain.std() > 0) == (plain.shape, True)
     np.testing.assert_allclose(ours, plain, rtol=1e-5, atol=1e-5)
     return fired

@@ -7,7 +7,7 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    ("module", "slow"), [("worker", {"av", "httpx", "pydantic", "zmq"}), ("loop", {"av", "httpx"})]
+    ("module", "slow"), [("worker", {"av", "capnp", "httpx", "pydantic", "zmq"}), ("loop", {"av", "httpx"})]
 )
 def test_a_process_imports_no_slow_library_that_it_does_not_need(module, slow):
     code = f"import sys, modeld.live.{module}; print(*sys.modules)"

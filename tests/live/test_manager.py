@@ -10,7 +10,8 @@ import pytest
 
 from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets
-from modeld.live.manager.protocol import LoadFailed, Notice, Offer, Outcome, Progress, Refusal, Serving, Start
+from modeld.live.failover import Offer
+from modeld.live.manager.protocol import LoadFailed, Notice, Outcome, Progress, Refusal, Serving, Start
 from modeld.models.model_files import SAMPLE
 from modeld.selection import prune, read_choice, select, update_choice
 from modeld.store import keys

@@ -19,9 +19,9 @@ def systemd(request, bus, monkeypatch):
 def test_the_timeout_is_extended_until_ready_and_never_after(systemd):
     with closing(Notifier()) as notifier:
         assert "NOTIFY_SOCKET" not in os.environ
-        notifier.tell("compiling a\nREADY=1", starting=True)
-        notifier.tell("serving", starting=False)
-        notifier.tell("é" * 5000, starting=True)
+        notifier.notify("compiling a\nREADY=1", starting=True)
+        notifier.notify("serving", starting=False)
+        notifier.notify("é" * 5000, starting=True)
     assert [systemd.recv(4096).decode().split("\n") for _ in range(4)] == [
         ["EXTEND_TIMEOUT_USEC=60000000", "WATCHDOG=1", r"STATUS=compiling a\nREADY=1"],
         ["READY=1", "WATCHDOG=1", "STATUS=serving"],
@@ -33,12 +33,12 @@ def test_the_timeout_is_extended_until_ready_and_never_after(systemd):
 def test_a_listener_that_does_not_read_holds_nothing_up_and_still_hears_ready(systemd):
     with closing(Notifier()) as notifier:
         for _ in range(5000):
-            notifier.tell("compiling", starting=True)
-        notifier.tell("lost", starting=False)
+            notifier.notify("compiling", starting=True)
+        notifier.notify("lost", starting=False)
         with pytest.raises(BlockingIOError):
             while True:
                 assert b"READY" not in systemd.recv(4096)
-        notifier.tell("serving", starting=False)
+        notifier.notify("serving", starting=False)
         assert systemd.recv(4096).startswith(b"READY=1")
         systemd.close()
-        notifier.tell("to nobody", starting=False)
+        notifier.notify("to nobody", starting=False)

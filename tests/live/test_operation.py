@@ -23,7 +23,7 @@ from modeld.bus.outputs import OUTPUT_SERVICES
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
 from modeld.live.inputs import changes
-from modeld.monitor.status import Watch
+from modeld.monitor.status import StatusSubscriber
 from modeld.settings import Settings
 from tests.support.data import ROOT
 from tests.support.hub import Hub
@@ -163,7 +163,7 @@ def test_it_does_not_outlive_its_terminal(bus, standin):
 def test_status_doctor_metrics_and_the_documented_subscriber(start, modeld, bus, sockets, standin):
     port = free_port()
     daemon, consumer = start(*LEVEL, MODELD_METRICS_PORT=port, **ALONE)
-    watch = Watch(sockets, timings=False)
+    watch = StatusSubscriber(sockets, timings=False)
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "monitoring.md").read_text(), re.DOTALL)
     assert len(example.strip().splitlines()) <= 10
 
@@ -225,7 +225,7 @@ def test_no_stalled_reader_holds_up_a_frame_or_the_stop(bus, sockets, standin):
         with contextlib.suppress(BlockingIOError):
             while True:
                 filler.sendto(b"", systemd.getsockname())
-        consumer, watch = Consumer(sockets, ["modelV2"]), Watch(sockets, timings=False)
+        consumer, watch = Consumer(sockets, ["modelV2"]), StatusSubscriber(sockets, timings=False)
         stalled = sockets._open(zmq.SUB)
         stalled.setsockopt(zmq.RCVHWM, 1)
         stalled.subscribe(b"")
@@ -267,7 +267,7 @@ def test_only_the_frames_path_is_pinned_and_real_time(start, camera, sockets, st
         status = await_status(watch, lambda now: [model.phase for model in now.models] == ["ready"] * 2)
         return [placing(model.pid) for model in status.models]
 
-    everywhere, permitted, watch = os.sched_getaffinity(0), may_be_real_time(), Watch(sockets, timings=False)
+    everywhere, permitted, watch = os.sched_getaffinity(0), may_be_real_time(), StatusSubscriber(sockets, timings=False)
     core = {max(everywhere)}
     settings = {"MODELD_CORES": f"{max(core)},9999", "MODELD_REALTIME_PRIORITY": 3, "MODELD_MANAGER": True}
     daemon, consumer = start(*LEVEL, "--fallback", standin(), **settings)

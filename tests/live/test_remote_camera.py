@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from modeld.bus.video import unpack
+from modeld.bus.encode_data import unpack
 from modeld.bus.video_codec import VideoDecoder, VideoSender
 from modeld.core.behaviour import STEP_NS
 from modeld.core.geometry import Stream

@@ -5,8 +5,9 @@ import pickle
 import onnx
 import pytest
 
+from modeld.core.inputs import Signal
 from modeld.core.warp import ROAD_VIEW
-from modeld.models.contract import Family, Signal
+from modeld.models.contract import Family
 from modeld.models.declaration import decode_slices, encode_slices
 from modeld.models.reader import read_contract
 from modeld.util.errors import InputError

@@ -11,9 +11,9 @@ from typer.testing import CliRunner
 
 from modeld.cli.app import app_for
 from modeld.core.behaviour import VERSIONS, Behaviour, overridden
+from modeld.core.inputs import Signal
 from modeld.devtools.standin.builder import Builder
 from modeld.models import reader
-from modeld.models.contract import Signal
 from modeld.models.declaration import encode_slices
 from modeld.models.families import TensorSpec
 from modeld.models.reader import read_contract

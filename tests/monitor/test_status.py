@@ -14,7 +14,7 @@ import pytest
 from rich.console import Console
 
 from modeld.monitor import status as monitor
-from modeld.monitor.top import Window, screen
+from modeld.monitor.top import RecentFrames, screen
 from modeld_msgs import encode
 from tests.support.processes import TIMEOUT_S
 from tests.support.status import HEALTHY, HOSTILE, MODEL, TIMING, TROUBLED, message, publishing
@@ -25,7 +25,7 @@ PATIENT = ("--timeout", TIMEOUT_S)
 def drawn(fields, window=None):
     console = Console(width=80)
     with console.capture() as capture:
-        console.print(screen(message("modeldStatus", fields), 0, window or Window()))
+        console.print(screen(message("modeldStatus", fields), 0, window or RecentFrames()))
     return capture.get()
 
 
@@ -65,7 +65,7 @@ def test_a_damaged_status_is_ignored_or_shown_but_never_raises():
             data[generator.randrange(len(data))] = generator.randrange(256)
         verdicts.add((event := monitor.read("modeldStatus", bytes(data))) is None)
         if event is not None:
-            screen(*event, Window())
+            screen(*event, RecentFrames())
     assert verdicts == {True, False}
 
 
@@ -78,7 +78,7 @@ def test_a_peers_text_stays_text():
 
 
 def test_the_window_forgets_and_its_rate_falls_when_frames_stop():
-    window = Window()
+    window = RecentFrames()
     window.advance([message("modeldTiming", {"latency": 9, "cause": "worker"})], 0)
     for frame in range(101):
         fields = {"latency": frame / 1000, "cause": "swap" if frame < 2 else "none", "droppedBy": {"camera": 1}}
@@ -93,7 +93,7 @@ def test_the_window_forgets_and_its_rate_falls_when_frames_stop():
 
 
 def test_the_screen_fits_a_common_terminal():
-    (window := Window()).advance([message("modeldTiming", TIMING | {"droppedBy": {"camera": 1}})], 0)
+    (window := RecentFrames()).advance([message("modeldTiming", TIMING | {"droppedBy": {"camera": 1}})], 0)
     text = drawn(HEALTHY | {"models": [MODEL, MODEL | {"role": "fallback"}]}, window)
     assert len(text.splitlines()) <= 24
     assert re.search(r"latency( +1\.40){4}", text)

@@ -20,7 +20,7 @@ from modeld.replay import receipts
 from modeld.replay.batch import BatchOptions, Split, run_batch, tasks_of
 from modeld.replay.job import ModelSpec
 from modeld.replay.replay import ROAD, Replay
-from modeld.replay.steps import Model, run_model, steps_of
+from modeld.replay.steps import LoadedModel, run_model, steps_of
 from modeld.settings import Settings
 from modeld.util.errors import ModeldError
 from modeld.util.files import source_digest
@@ -142,7 +142,7 @@ def test_the_history_is_unfilled_again_after_a_gap_or_a_bad_output(standin, tmp_
     )
     states = [
         "x" if not each.finite else "#" if each.history_full else "."
-        for each in run_model(steps, Model(contract, engine), Settings(), None, Diagnostics())
+        for each in run_model(steps, LoadedModel(contract, engine), Settings(), None, Diagnostics())
     ]
     assert "".join(states) == "...##x...###...#"
 

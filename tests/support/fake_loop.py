@@ -6,7 +6,8 @@ import time
 from functools import cache
 
 from modeld.devtools.standin import build_standin
-from modeld.live.manager.protocol import Offer, Outcome
+from modeld.live.failover import Offer
+from modeld.live.manager.protocol import Outcome
 from modeld.util.process import Child
 
 TIMEOUT_S = 60

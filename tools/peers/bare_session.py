@@ -9,11 +9,11 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from modeld.core.arrays import Bytes, Floats
-from modeld.core.inputs import StepInputs
+from modeld.core.inputs import HOST_SIGNALS, IMAGE_SIGNALS, Signal, StepInputs
 from modeld.core.nv12 import Image
 from modeld.core.warp import Warp
 from modeld.devtools.bench import LAYOUT
-from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Signal
+from modeld.models.contract import Contract, Input
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import load_graph, widen, widened
 from modeld.settings import Settings

@@ -31,7 +31,7 @@ def _jit(contract: Contract, device: str, home: Path) -> Engine:
     return TinygradEngine(contract, device, capture(contract, device, lambda kernel: codes[kernel.key])[0])
 
 
-def open_step(contract: Contract, device: str, home: Path) -> plain_loop.Step:
+def open_step(contract: Contract, device: str, home: Path) -> plain_loop.StepFunction:
     jit, packed = _jit(contract, device, home), np.zeros((2, LAYOUT.used_bytes), np.uint8)
     copies = [Image(row, LAYOUT) for row in packed]
 

@@ -8,7 +8,7 @@ from typing import Any
 import capnp
 import numpy as np
 
-from modeld.bus.glance import Glance
+from modeld.bus.scalar_reader import ScalarReader
 from modeld.core.geometry import VIEW_FROM_DEVICE, Pinhole, euler_angles
 from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, VehicleState
 from modeld.util.errors import InputError
@@ -131,7 +131,7 @@ _READERS: dict[str, Callable[[Any], Fields]] = {
 }
 INPUT_SERVICES = tuple(_READERS)
 _ONLY_SCALARS = {"deviceState", "roadCameraState", "carState", "carControl", "liveDelay", "driverMonitoringState"}
-_glance = cache(Glance)
+_scalar_reader = cache(ScalarReader)
 _OLD_SLOTS = {"driverMonitoringStateDEPRECATED": "driverMonitoringState"}
 
 
@@ -154,7 +154,7 @@ def apply_car_params(vehicle: VehicleState, data: bytes) -> None:
 
 
 def _payload(service: str, data: bytes) -> Any:
-    if service in _ONLY_SCALARS and (payload := _glance(service)(data)) is not None:
+    if service in _ONLY_SCALARS and (payload := _scalar_reader(service)(data)) is not None:
         return payload
     event = decode(data)
     if input_service(event) != service:

@@ -7,7 +7,7 @@ from typing import Any
 from modeld.bus.template import Raw, Scalar, Template
 from modeld.core.arrays import MAX_FLOAT32
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder, Prediction
-from modeld.core.driver import SEATS
+from modeld.core.driver_state import SEATS
 from modeld.core.timing import CAUSES, STAGES, Cause, FrameCauses
 from modeld.models.contract import Contract
 from modeld.session import DriverOutput, Output

@@ -1,4 +1,4 @@
-"""Encodes and decodes the video of a camera on another machine. Unlike video.py, it imports PyAV."""
+"""Encodes and decodes the video of a camera on another machine. Unlike encode_data.py, it imports PyAV."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,8 @@ import numpy as np
 from av.codec.context import Flags
 from av.video.reformatter import VideoReformatter
 
+from modeld.bus.encode_data import BACKLOG, VIDEO_SERVICES, EncodedFrame, Encoding, pack
 from modeld.bus.sockets import Sockets
-from modeld.bus.video import BACKLOG, VIDEO_SERVICES, EncodedFrame, Encoding, pack
 from modeld.core.arrays import Bytes
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import MAX_FRAME_BYTES, Image, Nv12

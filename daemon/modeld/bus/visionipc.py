@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from modeld.core.geometry import Stream
 from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
 from modeld.core.pairing import Frame
 from modeld.util.errors import InputError
-from modeld_msgs import Bus
+
+if TYPE_CHECKING:  # a worker imports this module, and should not wait for pycapnp
+    from modeld_msgs import Bus
 
 PACKET = struct.Struct("<QQI4xQQ")
 """The server's id, the buffer's index, the frame's id, and its start and end times. A `valid` flag may follow."""
@@ -53,7 +55,7 @@ def parse_packet(data: bytes) -> Packet | None:
     return Packet._make(PACKET.unpack_from(data)) if len(data) in (PACKET.size, PACKET.size + 8) else None
 
 
-def socket_path(bus: Bus) -> Path:
+def socket_path(bus: "Bus") -> Path:
     if bus.folder:
         return Path(bus.folder, "visionipc_camerad")
     prefix = os.environ.get("OPENPILOT_PREFIX")

@@ -8,7 +8,7 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] == ["run"]:
-        from modeld.live.signals import hold_signals
+        from modeld.live.os_signals import hold_signals
 
         hold_signals()
     # Our arrays are small, so BLAS threads would only spin. This must be set before NumPy loads.

@@ -112,8 +112,8 @@ def use(
 
     settings = settings_from(config, bus=bus, transport=transport)
     catalogs = Catalogs(settings.home, settings.sources)
-    with download_progress() as task:
-        found = catalogs.find(model, task)
+    with download_progress() as operation:
+        found = catalogs.find(model, operation)
     _switch(settings, catalogs.official, found, wait=wait, as_json=as_json)
 
 
@@ -180,13 +180,13 @@ def verify(
 
 
 @dataclass(frozen=True)
-class _Finding:
+class _VerifyResult:
     id: str
     state: Literal["sound", "repaired", "failed"]
     detail: str = ""
 
 
-def _verify_store(settings: "Settings", *, rebuild: bool) -> list[_Finding]:
+def _verify_store(settings: "Settings", *, rebuild: bool) -> list[_VerifyResult]:
     from modeld.selection import current_choice
     from modeld.store.catalogs import Catalogs
     from modeld.store.entry import Entry
@@ -200,24 +200,24 @@ def _verify_store(settings: "Settings", *, rebuild: bool) -> list[_Finding]:
     return [
         _verify_entry(entries[key], settings, store, rebuild=rebuild)
         if key in entries
-        else _Finding(key, "failed", "its record is lost; `modeld models prune` removes it")
+        else _VerifyResult(key, "failed", "its record is lost; `modeld models prune` removes it")
         for key in sorted({*store.keys(), *(model.key for model in served if isinstance(model, Entry))})
     ]
 
 
-def _verify_entry(entry: "Entry", settings: "Settings", store: "Store", *, rebuild: bool) -> _Finding:
+def _verify_entry(entry: "Entry", settings: "Settings", store: "Store", *, rebuild: bool) -> _VerifyResult:
     from modeld.selection import check_model
 
-    with download_progress() as task, store.hold(entry):
-        faults = store.faults(entry, task)
+    with download_progress() as operation, store.hold(entry):
+        faults = store.faults(entry, operation)
         try:
             if faults or not store.record(entry.key):
-                store.install(entry, task)
+                store.install(entry, operation)
             if rebuild or entry.purpose == "driving":
-                check_model(entry, settings, task, compile_it=rebuild)
+                check_model(entry, settings, operation, compile_it=rebuild)
         except ModeldError as error:
-            return _Finding(entry.id, "failed", "; ".join([*faults, str(error)]))
-    return _Finding(entry.id, "repaired" if faults else "sound", "; ".join(faults))
+            return _VerifyResult(entry.id, "failed", "; ".join([*faults, str(error)]))
+    return _VerifyResult(entry.id, "repaired" if faults else "sound", "; ".join(faults))
 
 
 @app.command()

@@ -25,12 +25,12 @@ def status(
     The exit code is 0 only if the daemon is healthy. A black or frozen picture is a warning, and does not change it.
     """
     from modeld.bus.sockets import Sockets
-    from modeld.monitor.status import Watch, counts, facts, headline, no_daemon, swap_line
+    from modeld.monitor.status import StatusSubscriber, counts, facts, headline, no_daemon, swap_line
 
     if not 0 < timeout <= 86400:
         raise InputError(f"--timeout cannot be {timeout:g}; give it seconds, from above 0 to 86400")
     with Sockets(options.settings_from(config, bus=bus, transport=transport).endpoints, listen_only=True) as sockets:
-        watch = Watch(sockets, timings=False)
+        watch = StatusSubscriber(sockets, timings=False)
         if (found := watch.await_status(timeout)) is None:
             if as_json:
                 print(json.dumps({"state": "absent", "healthy": False, "summary": no_daemon(sockets)}, indent=2))
@@ -58,8 +58,8 @@ def top(bus: options.BusAddress = None, transport: options.Transport = None, con
     from rich.text import Text
 
     from modeld.bus.sockets import Sockets
-    from modeld.monitor.status import SILENT_AFTER_S, Watch, no_daemon
-    from modeld.monitor.top import Window, screen
+    from modeld.monitor.status import SILENT_AFTER_S, StatusSubscriber, no_daemon
+    from modeld.monitor.top import RecentFrames, screen
 
     settings, console = options.settings_from(config, bus=bus, transport=transport), Console()
     if not console.is_terminal or console.is_dumb_terminal:
@@ -69,7 +69,7 @@ def top(bus: options.BusAddress = None, transport: options.Transport = None, con
         Live(Text("listening..."), console=console, screen=True, auto_refresh=False) as live,
         suppress(KeyboardInterrupt),
     ):
-        watch, window, started_s = Watch(sockets), Window(), time.monotonic()
+        watch, window, started_s = StatusSubscriber(sockets), RecentFrames(), time.monotonic()
         while True:
             live.refresh()
             redraw_s = time.monotonic() + _REDRAW_S

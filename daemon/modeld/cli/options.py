@@ -148,5 +148,5 @@ def fetch_model(name: str, settings: "Settings", *, update: bool = False) -> Pat
 
     if path := local_path(name):
         return path
-    with download_progress() as task:
-        return _in_use.enter_context(fetched(name, settings.home, settings.sources, task, update=update))
+    with download_progress() as operation:
+        return _in_use.enter_context(fetched(name, settings.home, settings.sources, operation, update=update))

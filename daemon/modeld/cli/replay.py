@@ -163,7 +163,7 @@ def replay_faults(sources: Sequence[str], out: Path, model: str | None, settings
     from modeld.models.reader import ContractReader
     from modeld.recordings.fault_file import SUFFIX, read_recording
     from modeld.replay.replay import replay_fault
-    from modeld.replay.steps import Model
+    from modeld.replay.steps import LoadedModel
 
     if others := [source for source in sources if not source.endswith(SUFFIX)]:
         raise InputError(f"{others[0]} is not a fault recording; replay it on its own")
@@ -176,7 +176,7 @@ def replay_faults(sources: Sequence[str], out: Path, model: str | None, settings
         own = recording.model.behaviour if reader.contract().sha256 == recording.model.sha256 else ""
         contract = reader.contract(settings.behaviour or own)
         with closing(open_engine(contract, settings.engine_options)) as engine:
-            reports.append(replay_fault(recording, Model(contract, engine), out / path.stem))
+            reports.append(replay_fault(recording, LoadedModel(contract, engine), out / path.stem))
         if not as_json:
             print(*map(printable, _fault_summary(reports[-1], recording.model.name, recording.model.engine)), sep="\n")
     if as_json:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -122,14 +122,40 @@ class Prediction:
     path: NDArray[Any]
     """(x y z, 5): polynomials in time through the plan's positions, constant term first. See `fit_path`."""
 
+    # For mypy: the fields that code reads by name. A test checks that `HEADS` has each.
+    plan: NDArray[Any]
+    plan_std: NDArray[Any]
+    plan_plus: NDArray[Any]
+    planner: NDArray[Any]
+    action: NDArray[Any]
+    curvature: NDArray[Any]
+    lane_lines: NDArray[Any]
+    lane_lines_std: NDArray[Any]
+    lane_line_probs: NDArray[Any]
+    road_edges: NDArray[Any]
+    road_edges_std: NDArray[Any]
+    leads: NDArray[Any]
+    leads_std: NDArray[Any]
+    lead_probs: NDArray[Any]
+    engaged: NDArray[Any]
+    disengage: NDArray[Any]
+    gas_press: NDArray[Any]
+    brake_press: NDArray[Any]
+    desire_state: NDArray[Any]
+    desire_prediction: NDArray[Any]
+    pose: NDArray[Any]
+    pose_std: NDArray[Any]
+    sim_pose: NDArray[Any]
+    sim_pose_std: NDArray[Any]
+    wide_euler: NDArray[Any]
+    wide_euler_std: NDArray[Any]
+    road_transform: NDArray[Any]
+    road_transform_std: NDArray[Any]
+
     def __init__(self, flat: NDArray[Any], has_temporal_pose: bool, **views: NDArray[Any]) -> None:
         self.flat, self.has_temporal_pose = flat, has_temporal_pose
         for name, view in (dict.fromkeys(_FIELD_NAMES, flat[:0]) | views).items():
             setattr(self, name, view)
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> NDArray[Any]: ...
 
     def is_finite(self) -> bool:
         return all_finite(self.flat[self.line_times.size :])
@@ -139,7 +165,7 @@ class Prediction:
         np.maximum(np.minimum(self.plan[:, :3].T.dot(_PATH_FIT), MAX_FLOAT32), -MAX_FLOAT32, out=self.path)
 
 
-class _Choice(NamedTuple):
+class _Hypotheses(NamedTuple):
     """Outputs that come from whichever hypothesis has the largest logit."""
 
     logits: Indices
@@ -235,10 +261,10 @@ class Decoder:
             start += source.size
         return Prediction(flat, self._has_temporal_pose, **views)
 
-    def _hypotheses(self, heads: Heads) -> list[_Choice]:
-        def choice(logits: range, *blocks: Indices) -> _Choice:
+    def _hypotheses(self, heads: Heads) -> list[_Hypotheses]:
+        def choice(logits: range, *blocks: Indices) -> _Hypotheses:
             positions = np.concatenate([block.ravel() for block in blocks])
-            return _Choice(np.array(logits), logits.step, positions, self._gather[positions])
+            return _Hypotheses(np.array(logits), logits.step, positions, self._gather[positions])
 
         at, plan, lead = self.positions, heads["plan"], heads["lead"]
         choices = [choice(plan[990::991], at.plan, at.plan_std)] if len(plan) == 4955 else []

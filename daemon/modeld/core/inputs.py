@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -192,15 +192,19 @@ class StepInputs:
     SIZE = _STOPS[-1]
     NAMES = ("warps", *(signal.name.lower() for signal in HOST_SIGNALS))
 
+    # For mypy: the signals that code uses by name. A test checks that `Signal` has each.
+    desire: Floats
+    traffic_convention: Floats
+    action_t: Floats
+    lateral_control: Floats
+    planner_state: Floats
+    calibration: Floats
+
     def __init__(self, values: Floats | None = None) -> None:
         self.values: Floats = np.zeros(self.SIZE, np.float32) if values is None else values
         self.warps = self.values[self.WARPS].reshape(2, 3, 3)
         for name, at in zip(self.NAMES[1:], HOST_SIGNALS.values(), strict=True):
             setattr(self, name, self.values[at])
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Floats: ...
 
     def writers(self, signals: Iterable[Signal]) -> list[tuple[Callable[..., None], Callable[..., Sequence[float]]]]:
         """Pairs for `write(*compute(vehicle, behaviour))`. With cold caches, `struct` writes faster than NumPy."""

@@ -7,19 +7,19 @@ import numpy as np
 
 from modeld.core.arrays import Floats
 from modeld.core.decode import Heads
-from modeld.core.driver import driver_camera, driver_matrix
+from modeld.core.driver_state import driver_camera, driver_matrix
 from modeld.core.geometry import Pinhole, camera_set, warp_matrix
 from modeld.core.inputs import DESIRES, HOST_SIGNALS, Signal, StepInputs
 from modeld.core.nv12 import Image, Nv12, Size
 from modeld.core.warp import View
 
-Step = tuple[Image, Image, StepInputs]
+SyntheticStep = tuple[Image, Image, StepInputs]
 
 _PICTURES = 7  # a prime, so that no history window keeps landing on the same one
 _HEIGHT_M, _LANE_M, _DASH_M = 1.22, 3.7, 12.0
 
 
-def synthetic_steps(view: View, sizes: Sequence[Size], count: int) -> Iterator[Step]:
+def synthetic_steps(view: View, sizes: Sequence[Size], count: int) -> Iterator[SyntheticStep]:
     """The cameras take each size in turn. Every input changes along the way."""
     picture = functools.lru_cache(2 * _PICTURES)(_road)
     for step in range(count):

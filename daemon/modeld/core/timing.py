@@ -48,13 +48,13 @@ def ids_between(last: Frame, frame: Frame) -> int:
     return between if between < FRAME_IDS // 2 else 0
 
 
-def passed_over(last: Frame, frame: Frame, heard: Iterable[Frame]) -> tuple[int, int]:
+def passed_over(last: Frame, frame: Frame, received: Iterable[Frame]) -> tuple[int, int]:
     """Of the frames between two steps: how many were read in time but found no partner, and how many had piled up.
 
     A frame that began too soon after the last step is neither: its camera is too fast.
     """
     between = ids_between(last, frame)
-    others = {other.frame_id: other for other in heard if (other.frame_id - last.frame_id - 1) % FRAME_IDS < between}
+    others = {other.frame_id: other for other in received if (other.frame_id - last.frame_id - 1) % FRAME_IDS < between}
     piled_up = sum(other.received_ns == frame.received_ns for other in others.values())
     in_time = (other for other in others.values() if other.received_ns != frame.received_ns)
     return sum(not 0 < other.sof_ns - last.sof_ns < HALF_FRAME_NS for other in in_time), piled_up
@@ -83,18 +83,24 @@ class LatencyTracker:
         if duration_ns > self._delay_ns:
             self._delay, self._delay_ns = cause, duration_ns
 
-    def unpublished(self, frame: Frame, heard: Iterable[Frame], cause: Cause | None) -> None:
+    def unpublished(self, frame: Frame, received: Iterable[Frame], cause: Cause | None) -> None:
         """None is for a frame that the model skips because of the gap before it."""
         if cause:  # any that piled up meanwhile would have met the same fate
             self._delay, self._delay_ns = cause, STEP_NS
-        gap = self._on_arrival(frame, heard)[1]
+        gap = self._on_arrival(frame, received)[1]
         self._drop(Counter([cause or max(gap, key=gap.__getitem__, default=Cause.WORKER)]))
 
     def record(
-        self, frame: Frame, heard: Iterable[Frame], marks_ns: Sequence[int], worker: Cause | None, *, overwritten: bool
+        self,
+        frame: Frame,
+        received: Iterable[Frame],
+        marks_ns: Sequence[int],
+        worker: Cause | None,
+        *,
+        overwritten: bool,
     ) -> FrameCauses:
         """`marks_ns` bound the stages. `worker` is to blame for all of a slow step, where more is known of it."""
-        cause = self._on_arrival(frame, heard)[0]
+        cause = self._on_arrival(frame, received)[0]
         if marks_ns[-1] - marks_ns[0] > min(self._budget_ns, HALF_FRAME_NS):  # or it neither is late nor delays another
             cause = self._slowest_stage(marks_ns, worker) or cause
         if overwritten:
@@ -116,14 +122,14 @@ class LatencyTracker:
         self.held_up(max(spent, key=spent.__getitem__), spent.total())
         return cause
 
-    def _on_arrival(self, frame: Frame, heard: Iterable[Frame]) -> tuple[Cause, Counter[Cause]]:
+    def _on_arrival(self, frame: Frame, received: Iterable[Frame]) -> tuple[Cause, Counter[Cause]]:
         """Why its packet was read late, if it was, and why those before it made no step."""
         last, self._last, held_ns, self._delay_ns = self._last, frame, self._delay_ns, 0
         gap, starved_ns, self.starved_ns = _NO_GAP, self.starved_ns, 0
         if not last:
             return Cause.NONE, gap
         if missing := ids_between(last, frame):
-            unpaired, piled_up = passed_over(last, frame, heard)
+            unpaired, piled_up = passed_over(last, frame, received)
             unpaired = unpaired if self._two_cameras else 0
             gap = Counter({Cause.PAIRING: unpaired, Cause.CAMERA: missing - unpaired - piled_up})
             gap[self._delay if held_ns > HALF_FRAME_NS else Cause.PUBLISH] += piled_up

@@ -29,7 +29,7 @@ from modeld.recordings.base import Diagnostics, DriveFrame
 from modeld.recordings.recorded import Samples, YawSource
 from modeld.recordings.sources import Drive
 from modeld.replay.job import Job, Models, UnusableSegment
-from modeld.replay.steps import ModelRunner, Step
+from modeld.replay.steps import ModelRunner, ReplayStep
 from modeld.util.files import replacing
 
 SIDES = ("a", "b")
@@ -116,13 +116,13 @@ def load_picture(path: Path, row: int) -> bytes:
 
 class BothSides(NamedTuple):
     frame: DriveFrame
-    sides: Sequence[Step]
+    sides: Sequence[ReplayStep]
 
 
 @dataclass(frozen=True)
 class Compare(Job[BothSides]):
     def run(
-        self, steps: Iterator[Step], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
+        self, steps: Iterator[ReplayStep], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
     ) -> Iterator[BothSides]:
         runners = {side: ModelRunner(model, self.settings, diagnostics) for side, model in models.items()}
         for step in steps:
@@ -180,7 +180,7 @@ class Compare(Job[BothSides]):
         result.save(path, {row: draw(picture) for row, picture in pictures.items()})
         return [path]
 
-    def _messages(self, side: str, step: Step) -> Messages:
+    def _messages(self, side: str, step: ReplayStep) -> Messages:
         if side in self.specs:
             return dict(zip(OUTPUT_SERVICES, step.outputs, strict=False))
         return step.frame.recorded.outputs.get(step.frame.frame_id, {})
@@ -197,7 +197,7 @@ class Compare(Job[BothSides]):
             )
 
 
-def _left_out(sides: Sequence[Step], messages: Sequence[Messages]) -> LeftOut | None:
+def _left_out(sides: Sequence[ReplayStep], messages: Sequence[Messages]) -> LeftOut | None:
     if not all(side.finite for side in sides):
         return LeftOut.NOT_FINITE
     if not all(side.history_full for side in sides):

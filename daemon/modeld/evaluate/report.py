@@ -23,7 +23,7 @@ from modeld.evaluate import text
 from modeld.evaluate.gate import Limit, check_limits, incompleteness
 from modeld.evaluate.job import RECORDED, SIDES, SegmentResult, load_picture
 from modeld.evaluate.signals import HORIZONS_S, NAMES, SIGNALS
-from modeld.evaluate.summary import QUANTITIES, STATISTICS, Fields, Segment, Totals, load_results
+from modeld.evaluate.summary import QUANTITIES, STATISTICS, ComparedSegment, Fields, Totals, load_results
 from modeld.recordings.base import Diagnostics
 from modeld.recordings.sources import Drive
 from modeld.replay.batch import Batch
@@ -142,7 +142,7 @@ def _side(side: str, name: str, batch: Batch) -> Fields:
     }
 
 
-def _table_rows(segment: Segment, result: SegmentResult, errors: Doubles) -> Iterator[Sequence[object]]:
+def _table_rows(segment: ComparedSegment, result: SegmentResult, errors: Doubles) -> Iterator[Sequence[object]]:
     names = as_cell(segment.drive), as_cell(segment.name)
     for frame_id, time_s, *values in zip(result.frame_ids, result.times_s, result.readings, errors, strict=True):
         cells = ("" if math.isnan(value) else f"{value:.7g}" for value in np.concatenate(values, axis=None).tolist())

@@ -157,7 +157,7 @@ class Reading(NamedTuple):
 Reader = Callable[[ModelOutput, ModelOutput], Reading]
 
 
-class Signal(NamedTuple):
+class SignalSpec(NamedTuple):
     name: str
     unit: str
     meaning: str
@@ -209,32 +209,42 @@ def _leads(a: ModelOutput, b: ModelOutput) -> Reading:
 
 
 SIGNALS = (
-    Signal("curvature", "1/m", "the desired curvature", "curvature to the right", _scalar(lambda side: side.curvature)),
-    Signal("acceleration", "m/s²", "the desired acceleration", "", _scalar(lambda side: side.acceleration)),
-    Signal(
+    SignalSpec(
+        "curvature", "1/m", "the desired curvature", "curvature to the right", _scalar(lambda side: side.curvature)
+    ),
+    SignalSpec("acceleration", "m/s²", "the desired acceleration", "", _scalar(lambda side: side.acceleration)),
+    SignalSpec(
         "path",
         "m",
         "the largest distance between the plans, over the next 4 s",
         "distance ahead in 4 s",
         _planned(slice(0, 2)),
     ),
-    Signal("path_lateral", "m", "the sideways part of that", "distance to the right in 4 s", _planned(slice(1, 2))),
-    Signal(
+    SignalSpec("path_lateral", "m", "the sideways part of that", "distance to the right in 4 s", _planned(slice(1, 2))),
+    SignalSpec(
         "speed", "m/s", "the largest gap in planned speed, over the next 4 s", "speed in 4 s", _planned(slice(2, 3))
     ),
-    Signal(
+    SignalSpec(
         "lane_lines",
         "m",
         "the largest sideways gap of the ego lane's lines, out to 40 m",
         "the lane's middle, right of the car",
         _farthest(lambda side: side.lanes[..., None], lambda side: side.lanes[:, 0].mean()),
     ),
-    Signal("leads", "m", "the distance between the leads; zero if neither sees one", "distance to the lead", _leads),
-    Signal("lead_probability", "", "the probability that there is a lead", "", _scalar(lambda side: side.lead[0])),
-    Signal("pose", "m/s", "the velocity that the camera's odometry gives", "forward speed", _pose(0, 0), "odometry"),
-    Signal("pose_rotation", "rad/s", "its rate of rotation", "yaw rate", _pose(1, 2), "odometry"),
-    Signal("hard_brake", "", "1 if only one side warns of hard braking", "warning", _scalar(lambda s: s.hard_brake)),
-    Signal("step_time", "ms", "the measured time of a step", "", _scalar(lambda side: side.step_ms), pictured=False),
+    SignalSpec(
+        "leads", "m", "the distance between the leads; zero if neither sees one", "distance to the lead", _leads
+    ),
+    SignalSpec("lead_probability", "", "the probability that there is a lead", "", _scalar(lambda side: side.lead[0])),
+    SignalSpec(
+        "pose", "m/s", "the velocity that the camera's odometry gives", "forward speed", _pose(0, 0), "odometry"
+    ),
+    SignalSpec("pose_rotation", "rad/s", "its rate of rotation", "yaw rate", _pose(1, 2), "odometry"),
+    SignalSpec(
+        "hard_brake", "", "1 if only one side warns of hard braking", "warning", _scalar(lambda s: s.hard_brake)
+    ),
+    SignalSpec(
+        "step_time", "ms", "the measured time of a step", "", _scalar(lambda side: side.step_ms), pictured=False
+    ),
 )
 NAMES = tuple(signal.name for signal in SIGNALS)
 

@@ -32,7 +32,7 @@ _SPOOLED = np.dtype([("difference", np.float32), ("missing", np.bool_)])
 Fields = dict[str, Any]
 
 
-class Segment(NamedTuple):
+class ComparedSegment(NamedTuple):
     """Its names are safe to print."""
 
     drive_number: int
@@ -44,12 +44,12 @@ class Segment(NamedTuple):
 
 def load_results(
     drives: Sequence[Drive], receipts: Mapping[str, Receipt], folder: Path
-) -> Iterator[tuple[Segment, SegmentResult, Doubles]]:
+) -> Iterator[tuple[ComparedSegment, SegmentResult, Doubles]]:
     """In order, each with its `plan_errors`. Only two are in memory at a time."""
     for number, drive in enumerate(drives):
         route = printable(drive.segments[0].route if isinstance(drive, Route) else drive.names[0])
         segments = (
-            Segment(number, route, printable(name), folder / name / RESULT_FILE, receipts[name])
+            ComparedSegment(number, route, printable(name), folder / name / RESULT_FILE, receipts[name])
             for name in drive.names
             if name in receipts
         )
@@ -66,7 +66,7 @@ class Totals:
     def __init__(self, files: ExitStack) -> None:
         # Exact percentiles need every difference. They are kept on disk, and read back one signal at a time.
         self._spools = [files.enter_context(tempfile.TemporaryFile()) for _ in SIGNALS]  # noqa: SIM115
-        self.peaks = [Peaks[tuple[Segment, int, list[float]]](WORST_FRAMES) for _ in SIGNALS]
+        self.peaks = [Peaks[tuple[ComparedSegment, int, list[float]]](WORST_FRAMES) for _ in SIGNALS]
         """With each one's segment, its frame's index there, and its reading."""
         self.segments: list[Fields] = []
         self._left_out, self._missing = np.zeros(len(LeftOut), np.int64), np.zeros(len(SIGNALS), np.int64)
@@ -74,7 +74,7 @@ class Totals:
         self._errors, self._wins = np.zeros((2, len(QUANTITIES), len(HORIZONS_S), 2))
         self._error_frames = np.zeros((len(QUANTITIES), len(HORIZONS_S)), np.int64)
 
-    def add(self, segment: Segment, result: SegmentResult, errors: Doubles) -> None:
+    def add(self, segment: ComparedSegment, result: SegmentResult, errors: Doubles) -> None:
         values, differences = result.readings[..., :2], result.readings[..., 2]
         for spool, column, missing in zip(self._spools, differences.T, result.missing.T, strict=True):
             rows = np.empty(len(column), _SPOOLED)
@@ -160,7 +160,7 @@ def closer_side(a_error: float, b_error: float) -> str | None:
     return None if abs(a_error - b_error) < _TIE else "a" if a_error < b_error else "b"
 
 
-def _worst_frame(peak: Peak[tuple[Segment, int, list[float]]]) -> Fields:
+def _worst_frame(peak: Peak[tuple[ComparedSegment, int, list[float]]]) -> Fields:
     segment, _, reading = peak.detail
     where = {"drive": segment.drive, "segment": segment.name, "frame": peak.frame_id}
     return where | dict(zip(("a", "b", "difference"), map(_number, reading), strict=True))

@@ -154,7 +154,7 @@ class Cameras:
             stream: sockets.subscriber("frames", sockets.bus.stream_endpoint(stream), latest_only=False)
             for stream in streams
         }
-        self.heard: deque[Frame] = deque(maxlen=_FRAMES_KEPT)
+        self.received: deque[Frame] = deque(maxlen=_FRAMES_KEPT)
         """The latest main frames, paired or not."""
         self.description = ""
         self.faults = Faults(log)
@@ -210,7 +210,8 @@ class Cameras:
     def take(self) -> FramePair | None:
         self._server.collect()
         if (pair := self._pairer.take()) and len(self._server.streams) == 2:
-            self._lagging = 0 if pair.main is self.heard[-1] else self._lagging + 1  # `heard` has no repeated packets
+            # `received` has no repeated packets.
+            self._lagging = 0 if pair.main is self.received[-1] else self._lagging + 1
             if self._pairer.alone or self._lagging >= _LAGGING_PAIRS:
                 self._report_wide(pair)
             last, self._taken = self._taken, pair.main
@@ -259,12 +260,12 @@ class Cameras:
             if fault is StreamFault.IDS_RESTART and stream is self._main:
                 self._restart_drive(now_ns)
         if stream is self._main:
-            self.heard.append(frame)
+            self.received.append(frame)
             self._server.fault = ""
         self._pairer.add(frame)
 
     def _restart_drive(self, now_ns: int) -> None:
-        self.heard.clear()
+        self.received.clear()
         if now_ns >= self._restart_after_ns:  # attaching is slow, and ids may go back on every frame
             self._restart_after_ns = now_ns + _SHORTEST_DRIVE_NS
             self._attach(self.streams)
@@ -286,10 +287,10 @@ class Cameras:
         self._taken = None
         self._unpaired_ns: deque[int] = deque(maxlen=_UNPAIRED_LIMIT)
         self._began_ns = time.monotonic_ns()
-        self.heard.clear()
+        self.received.clear()
 
     def _count_unpaired(self, last: Frame, main: Frame) -> None:
-        if not self._pairer.alone and passed_over(last, main, islice(reversed(self.heard), _RECENT_FRAMES))[0]:
+        if not self._pairer.alone and passed_over(last, main, islice(reversed(self.received), _RECENT_FRAMES))[0]:
             self._unpaired_ns.append(main.received_ns)
             if (
                 len(self._unpaired_ns) == _UNPAIRED_LIMIT
@@ -301,7 +302,7 @@ class Cameras:
         wide, main = self._checkers[Stream.WIDE].latest, pair.main
         if not self._pairer.alone:
             # A busy loop reads both packets at once. Then only the newer main frames show the lag.
-            lag_ms = max(pair.extra.received_ns - main.received_ns, self.heard[-1].sof_ns - main.sof_ns) / 1e6
+            lag_ms = max(pair.extra.received_ns - main.received_ns, self.received[-1].sof_ns - main.sof_ns) / 1e6
             self._report(Stream.WIDE, "lag", f"lags by {lag_ms:.0f} ms, and so does every output")
         elif wide is None or main.received_ns - wide.received_ns > _WIDE_SILENCE_NS:
             self._report(Stream.WIDE, "stopped", "has stopped; the narrow one feeds both views")

@@ -104,9 +104,9 @@ def wait_ns(now_ns: int, road_frame_ns: int, work_ns: int) -> int:
 @logging_to(logging.StreamHandler())
 def main(loop: Parent) -> None:
     """The loop sends the settings and its calibration, and then each new calibration."""
-    if not (greeting := loop.receive()[0]):
+    if not (first_message := loop.receive()[0]):
         return
-    settings, vehicle = greeting[0], VehicleState(calibration=greeting[1])
+    settings, vehicle = first_message[0], VehicleState(calibration=first_message[1])
     with ExitStack() as stack:
         with loop.busy():
             files = fetched(settings.driver_model or "", settings.home, settings.sources, Operation(max_failures=1))

@@ -153,7 +153,7 @@ class Verdict(StrEnum):
 
     SERVING = "serving"  # for the first time
     PROVED = "proved"  # one worker has served a probation's worth of frames
-    FAILING = "failing"  # it keeps failing before that, and is restarted for want of another
+    FAILING = "failing"  # it keeps failing before that, and is restarted because there is no other
     REFUSED = "refused"
     REVERTED = "reverted"
 
@@ -181,7 +181,7 @@ class FailoverRules:
 
 @dataclass(eq=False)
 class ModelSlot:
-    """One request for a model, from the first word of it to its end. It outlasts its workers."""
+    """One request for a model, from its start to its end. It may have several workers in turn."""
 
     request: str
     name: str
@@ -326,7 +326,7 @@ class Failover:
         may_swap = self.rules.swap_while_engaged or not engaged
         primary, candidate = self.roles.get(Role.PRIMARY), self.roles.get(Role.CANDIDATE)
         if primary and candidate and candidate.warm and not candidate.busy:
-            # A first failure is mended by a restart, which brings no other model into an engaged drive.
+            # A first failure is fixed by a restart, which brings no other model into an engaged drive.
             if may_swap and self.ready(candidate) if self.serving else may_swap or primary.failures_in_a_row > 1:
                 self._swap(primary, candidate)
         elif primary and primary.state is State.CATCHING_UP and may_swap and self.ready(primary) and not primary.busy:
@@ -345,7 +345,7 @@ class Failover:
         return slot.history.full or not self.driving
 
     def restart_at_s(self, slot: ModelSlot) -> float:
-        """While nothing serves, haste matters more than the cost of a start that fails."""
+        """While nothing serves, a quick restart matters more than the cost of a start that fails."""
         if slot.failed_at_s is None:
             return float("-inf")
         if self.serving:

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class _Step:
+class _SubmittedStep:
     worker: int
     model: FailedModel
     view: View
@@ -70,11 +70,11 @@ class FaultRecorder:
     def __init__(self, settings: Settings, cameras: Cameras, poller: Poller) -> None:
         self._settings, self._cameras = settings, cameras
         self._mapped: list[StreamBuffers] = []
-        self._latest: dict[int, tuple[RoadSession, _Step]] = {}
-        self._running: dict[int, _Step] = {}
-        self._unsent: list[_Step | _Ended] = []
+        self._latest: dict[int, tuple[RoadSession, _SubmittedStep]] = {}
+        self._running: dict[int, _SubmittedStep] = {}
+        self._unsent: list[_SubmittedStep | _Ended] = []
         start = partial(Child, f"{__name__}:main", "modeld.recorder", niceness=5)
-        self.child = RestartingChild("the fault recorder", start, self._greeting, poller)
+        self.child = RestartingChild("the fault recorder", start, self._first_message, poller)
 
     def submitted(self, worker: int, ready: Ready, session: RoadSession) -> None:
         if (latest := self._latest.get(worker)) and latest[0] is session:
@@ -82,7 +82,7 @@ class FaultRecorder:
         else:
             model, number = _failed_model(ready), 0
         given = session.pair, copy.copy(session.vehicle), session.skipped, session.executor.inputs.values.copy()
-        self._running[worker] = step = _Step(worker, model, ready.contract.view, number, *given)
+        self._running[worker] = step = _SubmittedStep(worker, model, ready.contract.view, number, *given)
         self._latest[worker] = session, step
 
     def collected(self, worker: int, output: Floats) -> None:
@@ -109,7 +109,7 @@ class FaultRecorder:
     def close(self) -> None:
         self.child.close(_STOP_S)
 
-    def _greeting(self) -> Settings:
+    def _first_message(self) -> Settings:
         self._mapped = []
         return self._settings
 
@@ -127,7 +127,7 @@ def _failed_model(ready: Ready) -> FailedModel:
 
 
 @dataclass
-class _Ring:
+class _RecentSteps:
     model: FailedModel
     warps: list[Warp]
     steps: deque[FaultStep]
@@ -138,7 +138,7 @@ class _Recorder:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._folder = settings, settings.home / "faults"
         self._streams: dict[int, MappedBuffers] = {}
-        self._rings: dict[int, _Ring] = {}
+        self._rings: dict[int, _RecentSteps] = {}
         self._saved_s: dict[tuple[str, str], float] = {}
         self._writer = ThreadPoolExecutor(1)
 
@@ -149,7 +149,7 @@ class _Recorder:
             case Map(buffers):
                 with closing(replace(buffers, descriptors=descriptors)) as ours:
                     self._streams[ours.stream] = MappedBuffers.of(ours)
-            case _Step():
+            case _SubmittedStep():
                 self._keep(message)
             case _Ended(worker, fault):
                 if (ring := self._rings.pop(worker, None)) and ring.steps and fault:
@@ -158,10 +158,10 @@ class _Recorder:
     def close(self) -> None:
         self._writer.shutdown()
 
-    def _keep(self, step: _Step) -> None:
+    def _keep(self, step: _SubmittedStep) -> None:
         if not (ring := self._rings.pop(step.worker, None)):
             length = step.model.history_steps + round(self._settings.fault_seconds / STEP_S) + 1
-            ring = _Ring(step.model, [Warp(step.view), Warp(step.view)], deque(maxlen=length))
+            ring = _RecentSteps(step.model, [Warp(step.view), Warp(step.view)], deque(maxlen=length))
         # The most recently used come last, so a worker whose end was never heard of is forgotten in time.
         self._rings = dict([*self._rings.items(), (step.worker, ring)][-_MAX_WORKERS:])
         if step.number != ring.next_number:
@@ -189,7 +189,7 @@ class _Recorder:
             return False
         return not mapped.may_be_overwritten(frame)
 
-    def _save(self, ring: _Ring, fault: str) -> None:
+    def _save(self, ring: _RecentSteps, fault: str) -> None:
         now_s, kind = time.monotonic(), (ring.model.sha256, fault)
         self._saved_s = {other: at_s for other, at_s in self._saved_s.items() if now_s - at_s < _REPEAT_AFTER_S}
         if kind not in self._saved_s:

@@ -90,7 +90,7 @@ class InputReader:
         return self.vehicle.lateral_active or self.vehicle.longitudinal_active
 
     def freshness(self, now_ns: int) -> Iterator[tuple[str, str, float]]:
-        """Each regular service, whether it is missing, stale or fresh, and the seconds since it was heard."""
+        """Each regular service, whether it is missing, stale or fresh, and the seconds since it was received."""
         return ((name, *self._freshness(name, now_ns)) for name in self._services.values() if name not in _OCCASIONAL)
 
     def close(self) -> None:

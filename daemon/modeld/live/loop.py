@@ -19,9 +19,9 @@ from modeld.core.timing import Cause, LatencyTracker, Schedule
 from modeld.live.cameras import Cameras
 from modeld.live.fault_recorder import FaultRecorder
 from modeld.live.inputs import InputReader, Reloader
+from modeld.live.os_signals import Signals
 from modeld.live.pool import Worker
 from modeld.live.scheduling import RunQueue, prioritise_loop
-from modeld.live.signals import Signals
 from modeld.live.status import STATUS_SERVICE, StatusPublisher
 from modeld.live.supervisor import Supervisor
 from modeld.live.systemd import Notifier
@@ -93,7 +93,7 @@ class _Loop:
         collect_by_hand()
         cameras_only = False
         while True:
-            now_ns, readable, heard = self._wait(cameras_only=cameras_only)
+            now_ns, readable, got_input = self._wait(cameras_only=cameras_only)
             cameras_only = False
             if self._stop in readable:
                 return
@@ -108,7 +108,7 @@ class _Loop:
                 cameras.refresh()
                 self._timing.held_up(Cause.CAMERA, clock() - now_ns)
             elif not readable and now_ns < schedule.housekeeping_ns:
-                self._before_frame(now_ns, heard=heard)
+                self._before_frame(now_ns, got_input=got_input)
                 continue
             self._housekeeping(readable, sample=not pair)
 
@@ -121,7 +121,7 @@ class _Loop:
             self._publish(worker, output, paired_ns, swapping=pool.swapping and failures == pool.failures)
             self._after_output(output)
         else:
-            self._timing.unpublished(pair.main, self._cameras.heard, None if worker else Cause.WORKER)
+            self._timing.unpublished(pair.main, self._cameras.received, None if worker else Cause.WORKER)
             self._timing.held_up(Cause.WORKER, time.monotonic_ns() - paired_ns)
         pool.step_shadows()
         as_before = worker and worker is before and worker.output and worker.output.valid and len(pool.workers) == 1
@@ -140,7 +140,7 @@ class _Loop:
         marks_ns = frame.received_ns, paired_ns, prepared_ns, *stepped_ns, decoded_ns, sent_ns
         self._timing.starved_ns = self._run_queue.waited_ns()
         slowed_by = Cause.SWAP if swapping else None
-        causes = self._timing.record(frame, self._cameras.heard, marks_ns, slowed_by, overwritten=output.overwritten)
+        causes = self._timing.record(frame, self._cameras.received, marks_ns, slowed_by, overwritten=output.overwritten)
         tenure = self._status.published(worker, frame.frame_id, sent_ns, valid=output.valid)
         self._publishers[TIMING_SERVICE].send(messages.timing(output, clock(), marks_ns, causes, tenure))
 
@@ -167,7 +167,7 @@ class _Loop:
         """Reads packets and inputs. Returns the time, the readable descriptors, and whether any input came."""
         timeout_ms = self._schedule.wait_ms(time.monotonic_ns())
         events = (self._camera_poller if cameras_only else self._poller).poll(timeout_ms)
-        now_ns, readable, heard = time.monotonic_ns(), [], False
+        now_ns, readable, got_input = time.monotonic_ns(), [], False
         for source, _ in self._poller.poll(0) if cameras_only else events:
             if source in self._streams:
                 if not self._woken and (worker := self._pool.serving):
@@ -178,14 +178,14 @@ class _Loop:
                 readable.append(source)
             else:
                 self._inputs.arrived(source)
-                heard = True
-        return now_ns, readable, heard
+                got_input = True
+        return now_ns, readable, got_input
 
-    def _before_frame(self, now_ns: int, *, heard: bool) -> None:
+    def _before_frame(self, now_ns: int, *, got_input: bool) -> None:
         """Does what it can of the next frame's work."""
         if sampling := self._schedule.take_sampling(now_ns) and not self._woken:
             self._inputs.sample()
-        if heard or sampling:
+        if got_input or sampling:
             if (worker := self._pool.serving) and worker is self._pool.latest:
                 worker.process.update_warps(self.vehicle)
             self._share_calibration()
@@ -216,7 +216,7 @@ class _Loop:
         engaged = self._inputs.engaged(now_ns, parked=self._pool.parked)
         self._supervisor.update(engaged=engaged, chestnut_present=self.vehicle.chestnut_present)
         if self._status.update(now_ns):
-            self._notifier.tell(self._status.summary, starting=self._status.state == "starting")
+            self._notifier.notify(self._status.summary, starting=self._status.state == "starting")
         if self._recorder:
             self._recorder.flush()
         self._log_camera()
@@ -232,16 +232,18 @@ class _Loop:
     def _start_helpers(self, stack: ExitStack) -> list[RestartingChild]:
         settings = self._settings
 
-        def start(name: str, main: str, title: str, niceness: int, greeting: Callable[[], object]) -> RestartingChild:
-            helper = RestartingChild(name, partial(Child, main, title, niceness=niceness), greeting, self._poller)
+        def start(
+            name: str, main: str, title: str, niceness: int, first_message: Callable[[], object]
+        ) -> RestartingChild:
+            helper = RestartingChild(name, partial(Child, main, title, niceness=niceness), first_message, self._poller)
             stack.callback(helper.close, 0 if niceness else _HELPER_STOP_S)
             return helper
 
         self._driver = relay = exporter = None
         self._shared_calibration = self.vehicle.calibration
         if settings.driver_model:
-            main, greeting = "modeld.live.driver_monitor:main", lambda: (settings, self.vehicle.calibration)
-            self._driver = start("driver monitoring", main, "modeld.driver", 10, greeting)
+            main, first_message = "modeld.live.driver_monitor:main", lambda: (settings, self.vehicle.calibration)
+            self._driver = start("driver monitoring", main, "modeld.driver", 10, first_message)
         if settings.remote_camera:
             relay = start("the remote camera's relay", "modeld.live.relay:main", "modeld.relay", 0, lambda: settings)
         if settings.metrics_port:
@@ -251,7 +253,7 @@ class _Loop:
         return [helper for helper in helpers if helper]
 
     def _share_calibration(self) -> None:
-        """Driver monitoring gets the road model's, whether that was heard, configured or estimated."""
+        """Driver monitoring gets the road model's, whether that was received, configured or estimated."""
         calibration = self.vehicle.calibration
         if self._driver and calibration != self._shared_calibration and self._driver.send(calibration):
             self._shared_calibration = calibration

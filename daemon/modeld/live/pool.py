@@ -62,13 +62,13 @@ class Process(Protocol):
 AnyProcess = TypeVar("AnyProcess", bound=Process)
 
 
-class _Task(Enum):
+class _WorkerTask(Enum):
     LOAD = "in loading"
     ATTACH = "in taking up the cameras"
     STEP = "in a step"
 
 
-class _Frame(NamedTuple):
+class _PendingFrame(NamedTuple):
     """As the model that serves met it, so that a shadow's history is what it would be had it served."""
 
     pair: FramePair
@@ -85,12 +85,12 @@ class Worker(Generic[AnyProcess]):
     output: Output | None = None
     """Of its latest step, unless that was skipped."""
     phase: str = "starting"
-    task: _Task | None = None
+    task: _WorkerTask | None = None
     began_s: float = 0.0
     allowed_s: float = 0.0
     step_deadline_s: float = 0.0
     needs_session: bool = False
-    backlog: deque[_Frame] = field(default_factory=deque)
+    backlog: deque[_PendingFrame] = field(default_factory=deque)
     overruns: int = 0
     overran: bool = False
     """Frames were left out after the step under way."""
@@ -111,7 +111,7 @@ class WorkerPool(Generic[AnyProcess]):
         self.latest: Worker[AnyProcess] | None = None
         """The last to have served a frame of this drive."""
         self.failures = 0
-        self._frame: _Frame | None = None
+        self._frame: _PendingFrame | None = None
         self._frame_s = -_PARKED_AFTER_S
         self._fallback_at_s = clock() + _FALLBACK_WAITS_S
 
@@ -124,7 +124,7 @@ class WorkerPool(Generic[AnyProcess]):
     ) -> Worker[AnyProcess] | None:
         """Returns the worker that stepped the frame, if any could. If one fails on it, the next gets the same frame."""
         self.failover.driving, self._frame_s = True, self._clock()
-        self._frame = frame = _Frame(pair, vehicle, self.latest.session.desire if self.latest else Desire.NONE)
+        self._frame = frame = _PendingFrame(pair, vehicle, self.latest.session.desire if self.latest else Desire.NONE)
         while worker := self.serving:
             if not self._wait_for(worker):  # it may have frames to catch up on
                 continue
@@ -201,7 +201,7 @@ class WorkerPool(Generic[AnyProcess]):
             return Cause.SWAP
         return Cause.PUBLISH if all(slot.warm for slot in roles.values()) else Cause.WORKER
 
-    def _keep_for_shadows(self, frame: _Frame) -> None:
+    def _keep_for_shadows(self, frame: _PendingFrame) -> None:
         """They step later, and by then the vehicle's state has changed."""
         if len(self.workers) > 1 and self._frame is frame:
             self._frame = frame._replace(vehicle=copy.copy(frame.vehicle))
@@ -212,19 +212,19 @@ class WorkerPool(Generic[AnyProcess]):
         except OSError as error:
             self._blame(slot, Fault(f"its worker could not be started: {error.strerror}", Blame.DEVICE, error))
         else:
-            self._expect(worker, _Task.LOAD, self.failover.rules.load_deadline_s)
+            self._expect(worker, _WorkerTask.LOAD, self.failover.rules.load_deadline_s)
 
-    def _submit(self, worker: Worker[AnyProcess], frame: _Frame) -> None:
-        self._expect(worker, _Task.STEP, worker.step_deadline_s)
+    def _submit(self, worker: Worker[AnyProcess], frame: _PendingFrame) -> None:
+        self._expect(worker, _WorkerTask.STEP, worker.step_deadline_s)
         worker.session.desire = frame.desire
         worker.session.submit(frame.pair, frame.vehicle)
 
     def _open_session(self, worker: Worker[AnyProcess], *, mid_drive: bool) -> None:
-        self._expect(worker, _Task.ATTACH, _ATTACH_S + worker.step_deadline_s)
+        self._expect(worker, _WorkerTask.ATTACH, _ATTACH_S + worker.step_deadline_s)
         worker.session, worker.output = worker.process.open_session(mid_drive=mid_drive), None
         worker.slot.history, worker.needs_session = worker.session.history, False
 
-    def _expect(self, worker: Worker[AnyProcess], task: _Task, allowed_s: float) -> None:
+    def _expect(self, worker: Worker[AnyProcess], task: _WorkerTask, allowed_s: float) -> None:
         worker.task, worker.began_s, worker.allowed_s, worker.slot.busy = task, self._clock(), allowed_s, True
 
     def _next_task(self, worker: Worker[AnyProcess]) -> None:
@@ -251,7 +251,7 @@ class WorkerPool(Generic[AnyProcess]):
                 self._finished(worker)
             case Loading(phase):
                 worker.phase = phase
-                self._expect(worker, _Task.LOAD, rules.load_deadline_s)
+                self._expect(worker, _WorkerTask.LOAD, rules.load_deadline_s)
             case Loaded(step_s):
                 worker.phase, worker.step_deadline_s = "ready", max(rules.step_deadline_s, _SLOW_DEVICE_MARGIN * step_s)
                 self._open_session(worker, mid_drive=self.failover.driving and self.failover.has_served)
@@ -263,7 +263,7 @@ class WorkerPool(Generic[AnyProcess]):
 
     def _finished(self, worker: Worker[AnyProcess]) -> None:
         task, worker.task, session = worker.task, None, worker.session
-        if task is _Task.STEP and not worker.needs_session:
+        if task is _WorkerTask.STEP and not worker.needs_session:
             overwritten = self._overwritten(session.pair)
             worker.output = session.collect(overwritten=overwritten)
             if not session.finite:
@@ -283,7 +283,7 @@ class WorkerPool(Generic[AnyProcess]):
         worker.backlog.clear()
         worker.session.history.clear()
         worker.overran = True
-        worker.overruns += worker.task is _Task.STEP
+        worker.overruns += worker.task is _WorkerTask.STEP
         if worker.overruns >= _MAX_OVERRUNS:
             self._fail(worker, Fault("it cannot keep up with the camera beside the model that serves"))
         return worker.slot.warm

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import zmq
 
 from modeld.bus.camera_server import CameraServer
+from modeld.bus.encode_data import BACKLOG, VIDEO_SERVICES, EncodedFrame, unpack
 from modeld.bus.sockets import Sockets, receive
-from modeld.bus.video import BACKLOG, VIDEO_SERVICES, EncodedFrame, unpack
 from modeld.bus.video_codec import DecodedFrame, VideoDecoder
 from modeld.core.geometry import Stream
 from modeld.live.cameras import ROAD_STREAMS

@@ -116,9 +116,9 @@ class Supervisor:
         self.manager: RestartingChild | None = None
         self.update(engaged=False)  # the first worker should not wait for the manager's start
         if settings.manager:
-            greeting = partial(self._greet_manager, Start(settings, None))
+            first_message = partial(self._first_message, Start(settings, None))
             process = partial(Child, "modeld.live.manager.process:main", "modeld.manager", niceness=10)
-            self.manager = RestartingChild("the model manager", process, greeting, poller)
+            self.manager = RestartingChild("the model manager", process, first_message, poller)
 
     def from_manager(self, message: object) -> None:
         failover = self.failover
@@ -182,7 +182,7 @@ class Supervisor:
         serving = primary.offer if primary and primary.served else None
         self._unsent.append(Outcome(slot.offer, verdict.value, reason, serving))
 
-    def _greet_manager(self, start: Start) -> Start:
+    def _first_message(self, start: Start) -> Start:
         primary, self._sent_serving = self.failover.roles.get(Role.PRIMARY), None
         if primary and primary.proved:  # the last manager may have died with that unread
             self._report_verdict(primary, Verdict.PROVED)

@@ -22,7 +22,7 @@ class Notifier:
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._ready = False
 
-    def tell(self, summary: str, *, starting: bool) -> None:
+    def notify(self, summary: str, *, starting: bool) -> None:
         """Call it from the loop, every second. Each datagram says everything, so that any can be lost."""
         if self._address:
             self._ready |= not starting

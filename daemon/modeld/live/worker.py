@@ -128,12 +128,12 @@ class _Loader:
                 self._enter("compiling")
 
         self._enter("compiling")
-        (heart := threading.Thread(target=beat, daemon=True)).start()
+        (thread := threading.Thread(target=beat, daemon=True)).start()
         try:
             yield
         finally:
             done.set()
-            heart.join()
+            thread.join()
         self._enter("loading")
 
 

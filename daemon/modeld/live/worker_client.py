@@ -132,7 +132,7 @@ class WorkerClient:
         try:
             return self._receive()
         except OSError as error:
-            return Fault(f"its worker cannot be heard: {error.strerror}", Blame.DEVICE)
+            return Fault(f"its worker's message cannot be read: {error.strerror}", Blame.DEVICE)
 
     def kill(self, fault: str = "") -> None:
         if self._recorder:

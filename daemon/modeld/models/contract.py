@@ -12,10 +12,7 @@ from numpy.typing import NDArray
 
 from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Heads
-from modeld.core.inputs import HOST_SIGNALS as HOST_SIGNALS
-from modeld.core.inputs import IMAGE_SIGNALS as IMAGE_SIGNALS
-from modeld.core.inputs import Signal as Signal
-from modeld.core.inputs import Window as Window
+from modeld.core.inputs import IMAGE_SIGNALS, Signal, Window
 from modeld.core.warp import View
 from modeld.util.errors import InputError
 

@@ -7,7 +7,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
-from modeld.core import decode, driver
+from modeld.core import decode
+from modeld.core import driver_state as driver
 from modeld.core.behaviour import Behaviour
 from modeld.core.decode import Heads
 from modeld.core.inputs import CONSTANT_ONES, HOST_SIGNALS, IMAGE_SIGNALS, SIGNALS_BY_INPUT, Signal

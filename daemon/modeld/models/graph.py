@@ -30,7 +30,7 @@ _MAX_FIELDS = 100_000
 _MAX_FILE_BYTES = 2 << 30  # protobuf's own limit
 
 
-class Blob(Protocol):
+class ByteSource(Protocol):
     def __len__(self) -> int: ...
     def __getitem__(self, span: slice, /) -> bytes | bytearray: ...
 
@@ -43,13 +43,13 @@ class ExternalData(NamedTuple):
     size: int
 
 
-class Loaded(NamedTuple):
+class LoadedGraph(NamedTuple):
     model: onnx.ModelProto
     weights: Arrays
     """The initializers that `model` only refers to."""
 
 
-def load_graph(network: Network) -> Loaded:
+def load_graph(network: Network) -> LoadedGraph:
     """Fails if the files no longer have the hashes in `network`."""
     files = {source.name: _verified(source) for source in network.sources}
     model = standardised(read_without_weights(network.path.name, files.__getitem__))
@@ -60,7 +60,7 @@ def load_graph(network: Network) -> Loaded:
         for tensor in model.graph.initializer
         if (data := external_data_of(tensor))
     }
-    return Loaded(model, weights)
+    return LoadedGraph(model, weights)
 
 
 def _verified(source: SourceFile) -> bytearray:
@@ -152,7 +152,7 @@ def find_queue(
     return Queue(axis, concat.input[1]) if shifts and axis == attributes_of(concat)["axis"] % len(shape) else None
 
 
-def read_without_weights(name: str, blob_of: Callable[[str], Blob]) -> onnx.ModelProto:
+def read_without_weights(name: str, blob_of: Callable[[str], ByteSource]) -> onnx.ModelProto:
     """`blob_of` gives the file of that name, and those of its external data."""
     if len(blob := blob_of(name)) > _MAX_FILE_BYTES:
         raise InputError("it is over ONNX's limit of 2 GiB for one file; save its weights as external data")
@@ -189,7 +189,7 @@ def external_data_of(tensor: TensorProto) -> ExternalData | None:
     raise InputError(f"its tensor {tensor.name} does not match its own type and shape; fetch the model again")
 
 
-def _parse(name: str, blob: Blob) -> onnx.ModelProto:
+def _parse(name: str, blob: ByteSource) -> onnx.ModelProto:
     rest, graphs = _without(_GRAPH, blob, range(len(blob)))
     model = onnx.load_model_from_string(rest)
     for graph in graphs:
@@ -206,7 +206,7 @@ def _parse(name: str, blob: Blob) -> onnx.ModelProto:
     return model
 
 
-def _without(number: int, blob: Blob, message: range) -> tuple[bytes, list[range]]:
+def _without(number: int, blob: ByteSource, message: range) -> tuple[bytes, list[range]]:
     """The message without that field, and where the field's values lie."""
     kept, spans, position = list[bytes | bytearray](), list[range](), message.start
     while position < message.stop:
@@ -226,7 +226,7 @@ def _without(number: int, blob: Blob, message: range) -> tuple[bytes, list[range
     return b"".join(kept), spans
 
 
-def _varint(blob: Blob, position: int) -> tuple[int, int]:
+def _varint(blob: ByteSource, position: int) -> tuple[int, int]:
     """Its value, and the position after it."""
     value = 0
     for count, byte in enumerate(blob[position : position + 10]):

@@ -17,12 +17,12 @@ from typing import Literal
 
 import zmq
 
+from modeld.bus.encode_data import VIDEO_SERVICES
 from modeld.bus.inputs import INPUT_PARAMS, apply_car_params, apply_event, apply_params
 from modeld.bus.msgq import MsgqContext
 from modeld.bus.outputs import DRIVER_SERVICE, OUTPUT_SERVICES, TIMING_SERVICE
 from modeld.bus.params import Params
 from modeld.bus.sockets import Sockets, receive
-from modeld.bus.video import VIDEO_SERVICES
 from modeld.bus.visionipc import fetch_streams, socket_path
 from modeld.core.geometry import Stream
 from modeld.engines.compiling.compiler import architecture
@@ -34,7 +34,7 @@ from modeld.live.cameras import ROAD_STREAMS
 from modeld.live.scheduling import PRIORITY_REMEDY, listed
 from modeld.live.status import STATUS_SERVICE
 from modeld.models.reader import read_contract
-from modeld.monitor.status import Status, Watch
+from modeld.monitor.status import Status, StatusSubscriber
 from modeld.selection import current_choice
 from modeld.settings import Settings
 from modeld.store.catalogs import Catalogs
@@ -63,7 +63,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     for check in (gpu, compiler, scheduling, params, store, model, disk):
         yield _finding(check.__name__, partial(check, settings))
     with Sockets(settings.endpoints, listen_only=True) as sockets:
-        status = Watch(sockets, timings=False).await_status(_STATUS_WAIT_S)
+        status = StatusSubscriber(sockets, timings=False).await_status(_STATUS_WAIT_S)
         yield _finding("ports", partial(ports, settings, status))
         remote = settings.remote_endpoints
         yield _finding("camera", partial(remote_camera, remote) if remote else partial(camera, sockets))
@@ -246,14 +246,14 @@ def camera(sockets: Sockets) -> str:
     streams = {sockets.subscriber("frames", sockets.bus.stream_endpoint(s), latest_only=False): s for s in sizes}
     for subscriber in streams:
         poller.register(subscriber, zmq.POLLIN)
-    heard, deadline_s = Counter[Stream](), time.monotonic() + _LISTEN_S
+    received, deadline_s = Counter[Stream](), time.monotonic() + _LISTEN_S
     while (left_s := deadline_s - time.monotonic()) > 0:
-        heard.update(streams[source] for source, _ in poller.poll(int(1000 * left_s) + 1) if receive(source))
+        received.update(streams[source] for source, _ in poller.poll(int(1000 * left_s) + 1) if receive(source))
     found = ", ".join(f"{stream.name.lower()} {size}" for stream, size in sizes.items())
-    if silent := [stream.name.lower() for stream in sizes if not heard[stream]]:
+    if silent := [stream.name.lower() for stream in sizes if not received[stream]]:
         remedy = "check that the camera runs, and that its bus and ports are ours"
         raise ModeldError(f"{found}, but no {' or '.join(silent)} frame came; {remedy}")
-    return f"{found}, at about {min(heard.values()) / _LISTEN_S:.0f} frames/s"
+    return f"{found}, at about {min(received.values()) / _LISTEN_S:.0f} frames/s"
 
 
 def _offered(path: Path) -> dict[Stream, str]:

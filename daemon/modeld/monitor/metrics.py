@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from modeld.bus.sockets import Sockets
 from modeld.core.timing import CAUSES, STAGES
 from modeld.live.status import PROBLEM_KINDS
-from modeld.monitor.status import Status, Timing, Watch
+from modeld.monitor.status import Status, StatusSubscriber, Timing
 from modeld.settings import Settings
 from modeld.util.errors import ModeldError
 from modeld.util.logs import logging_to
@@ -135,7 +135,7 @@ def main(loop: Parent) -> None:
     if not isinstance(settings := loop.receive()[0], Settings) or not settings.metrics_port:
         return
     with Sockets(settings.endpoints) as sockets:
-        watch = Watch(sockets)
+        watch = StatusSubscriber(sockets)
         _serve(metrics := Metrics(lambda: watch.status), settings.metrics_port)
         while True:
             loop.beat()

@@ -42,7 +42,7 @@ def no_daemon(sockets: Sockets) -> str:
     return f"no daemon answers on {where}; start one, or give its --bus, --transport or --config"
 
 
-class Watch:
+class StatusSubscriber:
     def __init__(self, sockets: Sockets, *, timings: bool = True) -> None:
         self._subscribers = {STATUS_SERVICE: sockets.subscriber(STATUS_SERVICE)}
         if timings:

@@ -26,18 +26,18 @@ _COLOURS = {"problem": "red", "picture": "yellow", "error": "red", "warning": "y
 _AT_TOP = ("problem", "picture")
 
 
-class _Frame(NamedTuple):
+class _TimedFrame(NamedTuple):
     received_s: float
     seconds: list[float]
     cause: str
     dropped: dict[str, int]
 
 
-class Window:
+class RecentFrames:
     """The last few seconds of frames, as rates and percentiles."""
 
     def __init__(self) -> None:
-        self._frames: deque[_Frame] = deque(maxlen=_MAX_FRAMES)
+        self._frames: deque[_TimedFrame] = deque(maxlen=_MAX_FRAMES)
         self._now_s = 0.0
 
     def advance(self, timings: Iterable[Timing], now_s: float) -> None:
@@ -45,7 +45,7 @@ class Window:
         for timing in timings:
             seconds = [getattr(timing, name) for name in _TIMES]
             dropped = {cause: getattr(timing.droppedBy, cause) for cause in CAUSES}
-            self._frames.append(_Frame(now_s, seconds, timing.cause, dropped))
+            self._frames.append(_TimedFrame(now_s, seconds, timing.cause, dropped))
         while self._frames and self._frames[0].received_s <= now_s - SPAN_S:
             self._frames.popleft()
 
@@ -72,7 +72,7 @@ class Window:
         return Counter({cause: sum(frame.dropped[cause] for frame in self._frames) for cause in CAUSES})
 
 
-def screen(status: Status, sent_ns: int, window: Window) -> RenderableType:
+def screen(status: Status, sent_ns: int, window: RecentFrames) -> RenderableType:
     """What is wrong comes first, because a short terminal cuts off the rest."""
     lines = sorted(facts(status, sent_ns), key=lambda line: line[0] not in _COLOURS)
     return Group(
@@ -104,14 +104,14 @@ def _table(title: str, *headings: str) -> Table:
     return table
 
 
-def _stages(window: Window) -> Table:
+def _stages(window: RecentFrames) -> Table:
     table = _table(f"ms, {SPAN_S:.0f} s", *PERCENTILES)
     for stage, seconds in window.percentiles_s.items():
         table.add_row(stage, *(f"{1000 * value:.2f}" for value in seconds), style="bold" if stage == "latency" else "")
     return table
 
 
-def _causes(status: Status, window: Window) -> Table:
+def _causes(status: Status, window: RecentFrames) -> Table:
     table, late, dropped = _table(f"{SPAN_S:.0f} s / total", "late", "dropped"), window.late, window.dropped
     for cause in CAUSES:
         counts = (late[cause], getattr(status.late, cause)), (dropped[cause], getattr(status.dropped, cause))

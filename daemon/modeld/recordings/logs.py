@@ -72,7 +72,7 @@ def stream_log(path: Path, diagnostics: Diagnostics, *, limited: bool = False) -
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     count, unparsed = 0, None
     with file:
-        inflated = _Inflated(file, path, MAX_LOG_BYTES if limited else math.inf)
+        inflated = _Decompressed(file, path, MAX_LOG_BYTES if limited else math.inf)
         reader = io.BufferedReader(inflated, _CHUNK_BYTES)
         try:
             for message in split_log(reader):
@@ -89,7 +89,7 @@ def stream_log(path: Path, diagnostics: Diagnostics, *, limited: bool = False) -
         diagnostics.warn(f"{path} is damaged ({damage}); using the {count} messages before that")
 
 
-class _Inflated(io.RawIOBase):
+class _Decompressed(io.RawIOBase):
     """All that can be decompressed. It ends at the first damage."""
 
     def __init__(self, file: io.BufferedReader, path: Path, limit_bytes: float) -> None:

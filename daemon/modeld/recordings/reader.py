@@ -151,11 +151,11 @@ def rate_checked(
 ) -> Generator[tuple[float, Item], None, None]:
     """Passes the items on, and warns once about each kind of timing fault."""
     gaps: list[tuple[float, float]] = []  # the length of each, and when it began
-    told: set[str] = set()
+    logged: set[str] = set()
 
     def first(kind: str) -> bool:
-        new = kind not in told
-        told.add(kind)
+        new = kind not in logged
+        logged.add(kind)
         return new
 
     def check() -> None:

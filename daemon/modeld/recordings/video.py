@@ -63,7 +63,7 @@ class DecodedPicture(NamedTuple):
     display: Display
 
 
-class Extent(NamedTuple):
+class VideoExtent(NamedTuple):
     pictures: int = 0
     start_s: float | None = None
     """The first picture's time, if the file has times."""
@@ -148,7 +148,7 @@ class Video:
             target.view(unit)[:] = np.flip(rows.view(unit).T if display.transposed else rows.view(unit), display.flips)
         return Image(pixels, layout)
 
-    def extent(self) -> Extent:
+    def extent(self) -> VideoExtent:
         """It decodes nothing, and uses the video up."""
         count, start_s = 0, None
         with suppress(av.FFmpegError, OSError):
@@ -156,7 +156,7 @@ class Video:
                 if not count and packet.pts is not None and packet.time_base:
                     start_s = float(packet.pts * packet.time_base)
                 count += packet.size > 0 and not packet.is_discard
-        return Extent(count, None if self._container.format.name in _RAW_FORMATS else start_s)
+        return VideoExtent(count, None if self._container.format.name in _RAW_FORMATS else start_s)
 
     def close(self) -> None:
         self._container.close()
@@ -256,18 +256,18 @@ class Video:
             self._diagnostics.warn(f"{self._source} is damaged ({cause}); using the pictures that can be decoded")
 
 
-def extent_of(path: Path) -> Extent:
+def extent_of(path: Path) -> VideoExtent:
     """It has no pictures if the file cannot be read."""
     with suppress(OSError):
         return _extent(path, path.stat().st_mtime_ns)
-    return Extent()
+    return VideoExtent()
 
 
 @lru_cache(1024)
-def _extent(path: Path, _modified_ns: int) -> Extent:
+def _extent(path: Path, _modified_ns: int) -> VideoExtent:
     with suppress(InputError), closing(Video(path, Diagnostics())) as video:
         return video.extent()
-    return Extent()
+    return VideoExtent()
 
 
 def _even(width: float, height: float) -> Size:

@@ -5,9 +5,9 @@ from collections.abc import Generator, Iterable
 from contextlib import ExitStack
 
 from modeld.bus.camera_server import CameraServer
+from modeld.bus.encode_data import Encoding
 from modeld.bus.inputs import INPUT_SERVICES
 from modeld.bus.sockets import Sockets
-from modeld.bus.video import Encoding
 from modeld.bus.video_codec import VideoSender
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12

@@ -32,7 +32,7 @@ from modeld.replay.receipts import (
     program_digest,
     write_receipt,
 )
-from modeld.replay.steps import Model, Step, steps_of
+from modeld.replay.steps import LoadedModel, ReplayStep, steps_of
 from modeld.settings import Settings
 from modeld.util.errors import InputError, first_line
 
@@ -94,7 +94,7 @@ class ModelSpec:
         return replace(self, options=replace(options, engine=engine, device=device))
 
     @contextmanager
-    def open(self, cores: int | None) -> Iterator[Model]:
+    def open(self, cores: int | None) -> Iterator[LoadedModel]:
         contract = self.contract
         if not self.identities or _identities(contract) != self.identities:  # another machine, or a changed file
             contract = read_contract(*self.files or [SAMPLE], behaviour=str(contract.behaviour))
@@ -103,7 +103,7 @@ class ModelSpec:
         with limited_cores(cores if preferred_target(self.options).spec.uses_all_cores else None):
             engine = open_engine(contract, self.options)
         with closing(engine):
-            yield Model(contract, engine)
+            yield LoadedModel(contract, engine)
 
 
 def _identities(contract: Contract) -> list[FileIdentity] | None:
@@ -144,7 +144,7 @@ class HasFrame(Protocol):
     def frame(self) -> DriveFrame: ...
 
 
-Models = Mapping[str, Model]
+Models = Mapping[str, LoadedModel]
 Item = TypeVar("Item", bound=HasFrame)
 
 
@@ -178,7 +178,7 @@ class Job(ABC, Generic[Item]):
 
     @abstractmethod
     def run(
-        self, steps: Iterator[Step], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
+        self, steps: Iterator[ReplayStep], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
     ) -> Iterator[Item]:
         """One item for each step, those of the lead-in included."""
 

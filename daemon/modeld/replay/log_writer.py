@@ -11,7 +11,7 @@ import zstandard
 
 from modeld.core.behaviour import STEP_NS
 from modeld.recordings.sources import SEGMENT_FILES
-from modeld.replay.steps import Step
+from modeld.replay.steps import ReplayStep
 from modeld.util.errors import InputError
 from modeld.util.files import replacing
 from modeld_msgs import MessageError, decode, encode, service_of, split_log
@@ -43,7 +43,9 @@ def written_by_us(path: Path) -> bool:
 
 
 @contextmanager
-def log_writer(path: Path, first: Step, *, starts_route: bool, ends_route: bool) -> Iterator[Callable[[Step], None]]:
+def log_writer(
+    path: Path, first: ReplayStep, *, starts_route: bool, ends_route: bool
+) -> Iterator[Callable[[ReplayStep], None]]:
     """The file appears only once it is complete."""
     time_ns = first.frame.pair.main.sof_ns
     start = {"version": SIGNATURE + version("modeld"), "deviceType": first.vehicle.device_type}
@@ -51,7 +53,7 @@ def log_writer(path: Path, first: Step, *, starts_route: bool, ends_route: bool)
     head += encode("sentinel", {"type": "startOfRoute" if starts_route else "startOfSegment"}, time_ns=time_ns)
     with replacing(path) as staged, staged.open("wb") as file, tempfile.TemporaryFile(dir=path.parent) as plain:
 
-        def write(step: Step) -> None:
+        def write(step: ReplayStep) -> None:
             nonlocal time_ns
             plain.writelines(event.data for event in step.frame.events if event.service in _KEPT_INPUTS)
             plain.writelines((*step.outputs, *step.driver_states))

@@ -19,7 +19,7 @@ from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import LUMA_PHASES, ROAD_VIEW, CameraIntrinsics, Warp
 from modeld.recordings.recorded import LANE_LINES, leads_of, line_points, path_points
-from modeld.replay.steps import Step
+from modeld.replay.steps import ReplayStep
 from modeld.util.errors import printable
 from modeld.util.files import replacing
 
@@ -68,7 +68,7 @@ class Overlay:
             for name, frame in (("narrow", NARROW_MODEL_FRAME), ("wide", WIDE_MODEL_FRAME))
         ]
 
-    def draw(self, step: Step, model: Any | None, caption: str) -> Pillow.Image:
+    def draw(self, step: ReplayStep, model: Any | None, caption: str) -> Pillow.Image:
         frame, vehicle = step.frame, step.vehicle
         rpy, cameras = vehicle.calibration or (0.0, 0.0, 0.0), (frame.cameras[0], frame.cameras[-1])
         pinholes = [self._intrinsics.pinhole(each, vehicle) for each in cameras]
@@ -136,15 +136,15 @@ def rgb(image: Image, size: tuple[int, int] | None = None) -> Pillow.Image:
 
 @contextmanager
 def video_writer(
-    path: Path, first: Step, intrinsics: CameraIntrinsics
-) -> Iterator[Callable[[Step, Any | None, str], None]]:
+    path: Path, first: ReplayStep, intrinsics: CameraIntrinsics
+) -> Iterator[Callable[[ReplayStep, Any | None, str], None]]:
     """Takes each step with the `modelV2` to draw and a caption. The file appears only once it is complete."""
     overlay = Overlay(first.frame.pair.main.layout, intrinsics)
     with replacing(path) as staged, av.open(f"file:{staged}", "w", "mp4", options={"movflags": "faststart"}) as output:
         stream = output.add_stream("libx264", round(1 / STEP_S), {"preset": "veryfast", "crf": "22"})
         stream.width, stream.height = overlay.size
 
-        def write(step: Step, model: Any | None, caption: str) -> None:
+        def write(step: ReplayStep, model: Any | None, caption: str) -> None:
             picture = np.asarray(overlay.draw(step, model, caption))
             output.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
 

@@ -100,7 +100,7 @@ class _Died(Exception):
     pass
 
 
-class _Process:
+class _JobProcess:
     """It starts a new interpreter, because a GPU's driver does not survive a fork."""
 
     def __init__(self) -> None:
@@ -134,18 +134,18 @@ class LocalPool:
         *,
         on_gpu: bool,
     ) -> Generator[tuple[AnyTask, AnyResult | Abandoned], None, None]:
-        jobs, own, started = min(self._jobs, len(tasks)), threading.local(), list[_Process]()
+        jobs, own, started = min(self._jobs, len(tasks)), threading.local(), list[_JobProcess]()
         starting, stopping = threading.Lock(), threading.Event()
 
-        def process() -> _Process:
+        def process() -> _JobProcess:
             if not hasattr(own, "process"):
                 with starting:
                     if stopping.is_set():
                         raise _Died
-                    started.append(new := _Process())
+                    started.append(new := _JobProcess())
                 own.process = new
                 new.call("start", make, max(1, core_count() // jobs))
-            return cast(_Process, own.process)
+            return cast(_JobProcess, own.process)
 
         def do(task: AnyTask) -> tuple[AnyTask, AnyResult | Abandoned]:
             attempt, abandoned = 0, None

@@ -22,7 +22,7 @@ from modeld.recordings.sources import OVERLAY, Clip, Drive
 from modeld.replay.job import Job, Models, UnusableSegment, caption_of
 from modeld.replay.log_writer import LOG_NAME, check_destination, log_writer
 from modeld.replay.overlay import video_writer
-from modeld.replay.steps import Model, Step, monitor_driver, run_model
+from modeld.replay.steps import LoadedModel, ReplayStep, monitor_driver, run_model
 from modeld.session import RoadSession
 from modeld.util.errors import InputError
 from modeld_msgs import decode
@@ -34,7 +34,7 @@ _HOLD_FRAMES = 40
 
 
 @dataclass(frozen=True)
-class Replay(Job[Step]):
+class Replay(Job[ReplayStep]):
     video: bool = False
     recorded: bool = False
     """Whether the video shows the log's own `modelV2`."""
@@ -44,13 +44,13 @@ class Replay(Job[Step]):
         return self.settings.calibrate and ROAD in self.specs
 
     def run(
-        self, steps: Iterator[Step], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
-    ) -> Iterator[Step]:
+        self, steps: Iterator[ReplayStep], models: Models, calibrator: Calibrator | None, diagnostics: Diagnostics
+    ) -> Iterator[ReplayStep]:
         if ROAD in models:
             steps = run_model(steps, models[ROAD], self.settings, calibrator, diagnostics)
         return monitor_driver(steps, models[DRIVER], self.settings, diagnostics) if DRIVER in models else steps
 
-    def write(self, drive: Drive, items: Iterator[Step], diagnostics: Diagnostics) -> list[Path]:
+    def write(self, drive: Drive, items: Iterator[ReplayStep], diagnostics: Diagnostics) -> list[Path]:
         first = next(items)
         name, outputs = first.frame.segment, first.frame.recorded.outputs
         log, video = self.out / name / LOG_NAME, self.out / name / OVERLAY
@@ -76,7 +76,7 @@ class Replay(Job[Step]):
                     write_video(step, *self._shown(step))
         return [path for path, write in ((log, write_log), (video, write_video)) if write]
 
-    def _shown(self, step: Step) -> tuple[Any | None, str]:
+    def _shown(self, step: ReplayStep) -> tuple[Any | None, str]:
         if ROAD in self.specs and not self.recorded:
             model = decode(step.outputs[0]).modelV2 if step.outputs else None
             return model, caption_of(self.specs[ROAD].contract)
@@ -101,7 +101,7 @@ class FaultReport:
     not_finite_now: list[int] = field(default_factory=list)
 
 
-def replay_fault(recording: FaultRecording, model: Model, folder: Path) -> FaultReport:
+def replay_fault(recording: FaultRecording, model: LoadedModel, folder: Path) -> FaultReport:
     """Runs a fault recording through a model, and compares the outputs with the recorded ones."""
     if (shape := recording.steps[0].warped.shape) != model.contract.view.shape:
         raise InputError(f"{model.contract.name} does not take frames of {shape}; use the model that failed")
@@ -126,14 +126,14 @@ class _RecordedSession(RoadSession):
         self.executor.inputs.warps[:] = np.eye(3)
 
 
-def _fault_steps(recording: FaultRecording, model: Model, name: str, report: FaultReport) -> Iterator[Step]:
+def _fault_steps(recording: FaultRecording, model: LoadedModel, name: str, report: FaultReport) -> Iterator[ReplayStep]:
     executor, messages = LocalExecutor(model.engine), Messages(model.contract, with_raw=True)
     session = _RecordedSession(model.contract, executor, CameraIntrinsics(), mid_drive=not recording.from_empty)
     for recorded in recording.steps:
         cameras = zip((Stream.NARROW, Stream.WIDE), map(as_frame, recorded.warped), strict=True)
         meta = FrameMeta(recorded.frame_id, recorded.eof_ns, recorded.eof_ns)
         frame = DriveFrame(name, [], tuple(meta.frame(stream, image) for stream, image in cameras))
-        step = Step(frame, recorded.vehicle)
+        step = ReplayStep(frame, recorded.vehicle)
         session.recorded = recorded
         if output := session.step(step.frame.pair, recorded.vehicle):
             step = step._replace(outputs=tuple(bytes(data) for _, data in messages.outputs(output, recorded.eof_ns, 0)))

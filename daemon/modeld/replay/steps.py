@@ -22,12 +22,12 @@ _MAX_GAP_FRAMES = 20
 """After a longer gap, the history is of another place."""
 
 
-class Model(NamedTuple):
+class LoadedModel(NamedTuple):
     contract: Contract
     engine: Engine
 
 
-class Step(NamedTuple):
+class ReplayStep(NamedTuple):
     """One frame, the vehicle's state when it ended, and the models' messages for it."""
 
     frame: DriveFrame
@@ -42,14 +42,14 @@ class Step(NamedTuple):
 
 def steps_of(
     frames: Iterable[DriveFrame], vehicle: VehicleState, calibrator: Calibrator | None = None
-) -> Iterator[Step]:
+) -> Iterator[ReplayStep]:
     """Applies each frame's events to `vehicle`. With a calibrator, the logged angles are only the starting point."""
     for frame in frames:
         if calibrator and vehicle.calibration:
             frame = _with_estimate(frame, vehicle.calibration, vehicle.camera_height_m)
         for event in frame.events:
             apply_event(vehicle, event.service, event.data)
-        yield Step(frame, vehicle)
+        yield ReplayStep(frame, vehicle)
 
 
 def _with_estimate(frame: DriveFrame, rpy: Rpy, height_m: float) -> DriveFrame:
@@ -69,7 +69,7 @@ def _with_estimate(frame: DriveFrame, rpy: Rpy, height_m: float) -> DriveFrame:
 class ModelRunner:
     """Turns a session's outputs into the messages of a log."""
 
-    def __init__(self, model: Model, settings: Settings, diagnostics: Diagnostics) -> None:
+    def __init__(self, model: LoadedModel, settings: Settings, diagnostics: Diagnostics) -> None:
         self._executor, self._diagnostics = LocalExecutor(model.engine), diagnostics
         self._session = RoadSession(model.contract, self._executor, settings.intrinsics)
         self._messages = Messages(model.contract, with_raw=settings.raw_predictions)
@@ -77,7 +77,7 @@ class ModelRunner:
         self._last_id: int | None = None
         self._since_gap = 0
 
-    def step(self, step: Step) -> Step:
+    def step(self, step: ReplayStep) -> ReplayStep:
         session, frame, pair, began_ns = self._session, step.frame, step.frame.pair, time.monotonic_ns()
         step = step._replace(history_full=self._history_full(pair.main.frame_id))
         self._output = output = session.step(pair, step.vehicle)
@@ -111,15 +111,21 @@ class ModelRunner:
 
 
 def run_model(
-    steps: Iterable[Step], model: Model, settings: Settings, calibrator: Calibrator | None, diagnostics: Diagnostics
-) -> Iterator[Step]:
+    steps: Iterable[ReplayStep],
+    model: LoadedModel,
+    settings: Settings,
+    calibrator: Calibrator | None,
+    diagnostics: Diagnostics,
+) -> Iterator[ReplayStep]:
     runner = ModelRunner(model, settings, diagnostics)
     for step in steps:
         yield runner.step(step)
         runner.calibrate(calibrator, step.vehicle)
 
 
-def monitor_driver(steps: Iterable[Step], model: Model, settings: Settings, diagnostics: Diagnostics) -> Iterator[Step]:
+def monitor_driver(
+    steps: Iterable[ReplayStep], model: LoadedModel, settings: Settings, diagnostics: Diagnostics
+) -> Iterator[ReplayStep]:
     session = DriverSession(model.contract, LocalExecutor(model.engine))
     for step in steps:
         states = []

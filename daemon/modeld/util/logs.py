@@ -42,7 +42,7 @@ def _stderr_is_journal() -> bool:
 
 
 @dataclass
-class _Spell:
+class _Interval:
     began_s: float
     lines: int = 0
 
@@ -51,14 +51,14 @@ class Limiter:
     """Lets a few lines on each subject through in every ten seconds, and counts the rest."""
 
     def __init__(self) -> None:
-        self._spells: dict[Hashable, _Spell] = {}
+        self._spells: dict[Hashable, _Interval] = {}
 
     def admit(self, subject: Hashable, allowed: int, now_s: float) -> int | None:
         """None if the line is to be withheld; otherwise how many were withheld before it."""
-        spell = self._spells.pop(subject, None) or _Spell(now_s)
+        spell = self._spells.pop(subject, None) or _Interval(now_s)
         withheld = 0
         if now_s - spell.began_s >= _REPEAT_AFTER_S:
-            spell, withheld = _Spell(now_s), max(spell.lines - allowed, 0)
+            spell, withheld = _Interval(now_s), max(spell.lines - allowed, 0)
         spell.lines += 1
         self._spells[subject] = spell
         if len(self._spells) > _SUBJECTS:
@@ -122,7 +122,7 @@ _LINGER_S = 1.0
 _REMIND_S = 10.5  # just over the log's own limit on repeats
 
 
-class _Fault(NamedTuple):
+class _LoggedFault(NamedTuple):
     text: str
     logged_s: float
     seen_s: float
@@ -131,15 +131,15 @@ class _Fault(NamedTuple):
 class Faults:
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
-        self._present: dict[str, _Fault] = {}
+        self._present: dict[str, _LoggedFault] = {}
 
     def report(self, subject: str, text: str) -> None:
         """It is cheap to call for every packet of a flood. The first wording stands, so that a status holds still."""
         now_s, fault = time.monotonic(), self._present.get(subject)
         if fault is None or now_s - fault.seen_s > _LINGER_S or now_s - fault.logged_s > _REMIND_S:
             self._log.warning("%s", text, extra=repeats(subject))
-            fault = _Fault(text, now_s, now_s)
-        self._present[subject] = _Fault(fault.text, fault.logged_s, now_s)
+            fault = _LoggedFault(text, now_s, now_s)
+        self._present[subject] = _LoggedFault(fault.text, fault.logged_s, now_s)
 
     @property
     def current(self) -> str:

@@ -8,7 +8,7 @@ import onnx
 import torch
 from torch import Tensor
 
-from modeld.models.graph import Loaded, attributes_of, constants_of
+from modeld.models.graph import LoadedGraph, attributes_of, constants_of
 from modeld.util.errors import ModeldError, first_line
 from tools.peers.pytorch.operators import OPERATORS, STATIC_ARGUMENTS, attention, conv, linear
 from tools.peers.pytorch.program import Call, Program
@@ -19,7 +19,7 @@ def torch_type(dtype: Any, half: torch.dtype) -> torch.dtype:
 
 
 class Translator:
-    def __init__(self, program: Program, graph: Loaded, half: torch.dtype, *, cudnn: bool) -> None:
+    def __init__(self, program: Program, graph: LoadedGraph, half: torch.dtype, *, cudnn: bool) -> None:
         """`half` is the type that stands for float16."""
         self._program, self._half, self._cudnn = program, half, cudnn
         for name, array in (constants_of(graph.model.graph) | graph.weights).items():

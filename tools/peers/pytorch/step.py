@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from modeld.core.inputs import StepInputs
+from modeld.core.inputs import HOST_SIGNALS, IMAGE_SIGNALS, Signal, StepInputs
 from modeld.devtools.bench import LAYOUT
-from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Signal
+from modeld.models.contract import Contract, Input
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import load_graph
 from modeld.util.errors import ModeldError

@@ -21,7 +21,7 @@ from modeld.core.behaviour import STEP_NS, STEP_S
 from modeld.core.decode import Heads
 from modeld.core.geometry import Stream
 from modeld.core.inputs import StepInputs
-from modeld.core.synthetic import Step, head_errors
+from modeld.core.synthetic import SyntheticStep, head_errors
 from modeld.core.timing import STAGES
 from modeld.devtools.bench import LAYOUT, STREAMS, step_process
 from modeld.util.errors import ModeldError
@@ -150,7 +150,9 @@ class StepClient:
     LIMIT = 0.02
     """The largest `difference` allowed, as for a float16 build."""
 
-    def __init__(self, stack: ExitStack, launch: Launch, kind: Sequence[str], drive: Sequence[Step], heads: Heads):
+    def __init__(
+        self, stack: ExitStack, launch: Launch, kind: Sequence[str], drive: Sequence[SyntheticStep], heads: Heads
+    ):
         """`kind` is the full name of a class of `Steps`, and its options."""
         self._connection, theirs = Pipe()
         with theirs, os.fdopen(os.memfd_create("bench_frames"), "rb") as memory:

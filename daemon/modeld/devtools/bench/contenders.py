@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modeld.core.behaviour import Behaviour
-from modeld.core.synthetic import Step, synthetic_steps
+from modeld.core.synthetic import SyntheticStep, synthetic_steps
 from modeld.devtools.bench import LAYOUT
 from modeld.devtools.bench.clients import LoopClient, StepClient
 from modeld.devtools.private_daemon import private_daemon
@@ -128,7 +128,7 @@ class Launcher:
             return time.monotonic() - started_s
 
     @cached_property
-    def _drive(self) -> list[Step]:
+    def _drive(self) -> list[SyntheticStep]:
         return list(synthetic_steps(self._contract.view, [(LAYOUT.width, LAYOUT.height)], self._trial_steps))
 
     def _start(

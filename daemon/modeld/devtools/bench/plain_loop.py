@@ -38,7 +38,7 @@ from modeld.settings import Settings, load_settings
 from modeld.util.errors import ModeldError
 from modeld_msgs import encode
 
-Step = Callable[[Image, Image, StepInputs], Floats]
+StepFunction = Callable[[Image, Image, StepInputs], Floats]
 
 
 class _PerHeadDecoder(Decoder):
@@ -102,14 +102,14 @@ def _plain(value: Any, given: Mapping[str, float]) -> Any:
     )
 
 
-def _unsearched(contract: Contract, device: str, home: Path) -> Step:
+def _unsearched(contract: Contract, device: str, home: Path) -> StepFunction:
     from modeld.devtools.bench.plain_step import PlainStep
 
     return PlainStep(contract, LAYOUT)
 
 
 class _PlainExecutor:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: StepFunction) -> None:
         self._step, self.inputs = step, StepInputs()
         self.images: dict[Stream, list[Image]] = {}
 
@@ -125,7 +125,7 @@ class _PlainExecutor:
         """A benchmark is one drive."""
 
 
-def _serve(settings: Settings, contract: Contract, step: Step, sockets: Sockets) -> None:
+def _serve(settings: Settings, contract: Contract, step: StepFunction, sockets: Sockets) -> None:
     publishers = {service: sockets.publisher(service) for service in (*LAYOUTS, TIMING_SERVICE)}
     poller, clock = zmq.Poller(), time.monotonic_ns
     listener, cameras = InputReader(sockets, poller, settings), Cameras(sockets)
@@ -166,7 +166,7 @@ def _serve(settings: Settings, contract: Contract, step: Step, sockets: Sockets)
         publishers[TIMING_SERVICE].send(messages.timing(result, clock(), marks))
 
 
-def main(open_step: Callable[[Contract, str, Path], Step] = _unsearched) -> None:
+def main(open_step: Callable[[Contract, str, Path], StepFunction] = _unsearched) -> None:
     """`open_step` may import tinygrad, and is given the model, the device and modeld's home."""
     setproctitle("modeld.plain_loop")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # so that tinygrad closes its compiler pool

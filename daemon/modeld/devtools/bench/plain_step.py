@@ -6,11 +6,11 @@ import numpy as np
 from tinygrad import Tensor, TinyJit
 
 from modeld.core.arrays import Floats
-from modeld.core.inputs import StepInputs
+from modeld.core.inputs import HOST_SIGNALS, IMAGE_SIGNALS, Signal, StepInputs
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import LUMA_PHASES
 from modeld.engines.tinygrad.internals import stock_runner
-from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, PREDICTIONS, Contract, Input, Signal
+from modeld.models.contract import PREDICTIONS, Contract, Input
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import constants_of, load_graph
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from modeld.core.behaviour import STEP_S
 from modeld.devtools.bench import LAYOUT
+from modeld.devtools.bench.benchmark import OURS, Benchmark, Measurement
 from modeld.devtools.bench.clients import MEASURES, StepClient
 from modeld.devtools.bench.contenders import MODELD, PLAIN, Launcher, checkout_peer, select_peers, why_unsupported
-from modeld.devtools.bench.timing import OURS, Benchmark, Measurement
 from modeld.engines.cuda.toolkit import ptx_fault
 from modeld.engines.devices import hardware_name
 from modeld.engines.factory import target_for

@@ -14,13 +14,13 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from modeld.core.arrays import Bytes, Floats
-from modeld.core.inputs import StepInputs
+from modeld.core.inputs import HOST_SIGNALS, IMAGE_SIGNALS, Signal, StepInputs
 from modeld.core.nv12 import Image, Nv12
 from modeld.core.warp import Warp
 from modeld.engines.ort.rewrites import EditableGraph, apply_patterns, has_subgraphs, unqueue_images
-from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, NetworkRole, Signal
+from modeld.models.contract import Contract, Input, Network, NetworkRole
 from modeld.models.families import STATE_PREFIX
-from modeld.models.graph import Loaded, load_graph, widen, widened
+from modeld.models.graph import LoadedGraph, load_graph, widen, widened
 from modeld.util.errors import InputError, first_line
 
 Values = dict[Signal, NDArray[Any]]
@@ -35,7 +35,7 @@ _LARGE = float(np.finfo(np.float16).max) / 4  # real pictures may drive a value 
 log = logging.getLogger(__name__)
 
 
-def open_session(graph: Loaded) -> Any:
+def open_session(graph: LoadedGraph) -> Any:
     """In float32. Raises one of onnxruntime's errors, which share no base class."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # its errors also arrive as exceptions

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from modeld.core.arrays import Floats
-from modeld.models.contract import IMAGE_SIGNALS, Input, Network, Signal, Window
+from modeld.core.inputs import IMAGE_SIGNALS, Signal, Window
+from modeld.models.contract import Input, Network
 from modeld.models.families import STATE_PREFIX
-from modeld.models.graph import INLINE_BYTES, Loaded, attributes_of, constants_of, widen, widened
+from modeld.models.graph import INLINE_BYTES, LoadedGraph, attributes_of, constants_of, widen, widened
 
 Ports = Sequence[onnx.ValueInfoProto]
 
@@ -32,7 +33,7 @@ def has_subgraphs(graph: onnx.GraphProto) -> bool:
 class EditableGraph:
     """In float32. `nodes` stay in the order that they run, and may be edited in place; call `reindex` after."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedGraph) -> None:
         self.model, self._names = loaded.model, count()
         widen(graph := self.model.graph)
         self.nodes = list(graph.node)
@@ -83,10 +84,10 @@ class EditableGraph:
         self.nodes.insert(position, helper.make_node(op_type, inputs, [name := self.new_name()], name, **attributes))
         return name
 
-    def finished(self) -> Loaded:
+    def finished(self) -> LoadedGraph:
         return self.subgraph(self.nodes, [*self.inputs.values()], [*self.outputs.values()])
 
-    def subgraph(self, nodes: Sequence[NodeProto], inputs: Ports, outputs: Ports) -> Loaded:
+    def subgraph(self, nodes: Sequence[NodeProto], inputs: Ports, outputs: Ports) -> LoadedGraph:
         """A model of these nodes, with the constants that they need."""
         names = {name for node in nodes for name in node.input} | {value.name for value in outputs}
         used = {name: array for name, array in self.constants.items() if name in names}
@@ -95,7 +96,7 @@ class EditableGraph:
         graph = helper.make_graph(nodes, "rewritten", inputs, outputs, tensors)
         # Before version 4, every initializer had to be an input too.
         version = max(self.model.ir_version, 4)
-        return Loaded(helper.make_model(graph, opset_imports=self.model.opset_import, ir_version=version), weights)
+        return LoadedGraph(helper.make_model(graph, opset_imports=self.model.opset_import, ir_version=version), weights)
 
 
 def replace_node(node: NodeProto, op_type: str, inputs: Sequence[str], **attributes: Any) -> None:
@@ -284,7 +285,7 @@ _CAMERAS = Signal.NARROW_IMAGE, Signal.WIDE_IMAGE
 _MAX_DEPTH = 32
 
 
-def unqueue_images(editable: EditableGraph, network: Network, open_session: Callable[[Loaded], Any]) -> Network:
+def unqueue_images(editable: EditableGraph, network: Network, open_session: Callable[[LoadedGraph], Any]) -> Network:
     """Returns the network with the inputs that the graph has now."""
     images = [spec for spec in network.inputs if spec.signal in IMAGE_SIGNALS]
     queues = [spec for spec in network.inputs if spec.queue and spec.dtype == "uint8" and spec.depth <= _MAX_DEPTH]
@@ -341,7 +342,7 @@ def _moves(editable: EditableGraph, sources: Sequence[str]) -> tuple[list[NodePr
 
 def _on_labels(
     editable: EditableGraph, nodes: Sequence[NodeProto], inputs: Sequence[Input], outputs: Sequence[str]
-) -> Loaded:
+) -> LoadedGraph:
     ports = [_port(spec, TensorProto.INT32) for spec in inputs]
     return editable.subgraph(nodes, ports, list(map(helper.make_empty_tensor_value_info, dict.fromkeys(outputs))))
 

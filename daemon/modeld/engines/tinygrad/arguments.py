@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from modeld.core.inputs import StepInputs
+from modeld.core.inputs import IMAGE_SIGNALS, Signal, StepInputs
 from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
-from modeld.models.contract import IMAGE_SIGNALS, Contract, Input, Network, NetworkRole, Signal
+from modeld.models.contract import Contract, Input, Network, NetworkRole
 
 CAMERA_FIELDS = 5
 """The integers of each camera: the frame's first byte, width, height, stride and chroma offset."""

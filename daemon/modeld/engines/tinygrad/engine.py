@@ -34,7 +34,7 @@ from modeld.engines.tinygrad.arguments import (
     ring_slots,
 )
 from modeld.engines.tinygrad.search import TuningResults
-from modeld.engines.tinygrad.step import Step, warp
+from modeld.engines.tinygrad.step import StepGraph, warp
 from modeld.models.contract import Contract
 from modeld.util.errors import InputError, NotPresent, first_line
 
@@ -146,7 +146,7 @@ def capture(
 
     jits = {
         name: internals.captured(partial(realised, function), fresh_arguments(), device, choose)
-        for name, function in Step(contract, device, keep, precision=precision).functions.items()
+        for name, function in StepGraph(contract, device, keep, precision=precision).functions.items()
     }
     return jits, weights
 

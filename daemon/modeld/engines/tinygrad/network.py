@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tinygrad import Tensor, dtypes
 
 from modeld.engines.tinygrad import internals
-from modeld.models.graph import Loaded, attributes_of, constants_of, widen, widened
+from modeld.models.graph import LoadedGraph, attributes_of, constants_of, widen, widened
 from modeld.util.errors import InputError, first_line
 
 Box = tuple[range, ...]
@@ -112,7 +112,7 @@ CHANNELS_LAST = (0, 2, 3, 1)
 
 
 class OnnxGraph:
-    def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool, wide: Set[str] = frozenset()) -> None:
+    def __init__(self, loaded: LoadedGraph, upload: Upload, *, float32: bool, wide: Set[str] = frozenset()) -> None:
         """With `float32`, all weights but convolutions' are still stored as float16, and widened when read.
 
         Without it, only the values named in `wide` are float32, and the nodes that make or read them compute in it.

@@ -8,6 +8,7 @@ from typing import Any, cast
 from numpy.typing import NDArray
 from tinygrad import Tensor, UOp, dtypes
 
+from modeld.core.inputs import HOST_SIGNALS, IMAGE_SIGNALS, Signal
 from modeld.core.warp import LUMA_PHASES, View
 from modeld.engines.tinygrad import internals
 from modeld.engines.tinygrad.arguments import (
@@ -25,7 +26,7 @@ from modeld.engines.tinygrad.arguments import (
 )
 from modeld.engines.tinygrad.internals import fixed_kernel, onnx_operators
 from modeld.engines.tinygrad.network import Box, OnnxGraph, Sliceable, Upload, Value, as_slices
-from modeld.models.contract import HOST_SIGNALS, IMAGE_SIGNALS, Contract, Input, Network, Signal
+from modeld.models.contract import Contract, Input, Network
 from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import load_graph
 from modeld.util.errors import InputError
@@ -115,7 +116,7 @@ def check_operators(contract: Contract) -> None:
             raise InputError(f"cannot compile {network.path}: tinygrad has no {missing} operator; {_REMEDY}")
 
 
-class Step:
+class StepGraph:
     def __init__(
         self,
         contract: Contract,
@@ -225,7 +226,7 @@ class Trace:
         given = [declare(slot) for slot in arguments(contract, device, precision).values()]
         self.frames, self.floats, self.integers, self.output, *self.rings = map(internals.buffer_id, given)
         with internals.default_device(device):
-            functions = Step(contract, device, upload, graph, precision).functions
+            functions = StepGraph(contract, device, upload, graph, precision).functions
             self.graphs = {name: internals.schedule(function(*given)) for name, function in functions.items()}
         self.calls = [call for calls in self.graphs.values() for call in calls]
 

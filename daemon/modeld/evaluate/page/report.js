@@ -184,17 +184,17 @@ function setUpCharts() {
       if (chart.toPixel(end) - chart.toPixel(start) > 5 && end - start > 4) show({ start, end });
     };
   }
-  for (const moment of $$("figure")) {
-    const segment = timeline.segments.find((each) => each.name === moment.dataset.segment);
-    const x = segment.start + Number(moment.dataset.frame) - segment.first, { drive } = segment;
+  for (const peak of $$("figure")) {
+    const segment = timeline.segments.find((each) => each.name === peak.dataset.segment);
+    const x = segment.start + Number(peak.dataset.frame) - segment.first, { drive } = segment;
     const reach = 10 * FRAMES_A_SECOND * Math.ceil(timeline.stride / 4);
     const reveal = () => {
       select.selectedIndex = ranges.indexOf(drive);
       show({ start: Math.max(x - reach, drive.start), end: Math.min(x + reach, drive.end) });
       mark(x);
-      $(`.chart[data-signal="${moment.closest(".panel").dataset.signal}"]`).scrollIntoView({ block: "center" });
+      $(`.chart[data-signal="${peak.closest(".panel").dataset.signal}"]`).scrollIntoView({ block: "center" });
     };
-    $("small", moment).append(button("show in time", reveal));
+    $("small", peak).append(button("show in time", reveal));
   }
   $("#controls").hidden = false;
   addEventListener("resize", () => show(view));

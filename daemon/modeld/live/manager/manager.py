@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
+from modeld.live.failover import Offer
 from modeld.live.manager.jobs import Context, reason_of
-from modeld.live.manager.protocol import LoadFailed, Offer, Outcome, Progress, Serving, Start, starting_request
+from modeld.live.manager.protocol import LoadFailed, Outcome, Progress, Serving, Start, starting_request
 from modeld.live.manager.repair import Repairer
 from modeld.selection import Selection, check_model, parse_selection, read_choice
 from modeld.store import keys

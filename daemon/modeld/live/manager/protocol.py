@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from modeld.live.failover import Offer as Offer
+from modeld.live.failover import Offer
 from modeld.settings import Settings
 from modeld.store.operation import Phase
 
@@ -52,7 +52,7 @@ class Start:
 class Outcome:
     offer: Offer
     kind: Literal["serving", "proved", "failing", "refused", "reverted"]
-    """As the roster's verdicts."""
+    """The value of a `failover.Verdict`."""
     reason: str
     serving: Offer | None
 

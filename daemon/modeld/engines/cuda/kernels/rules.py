@@ -52,7 +52,7 @@ from modeld.engines.tinygrad.arguments import AS_STORED, Precision
 from modeld.engines.tinygrad.network import CHANNELS_LAST, VIEWS, OnnxGraph, Sliceable, Upload, Value, in_numpy
 from modeld.engines.tinygrad.step import Trace
 from modeld.models.contract import Contract
-from modeld.models.graph import Loaded, attributes_of
+from modeld.models.graph import LoadedGraph, attributes_of
 
 
 def elementwise(node: Node, context: RuleContext) -> BufferValue | None:
@@ -306,7 +306,9 @@ _RULES = (convolution, product, layer_norm, attention, unit_length, elementwise)
 
 
 class FusingGraph(OnnxGraph):
-    def __init__(self, loaded: Loaded, upload: Upload, *, float32: bool, wide: Set[str], launch: LaunchKernel) -> None:
+    def __init__(
+        self, loaded: LoadedGraph, upload: Upload, *, float32: bool, wide: Set[str], launch: LaunchKernel
+    ) -> None:
         super().__init__(loaded, upload, float32=float32, wide=wide)
         self._tools = RuleContext(upload, launch)
 

@@ -13,7 +13,7 @@ _EVENT = 1 << 48 | 2 << 32  # it comes next, with two words of data and one poin
 _FORMATS = {"uint32": "<I", "float32": "<f", "enum": "<H"}
 
 
-class Glance:
+class ScalarReader:
     """For one service. It knows only the layout that Cap'n Proto's builders give: one segment, payload first."""
 
     def __init__(self, service: str) -> None:
