@@ -231,8 +231,8 @@ class RoadSession(Session[Output]):
 
 
 class DriverSession(Session[DriverOutput]):
-    def __init__(self, contract: Contract, executor: Executor, *, mid_drive: bool = False) -> None:
-        super().__init__(contract, executor, mid_drive=mid_drive)
+    def __init__(self, contract: Contract, executor: Executor) -> None:
+        super().__init__(contract, executor)
         self._writers = executor.inputs.writers(HOST_SIGNALS)
 
     def _prepare(self) -> None:

@@ -85,7 +85,7 @@ class LatencyTracker:
 
     def unpublished(self, frame: Frame, received: Iterable[Frame], cause: Cause | None) -> None:
         """None is for a frame that the model skips because of the gap before it."""
-        if cause:  # any that piled up meanwhile would have met the same fate
+        if cause:  # frames that queued meanwhile were lost for the same reason
             self._delay, self._delay_ns = cause, STEP_NS
         gap = self._on_arrival(frame, received)[1]
         self._drop(Counter([cause or max(gap, key=gap.__getitem__, default=Cause.WORKER)]))

@@ -1,4 +1,4 @@
-"""Driver monitoring: a process with its own camera stream, model and publisher, which the road model never meets."""
+"""Driver monitoring: a process with its own camera stream, model and publisher, so it never delays the road model."""
 
 import logging
 import select

@@ -52,7 +52,7 @@ class Process(Protocol):
     """A worker's process. Only `poll` waits."""
 
     def open_session(self, *, mid_drive: bool) -> RoadSession:
-        """Once it has loaded. It takes up the present cameras, and reports `Finished`."""
+        """Once it has loaded. It maps the present cameras, and reports `Finished`."""
 
     def poll(self, timeout_s: float) -> Report | None: ...
 
@@ -69,7 +69,7 @@ class _WorkerTask(Enum):
 
 
 class _PendingFrame(NamedTuple):
-    """As the model that serves met it, so that a shadow's history is what it would be had it served."""
+    """As the serving model got it, so that a shadow has the same history as if it had served."""
 
     pair: FramePair
     vehicle: VehicleState

@@ -36,7 +36,7 @@ class WorkerLauncher:
     def __init__(
         self, settings: Settings, cameras: Cameras, recorder: FaultRecorder | None, stop: int, spare: Child | None
     ) -> None:
-        """No wait for a worker outlasts `stop` becoming readable."""
+        """Every wait for a worker ends when `stop` becomes readable."""
         self.settings, self.cameras, self.recorder, self.stop = settings, cameras, recorder, stop
         self.reports = select.epoll()
         """Readable while any worker has something to report."""

@@ -125,7 +125,7 @@ def read_recording(path: Path) -> FaultRecording:
             return _recording(dict(stored))
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-    except Exception as error:  # zipfile and NumPy meet damage with a dozen kinds of error
+    except Exception as error:  # zipfile and NumPy raise a dozen kinds of error for a damaged file
         raise InputError(f"{path} is not a sound fault recording: {first_line(error)}; copy it again") from error
 
 

@@ -90,7 +90,7 @@ def replacing(path: Path) -> Iterator[Path]:
         staged.unlink(missing_ok=True)
 
 
-# Locks between processes, and writes that outlast a power cut.
+# Locks between processes, and writes that survive a power cut.
 
 
 def lock(path: Path, how: int = fcntl.LOCK_EX) -> BinaryIO:

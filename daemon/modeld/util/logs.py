@@ -51,19 +51,19 @@ class Limiter:
     """Lets a few lines on each subject through in every ten seconds, and counts the rest."""
 
     def __init__(self) -> None:
-        self._spells: dict[Hashable, _Interval] = {}
+        self._intervals: dict[Hashable, _Interval] = {}
 
     def admit(self, subject: Hashable, allowed: int, now_s: float) -> int | None:
         """None if the line is to be withheld; otherwise how many were withheld before it."""
-        spell = self._spells.pop(subject, None) or _Interval(now_s)
+        interval = self._intervals.pop(subject, None) or _Interval(now_s)
         withheld = 0
-        if now_s - spell.began_s >= _REPEAT_AFTER_S:
-            spell, withheld = _Interval(now_s), max(spell.lines - allowed, 0)
-        spell.lines += 1
-        self._spells[subject] = spell
-        if len(self._spells) > _SUBJECTS:
-            del self._spells[next(iter(self._spells))]
-        return withheld if spell.lines <= allowed else None
+        if now_s - interval.began_s >= _REPEAT_AFTER_S:
+            interval, withheld = _Interval(now_s), max(interval.lines - allowed, 0)
+        interval.lines += 1
+        self._intervals[subject] = interval
+        if len(self._intervals) > _SUBJECTS:
+            del self._intervals[next(iter(self._intervals))]
+        return withheld if interval.lines <= allowed else None
 
 
 class _Queued(logging.Handler):
@@ -134,7 +134,7 @@ class Faults:
         self._present: dict[str, _LoggedFault] = {}
 
     def report(self, subject: str, text: str) -> None:
-        """It is cheap to call for every packet of a flood. The first wording stands, so that a status holds still."""
+        """It is cheap to call for every packet of a flood. The first text is kept, so that the status does not change."""
         now_s, fault = time.monotonic(), self._present.get(subject)
         if fault is None or now_s - fault.seen_s > _LINGER_S or now_s - fault.logged_s > _REMIND_S:
             self._log.warning("%s", text, extra=repeats(subject))

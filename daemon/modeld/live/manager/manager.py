@@ -26,7 +26,7 @@ from modeld.util.errors import printable
 _KNOWN = 64
 """How many past requests the loop may still report on."""
 _TRIES = 4
-"""For a compile that meets a passing fault."""
+"""For a compile that fails with a temporary fault."""
 
 Stage = Literal["begun", "prepared", "served", "failed"]
 
@@ -50,10 +50,10 @@ class Manager:
         self.own_bundle: bytes | None = None
         """An active bundle that this process wrote, and that is therefore no new request."""
         self.on_progress: Callable[[Model, Stage | OperationStatus], None] = lambda *_: None
-        self._fallbacks: list[Selection] = []
+        self._alternatives: list[Selection] = []
         """What to try, in order, whenever no model serves."""
         self._postponed: Selection | None = None
-        """What to take up once a model does."""
+        """What to request once a model serves."""
         self._unanswered = dict(start.pending)
         """Requests that an earlier manager process left unfinished."""
         self._known: dict[str, Selection] = {}
@@ -77,7 +77,7 @@ class Manager:
         proved = [old for old in reversed(choice.history) if old.served and (old.chosen or old.request == named)]
 
         if start.serving and start.serving.request in choice.rejected:  # it keeps failing
-            self._fallbacks, self._postponed = proved or candidates, latest[0] if is_new else None
+            self._alternatives, self._postponed = proved or candidates, latest[0] if is_new else None
         elif start.serving:
             self._unanswered.pop(start.serving.request, None)
             if not (serving := self._selection_of(start.serving)).chosen:
@@ -85,11 +85,11 @@ class Manager:
             self._now_serving(serving)
             if serving.chosen or is_new:
                 self._postponed = next(iter(latest), None)
-            self._fallbacks = (proved or candidates[1:]) if serving.chosen else [serving]
+            self._alternatives = (proved or candidates[1:]) if serving.chosen else [serving]
         elif context.settings.model:
             self._find_named(context.settings.model, then=candidates[0] if is_new else None)
         else:
-            self._fallbacks = candidates
+            self._alternatives = candidates
             self._record(candidates[0])
 
     def _find_named(self, name: str, then: Selection | None) -> None:
@@ -101,7 +101,7 @@ class Manager:
             return model
 
         def found(model: Model) -> None:
-            self._fallbacks, self._postponed = [Selection(request=request, model=model, chosen=False)], then
+            self._alternatives, self._postponed = [Selection(request=request, model=model, chosen=False)], then
 
         def progressed(step: OperationStatus) -> None:
             context.send(Progress(request, name, step.phase, printable(step.detail), None, step.failures > 0))
@@ -175,7 +175,7 @@ class Manager:
         self.on_progress(selection.model, "begun")
         self._progressed(request, OperationStatus("verifying", "its files"))
         # With nothing else to run, giving up would leave the daemon without a model for good.
-        tries = None if request.needed_now and len(self._fallbacks) == 1 else _TRIES
+        tries = None if request.needed_now and len(self._alternatives) == 1 else _TRIES
         request.operation = self._context.jobs.start(
             partial(self._prepare, selection, tries, compile_it=not request.needed_now),
             partial(self._offer, request),
@@ -206,10 +206,10 @@ class Manager:
         context.send(Progress(selection.request, name, step.phase, detail, step.fraction, step.failures > 0))
         self.on_progress(selection.model, step)
         if step.failures and not self.serving and not request.on_downloaded:
-            others = [other for other in self._fallbacks if other.model.key != selection.model.key]
+            others = [other for other in self._alternatives if other.model.key != selection.model.key]
             if others and others[0].served:
                 context.notice(f"{name} is not here yet; starting with {others[0].model.name}")
-                self._fallbacks, self._postponed = others, self._postponed or selection
+                self._alternatives, self._postponed = others, self._postponed or selection
                 self._end("failed")
 
     # 3. It is offered or refused
@@ -225,7 +225,7 @@ class Manager:
 
     def _refuse(self, request: Request, error: Exception) -> None:
         reason, failed = reason_of(error), request.selection.request
-        self._drop_fallback(failed)
+        self._drop_alternative(failed)
         if not request.on_downloaded:
             if isinstance(error, Unavailable | OSError):  # the fault is the machine's, and says nothing of the model
                 reason += " (it stays chosen, and is tried again at the next start)"
@@ -257,7 +257,7 @@ class Manager:
             self._record(selection, proved=outcome.kind == "proved" or not selection.chosen, is_new=False)
             self._now_serving(self._selection_of(outcome.serving or outcome.offer))
             return
-        self._drop_fallback(request)
+        self._drop_alternative(request)
         if outcome.serving and outcome.serving.request != request:
             self._now_serving(self._selection_of(outcome.serving))
         elif self.serving and self.serving.request == request:
@@ -288,18 +288,18 @@ class Manager:
         if proved:
             update_choice(lambda choice: choice.served(request))
             self._known[request] = selection = selection.model_copy(update={"served": True})
-            older = [old for old in self._fallbacks if old.served and old.model.key != selection.model.key]
-            self._fallbacks = [selection, *older]
+            older = [old for old in self._alternatives if old.served and old.model.key != selection.model.key]
+            self._alternatives = [selection, *older]
 
     def _reject(self, request: str, *, reverted: bool = False) -> None:
         serving = self.serving.request if self.serving else None
         self._context.update_choice(lambda choice: choice.failed(request, reverted=reverted, serving=serving))
 
-    def _drop_fallback(self, request: str) -> None:
-        self._fallbacks = [other for other in self._fallbacks if other.request != request]
+    def _drop_alternative(self, request: str) -> None:
+        self._alternatives = [other for other in self._alternatives if other.request != request]
 
     def _selection_of(self, offer: Offer) -> Selection:
-        for selection in (self._known.get(offer.request), self.serving, *self._fallbacks):
+        for selection in (self._known.get(offer.request), self.serving, *self._alternatives):
             if selection and selection.request == offer.request:
                 return selection
         record = self._context.store.record(offer.path.name)
@@ -310,9 +310,9 @@ class Manager:
 
     def update(self) -> None:
         """Call it after each event."""
-        if not self.pending and not self.serving and self._fallbacks:
-            self._record(self._fallbacks[0], is_new=False)
-            self._begin(Request(self._fallbacks[0], needed_now=True))
+        if not self.pending and not self.serving and self._alternatives:
+            self._record(self._alternatives[0], is_new=False)
+            self._begin(Request(self._alternatives[0], needed_now=True))
         elif not self.pending and self._postponed:
             self.request(Request(self._postponed))
         self._hold_files()
