@@ -59,7 +59,7 @@ class FramePublisher:
         self._sent += 1
 
     def close(self) -> None:
-        self._context.destroy(linger=100)  # the last frames get a moment to leave
+        self._context.destroy(linger=100)  # time to send the last frames
 
     def __enter__(self) -> Self:
         return self

@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
+from modeld.bus.fast_capnp import ScalarReader
 from modeld.bus.inputs import apply_event
-from modeld.bus.scalar_reader import ScalarReader
 from modeld.core.inputs import VehicleState
 from modeld_msgs import decode, encode, schema
 

@@ -26,9 +26,9 @@ CPU = Target("onnxruntime", "CPU")
 
 FAULTY = """
 import os
-from modeld.devtools.bench.step_process import Ours
+from modeld.devtools.bench.step_process import ModeldSteps
 
-class Faulty(Ours):
+class Faulty(ModeldSteps):
     def __init__(self, contract, settings, memory, fault):
         super().__init__(contract, settings, memory)
         self.fault, self.steps_left = fault, contract.history_steps + 15

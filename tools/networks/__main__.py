@@ -31,9 +31,9 @@ def main() -> None:
     with replacing(given.out) as staged:
         staged.write_bytes(model.SerializeToString())
     weights = sum(math.prod(x.dims) for x in model.graph.initializer if x.data_type == x.FLOAT16)
-    census = Counter(node.op_type for node in model.graph.node)
-    print(f"{given.out}: {weights:,} weights, {census.total()} nodes")
-    print(", ".join(f"{name} {count}" for name, count in census.most_common()))
+    counts = Counter(node.op_type for node in model.graph.node)
+    print(f"{given.out}: {weights:,} weights, {counts.total()} nodes")
+    print(", ".join(f"{name} {count}" for name, count in counts.most_common()))
 
 
 if __name__ == "__main__":

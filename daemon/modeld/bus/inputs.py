@@ -8,7 +8,7 @@ from typing import Any
 import capnp
 import numpy as np
 
-from modeld.bus.scalar_reader import ScalarReader
+from modeld.bus.fast_capnp import ScalarReader
 from modeld.core.geometry import VIEW_FROM_DEVICE, Pinhole, euler_angles
 from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, VehicleState
 from modeld.util.errors import InputError

@@ -28,19 +28,19 @@ _MAX_CLIENT_MESSAGE_BYTES = 4096  # a subscriber sends only its greeting and its
 log = logging.getLogger(__name__)
 
 
-def claim_path(path: Path, kind: socket.SocketKind, what: str, greeting: bytes = b"") -> None:
+def claim_path(path: Path, kind: socket.SocketKind, what: str, request: bytes = b"") -> None:
     """Removes a stale Unix socket at `path`. Raises if a live process listens there.
 
-    `greeting` is sent to that process, for servers that fail when a client disconnects without a request.
+    `request` is sent to that process, for servers that fail when a client disconnects without a request.
     """
     if len(bytes(path)) > MAX_SOCKET_PATH_BYTES:
         raise InputError(f"{path} is over {MAX_SOCKET_PATH_BYTES} bytes, too long for a socket; use a shorter folder")
     with socket.socket(socket.AF_UNIX, kind) as probe:
         probe.setblocking(False)
         if probe.connect_ex(str(path)) in (0, errno.EAGAIN):
-            if greeting:
+            if request:
                 with suppress(OSError):
-                    probe.send(greeting)
+                    probe.send(request)
             raise ModeldError(f"another process already serves {what} at {path}; stop it, or use another --bus")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

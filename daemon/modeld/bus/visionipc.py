@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import select
 import socket
 import struct
 import threading
@@ -20,6 +19,7 @@ from modeld.core.geometry import Stream
 from modeld.core.nv12 import MAX_FRAME_BYTES, Nv12
 from modeld.core.pairing import Frame
 from modeld.util.errors import InputError
+from modeld.util.process import is_readable
 
 if TYPE_CHECKING:  # a worker imports this module, and should not wait for pycapnp
     from modeld_msgs import Bus
@@ -133,7 +133,7 @@ def parse_buffers(stream: Stream, records: bytes, descriptors: Sequence[int]) ->
 
 
 def _request(path: Path, request: int) -> tuple[bytes, list[int]]:
-    for earlier in _unanswered[:-_MAX_UNANSWERED] or [server for server in _unanswered if _is_readable(server, 0)]:
+    for earlier in _unanswered[:-_MAX_UNANSWERED] or [server for server in _unanswered if is_readable(server, 0)]:
         _unanswered.remove(earlier)
         earlier.close()
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK) as server:
@@ -142,16 +142,11 @@ def _request(path: Path, request: int) -> tuple[bytes, list[int]]:
         except BlockingIOError as error:  # its backlog is full
             raise TimeoutError("it does not answer") from error
         server.send(REQUEST.pack(request))
-        if not _is_readable(server, _TIMEOUT_S):
+        if not is_readable(server, _TIMEOUT_S):
             _unanswered.append(server.dup())
             raise TimeoutError("it does not answer")
         data, descriptors, _, _ = socket.recv_fds(server, 1 << 16, MAX_BUFFERS)
     return data, descriptors
-
-
-def _is_readable(server: socket.socket, timeout_s: float) -> bool:
-    (poller := select.poll()).register(server, select.POLLIN)
-    return bool(poller.poll(1e3 * timeout_s))
 
 
 class MappedBuffers(NamedTuple):

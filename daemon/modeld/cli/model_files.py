@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from modeld.models.contract import Contract
 
 
+log = logging.getLogger(__name__)
+
+
 def inspect(
     model: options.ModelFiles,
     behaviour: options.Behaviour = None,
@@ -56,9 +59,6 @@ def _lines(about: dict[str, Any]) -> list[str]:
         lines.append(f"  heads, in {network['outputs']} outputs")
         lines += [f"    {name:<24}{start}:{stop}" for name, (start, stop) in network["heads"].items()]
     return lines
-
-
-log = logging.getLogger(__name__)
 
 
 def compile(

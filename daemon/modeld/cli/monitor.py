@@ -12,6 +12,8 @@ from typer import Exit, Option
 from modeld.cli import options
 from modeld.util.errors import InputError, ModeldError, printable
 
+_REDRAW_S = 0.5
+
 
 def status(
     as_json: options.Json = False,
@@ -30,8 +32,8 @@ def status(
     if not 0 < timeout <= 86400:
         raise InputError(f"--timeout cannot be {timeout:g}; give it seconds, from above 0 to 86400")
     with Sockets(options.settings_from(config, bus=bus, transport=transport).endpoints, listen_only=True) as sockets:
-        watch = StatusSubscriber(sockets, timings=False)
-        if (found := watch.await_status(timeout)) is None:
+        subscriber = StatusSubscriber(sockets, timings=False)
+        if (found := subscriber.await_status(timeout)) is None:
             if as_json:
                 print(json.dumps({"state": "absent", "healthy": False, "summary": no_daemon(sockets)}, indent=2))
             raise ModeldError(no_daemon(sockets))
@@ -40,12 +42,9 @@ def status(
     else:
         swaps = [("swap", swap_line(swap)) for swap in found.swaps]
         print(headline(found))
-        for label, text in (*facts(found, watch.sent_ns), *counts(found), *swaps):
+        for label, text in (*facts(found, subscriber.sent_ns), *counts(found), *swaps):
             print(f"{label:<11}{text}")
     raise Exit(0 if found.healthy else 1)
-
-
-_REDRAW_S = 0.5
 
 
 def top(bus: options.BusAddress = None, transport: options.Transport = None, config: options.Config = None) -> None:
@@ -69,14 +68,14 @@ def top(bus: options.BusAddress = None, transport: options.Transport = None, con
         Live(Text("listening..."), console=console, screen=True, auto_refresh=False) as live,
         suppress(KeyboardInterrupt),
     ):
-        watch, window, started_s = StatusSubscriber(sockets), RecentFrames(), time.monotonic()
+        subscriber, window, started_s = StatusSubscriber(sockets), RecentFrames(), time.monotonic()
         while True:
             live.refresh()
             redraw_s = time.monotonic() + _REDRAW_S
             while (left_s := redraw_s - time.monotonic()) > 0:
-                window.advance(watch.listen(left_s), time.monotonic())
-            if (status := watch.status) is not None:
-                live.update(screen(status, watch.sent_ns, window))
+                window.advance(subscriber.listen(left_s), time.monotonic())
+            if (status := subscriber.status) is not None:
+                live.update(screen(status, subscriber.sent_ns, window))
             elif redraw_s - started_s > SILENT_AFTER_S:
                 live.update(Text(printable(no_daemon(sockets)), "bold red"))
 

@@ -1,3 +1,5 @@
+"""`modeld params`: reads and writes openpilot's params."""
+
 import json
 import os
 import sys

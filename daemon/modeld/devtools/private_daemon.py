@@ -1,4 +1,4 @@
-"""A daemon of one's own, on a bus that cannot meet a live one."""
+"""Starts a daemon on a temporary bus, so that it cannot disturb a live one."""
 
 import os
 import subprocess
@@ -24,7 +24,7 @@ def private_daemon(
     variables: Mapping[str, str] | None = None,
     descriptors: Sequence[int] = (),
 ) -> Iterator[tuple[subprocess.Popen[bytes], Bus]]:
-    """It takes the engine's settings and no others, but for `variables`. `command` is a module and its arguments."""
+    """It gets only the engine's settings and `variables`. `command` is a module and its arguments."""
     with tempfile.TemporaryDirectory(prefix="modeld-") as folder:
         bus = Bus(f"ipc://{folder}")
         ours = {"model": model, "bus": bus.address, "params_root": folder, "manager": False}

@@ -36,13 +36,13 @@ def build(contract: Contract, options: EngineOptions) -> None:
         warm_up(engine, contract.view)
 
 
-def open_engine(contract: Contract, options: EngineOptions, building: Building = nullcontext) -> Engine:
-    """Compiles the model first, within `building`, unless the cache has it."""
-    return open_with_target(contract, options, building)[0]
+def open_engine(contract: Contract, options: EngineOptions) -> Engine:
+    """Compiles the model first, unless the cache has it."""
+    return open_with_target(contract, options, nullcontext)[0]
 
 
 def open_with_target(contract: Contract, options: EngineOptions, building: Building) -> tuple[Engine, Target]:
-    """It looks for a compiler only once the cache has failed, so that a cached start does not pay for that."""
+    """Compiles within `building`. It looks for a compiler only after a cache miss, to keep a cached start fast."""
     target = preferred_target(options)
     try:
         return _open_with_warp(contract, target, options, building), target

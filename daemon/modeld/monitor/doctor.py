@@ -48,7 +48,7 @@ from modeld_msgs import Bus, MessageError
 _STATUS_WAIT_S = 1.5
 _LISTEN_S = 1.5
 _IPV4 = Path("/proc/sys/net/ipv4")
-_LEAST_FREE_BYTES, _AMPLE_FREE_BYTES = 200e6, 4e9
+_LEAST_FREE_BYTES, _ENOUGH_FREE_BYTES = 200e6, 4e9
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def model(settings: Settings) -> str:
 def disk(settings: Settings) -> str:
     free, folder = min((shutil.disk_usage(_nearest(path)).free, path) for path in (settings.home, settings.params_root))
     found = f"{free / 1e9:.1f} GB free for {folder}"
-    if free < _AMPLE_FREE_BYTES:
+    if free < _ENOUGH_FREE_BYTES:
         kind = ModeldError if free < _LEAST_FREE_BYTES else CheckWarning
         raise kind(f"only {found}, and a big model with its build takes 4; free some, as with `modeld models prune`")
     return found

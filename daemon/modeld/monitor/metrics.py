@@ -135,9 +135,9 @@ def main(loop: Parent) -> None:
     if not isinstance(settings := loop.receive()[0], Settings) or not settings.metrics_port:
         return
     with Sockets(settings.endpoints) as sockets:
-        watch = StatusSubscriber(sockets)
-        _serve(metrics := Metrics(lambda: watch.status), settings.metrics_port)
+        subscriber = StatusSubscriber(sockets)
+        _serve(metrics := Metrics(lambda: subscriber.status), settings.metrics_port)
         while True:
             loop.beat()
-            for timing in watch.listen(BEAT_S):
+            for timing in subscriber.listen(BEAT_S):
                 metrics.observe(timing)

@@ -134,7 +134,7 @@ class Faults:
         self._present: dict[str, _LoggedFault] = {}
 
     def report(self, subject: str, text: str) -> None:
-        """It is cheap to call for every packet of a flood. The first text is kept, so that the status does not change."""
+        """Cheap enough for every packet of a flood. The first text is kept, so that the status does not change."""
         now_s, fault = time.monotonic(), self._present.get(subject)
         if fault is None or now_s - fault.seen_s > _LINGER_S or now_s - fault.logged_s > _REMIND_S:
             self._log.warning("%s", text, extra=repeats(subject))

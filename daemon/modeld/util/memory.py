@@ -31,7 +31,7 @@ def collect_by_hand() -> None:
 
 
 def collect_if_due() -> None:
-    """When Python itself would have. A step that leaves no cycle behind never makes it due."""
+    """Collects if Python itself would have. That never happens after steps that leave no cycles."""
     if gc.get_count()[0] > gc.get_threshold()[0]:
         gc.collect()
 
@@ -42,8 +42,12 @@ def core_count() -> int:
 
 @contextmanager
 def process_pool(title: str) -> Iterator[ProcessPoolExecutor]:
-    """Forks on entry. Enter it before starting threads: a child would inherit their locks, but not the threads."""
-    # Forked, because a spawned pool leaves a tracker process and named semaphores behind when it is killed.
+    """Forks on entry. A child inherits other threads' locks but not the threads, so tasks must only compute.
+
+    These are the only children that are not a `Child`. They need what this process has loaded, tinygrad and NVRTC,
+    which each new interpreter would load again. multiprocessing's spawned pool also leaves a tracker process and named
+    semaphores behind when it is killed.
+    """
     pool = ProcessPoolExecutor(core_count(), multiprocessing.get_context("fork"), become_child, (title, os.getpid()))
     gc.freeze()  # or a child would finalise our garbage, which may wait for a thread that only we have
     try:

@@ -115,7 +115,7 @@ class Child:
 
     def wait(self, timeout_s: float | None = None) -> bool:
         """Returns True as soon as `fileno` is readable."""
-        return _readable(self._socket, timeout_s)
+        return is_readable(self._socket, timeout_s)
 
     def receive(self) -> tuple[Any, list[int]]:
         """A message and its descriptors, or None if the child has ended. Call it when `fileno` is readable."""
@@ -366,7 +366,7 @@ def _receive(peer: socket.socket) -> tuple[Any, list[int]]:
     return pickle.loads(data) if data else None, descriptors
 
 
-def _readable(peer: socket.socket, timeout_s: float | None) -> bool:
+def is_readable(peer: socket.socket, timeout_s: float | None) -> bool:
     (poller := select.poll()).register(peer, select.POLLIN)
     return bool(poller.poll(None if timeout_s is None else 1000 * timeout_s))
 
@@ -391,7 +391,7 @@ class Parent:
         """Waits for a message, or returns None once the parent has hung up. In the main thread it beats meanwhile."""
         while threading.current_thread() is threading.main_thread():
             self.beat()
-            if _readable(self._socket, BEAT_S):
+            if is_readable(self._socket, BEAT_S):
                 break
         return _receive(self._socket)
 

@@ -52,7 +52,7 @@ class Contender(NamedTuple):
         return (self.loop or self.step)[0].startswith("tools.")
 
 
-MODELD = Contender("modeld", ("modeld", "run"), ("modeld.devtools.bench.step_process:Ours",))
+MODELD = Contender("modeld", ("modeld", "run"), ("modeld.devtools.bench.step_process:ModeldSteps",))
 PLAIN = Contender("plain", loop=("modeld.devtools.bench.plain_loop",))
 _PEERS = (
     MODELD._replace(name="general", kernels="general"),

@@ -17,9 +17,9 @@ import numpy as np
 import zmq
 from setproctitle import setproctitle
 
+from modeld.bus.fast_capnp import Scalar
 from modeld.bus.outputs import LAYOUTS, TIMING_SERVICE, Messages, scalars
 from modeld.bus.sockets import Sockets
-from modeld.bus.template import Scalar
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.arrays import Floats
 from modeld.core.decode import T_IDXS, Decoder, Heads, Prediction
@@ -83,7 +83,7 @@ class _PerHeadDecoder(Decoder):
             desire_state=softmax("desire_state"),
             desire_prediction=softmax("desire_pred"),
             action=heads.get("action", raw[:0]),
-            **dict.fromkeys(("curvature", "sim_pose", "sim_pose_std", "plan_plus", "planner", "line_times"), raw[:0]),
+            line_times=raw[:0],
             path=np.polynomial.polynomial.polyfit(T_IDXS, plan["plan"][:, :3], 4).T,
         )
 
@@ -128,10 +128,10 @@ class _PlainExecutor:
 def _serve(settings: Settings, contract: Contract, step: StepFunction, sockets: Sockets) -> None:
     publishers = {service: sockets.publisher(service) for service in (*LAYOUTS, TIMING_SERVICE)}
     poller, clock = zmq.Poller(), time.monotonic_ns
-    listener, cameras = InputReader(sockets, poller, settings), Cameras(sockets)
+    inputs, cameras = InputReader(sockets, poller, settings), Cameras(sockets)
     session = RoadSession(contract, executor := _PlainExecutor(step), settings.intrinsics)
     session.decoder = _PerHeadDecoder(contract.heads)
-    messages, vehicle = Messages(contract), listener.vehicle
+    messages, vehicle = Messages(contract), inputs.vehicle
 
     def attach(streams: Sequence[StreamBuffers]) -> None:
         executor.images.update(
@@ -147,12 +147,12 @@ def _serve(settings: Settings, contract: Contract, step: StepFunction, sockets: 
     while events := poller.poll():
         now_ns = clock()
         for source, _ in events:
-            cameras.read(streams[source], now_ns) if source in streams else listener.arrived(source)
+            cameras.read(streams[source], now_ns) if source in streams else inputs.arrived(source)
         if not (pair := cameras.take()):
             session.update_warps(vehicle)
             continue
         marks = [pair.main.received_ns, clock()]
-        listener.sample()
+        inputs.sample()
         result = session.step(pair, vehicle)
         if not session.finite:
             raise ModeldError("the plain loop's output is not finite")

@@ -41,8 +41,8 @@ class Steps(Protocol):
     def reset(self) -> None: ...
 
 
-class Ours:
-    """The engine as a worker opens it. It is not limbered, so all of its work is timed."""
+class ModeldSteps:
+    """The engine as a worker opens it. `prepare_launch` is not called, so all of its work is timed."""
 
     def __init__(self, contract: Contract, settings: Settings, memory: Bytes) -> None:
         self._engine = open_engine(contract, settings.engine_options)

@@ -34,6 +34,14 @@ Receipt = Mapping[str, Any]
 
 _PACKAGE = Path(__file__).parents[2]
 _SHOWN_CHARACTERS = 120
+RECEIPT, LOCK = "receipt.json", ".lock"
+_FOLDERS = "*-" + "[0-9a-f]" * 16
+_FORMAT_1_FOLDERS = "[0-9a-f]" * 24
+_MAX_RECEIPT_BYTES = 1 << 20
+_MISMATCHES_SHOWN = 3
+_HASHED_BYTES, _MAX_HASHERS = 4 << 20, 16
+
+log = logging.getLogger(__name__)
 
 
 def recipe(contract: Contract, device: str, architecture: str, tuning: str) -> Receipt:
@@ -75,15 +83,6 @@ def mismatches(stored: Receipt, wanted: Receipt) -> list[str]:
 def _shown(value: object) -> str:
     return json.dumps(value)[:_SHOWN_CHARACTERS]
 
-
-RECEIPT, LOCK = "receipt.json", ".lock"
-_FOLDERS = "*-" + "[0-9a-f]" * 16
-_FORMAT_1_FOLDERS = "[0-9a-f]" * 24
-_MAX_RECEIPT_BYTES = 1 << 20
-_MISMATCHES_SHOWN = 3
-_HASHED_BYTES, _MAX_HASHERS = 4 << 20, 16
-
-log = logging.getLogger(__name__)
 
 Build = Callable[[int, Receipt], Receipt]
 """Fills the descriptor, given the previous receipt or an empty one, and returns all of a receipt but `artifact`."""
@@ -212,7 +211,7 @@ class ArtifactCache:
 
 
 def _hashed_in_pieces(file: ChunkedFile) -> dict[str, str]:
-    """One core takes up to two seconds over a big artifact. Pieces can be shared among all."""
+    """One core takes up to two seconds over a big artifact. Pieces can be hashed on all cores."""
     with ThreadPoolExecutor(min(core_count(), _MAX_HASHERS)) as pool:
         hashes = pool.map(lambda offset: file.sha256(offset, _HASHED_BYTES), range(0, len(file), _HASHED_BYTES))
         return {"pieces_sha256": hashlib.sha256("".join(hashes).encode()).hexdigest()}

@@ -32,6 +32,9 @@ _KERNELS_AT_ONCE = 4  # enough to keep the pool busy while each search waits to 
 _COMPILE_LIMIT_S = 5
 _TOLERANCE = 0.01  # candidates add in different orders; a wrong one is off by far more
 _MIN_GAIN = 0.995
+_RUNS = 5
+_COPIES, _CUDA_RUNS = 8, 3
+_FLUSH_BYTES = 256 << 20  # larger than any cache, and slow enough to write for the graph to queue behind it
 
 
 class KernelTimer(Protocol):
@@ -214,9 +217,6 @@ class HandwrittenTunable:
         return FixedOrder(map(as_opts, self.handwritten.kernel.tilings()[1 : 1 + trials]))
 
 
-_RUNS = 5
-
-
 class TinygradTimer:
     """Times candidates on any tinygrad device."""
 
@@ -240,10 +240,6 @@ class TinygradTimer:
 
     def _upload(self) -> list[Tensor]:
         return [Tensor(array.copy(), self._device).realize() for array in self._arguments]
-
-
-_COPIES, _CUDA_RUNS = 8, 3
-_FLUSH_BYTES = 256 << 20  # larger than any cache, and long enough in the writing for the graph to queue behind it
 
 
 class CudaTimer:
@@ -280,7 +276,7 @@ class CudaTimer:
             with self._chain(binary, self._copies) as graph:
                 return min(run(graph) for _ in range(_CUDA_RUNS))
         except CudaError:
-            self._gpu.synchronize()  # raises again if the fault has ruined the context
+            self._gpu.synchronize()  # raises again if the fault has broken the context
             return math.inf
 
     def close(self) -> None:

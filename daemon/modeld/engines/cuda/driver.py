@@ -80,7 +80,7 @@ def device_count() -> int:
         return int(_get(c_int, "cuDeviceGetCount").value)
     except NoDevice:
         return 0
-    except CudaError as error:  # a broken GPU must not pass for a machine without one
+    except CudaError as error:  # a broken GPU must not look like a machine without one
         raise CudaError(f"the GPU does not work: {error}; check nvidia-smi, or use --device cpu") from error
 
 
@@ -109,7 +109,7 @@ class _Edge(ctypes.Structure):
     _fields_ = (("from_port", c_uint8), ("to_port", c_uint8), ("kind", c_uint8), ("reserved", c_uint8 * 5))
 
 
-_ONCE_IT_LETS_NEXT_START = _Edge(from_port=1, kind=1)
+_PROGRAMMATIC_EDGE = _Edge(from_port=1, kind=1)  # the next kernel starts when this one allows it
 
 
 class CudaGraph:
@@ -137,7 +137,7 @@ class CudaGraph:
         for position in after:
             ends = self._graph, byref(self._nodes[position]), byref(added)
             if self._overlapping:
-                call("cuGraphAddDependencies_v2", *ends, byref(_ONCE_IT_LETS_NEXT_START), c_size_t(1))
+                call("cuGraphAddDependencies_v2", *ends, byref(_PROGRAMMATIC_EDGE), c_size_t(1))
             else:
                 call("cuGraphAddDependencies", *ends, c_size_t(1))
         self._nodes.append(added)

@@ -1,6 +1,6 @@
 """Creates a CUDA context on a thread while the process is still importing, because that takes half a second.
 
-This module must stay quick to import, so it does not use `driver`, which later reports any error met here.
+This module must stay quick to import, so it does not use `driver`, which later reports any error from here.
 """
 
 import ctypes

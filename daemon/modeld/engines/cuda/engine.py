@@ -22,6 +22,8 @@ from modeld.engines.cuda.driver import CudaError, CudaGraph, Gpu
 from modeld.engines.tinygrad.arguments import INTEGERS, RingCounters, pack_integers
 from modeld.models.contract import Contract
 
+log = logging.getLogger(__name__)
+
 
 class Region(StrEnum):
     """Each is one allocation."""
@@ -87,9 +89,6 @@ def dependencies(accesses: Iterable[tuple[set[Hashable], set[Hashable]]]) -> lis
         earlier.append((used, written, ancestors))
         result.append(direct)
     return result
-
-
-log = logging.getLogger(__name__)
 
 
 class CudaModel:

@@ -63,7 +63,7 @@ def _cpu_name() -> str:
 
 
 def upload(array: NDArray[Any], device: str) -> Tensor:
-    with Context(CAPTURING=0):  # weights are met while the JIT captures, and must not be uploaded on each step
+    with Context(CAPTURING=0):  # weights are first seen while the JIT captures, and must not be uploaded on each step
         return Tensor(array.copy(), device).realize()
 
 

@@ -22,6 +22,10 @@ from modeld.util.errors import InputError, first_line
 Box = tuple[range, ...]
 """The indices to take along each axis. Steps are positive."""
 
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+VIEWS = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+CHANNELS_LAST = (0, 2, 3, 1)
+
 
 def as_slices(box: Box) -> tuple[slice, ...]:
     return tuple(slice(indices.start, indices.stop, indices.step) for indices in box)
@@ -106,10 +110,6 @@ class Sliceable:
 Upload = Callable[[NDArray[Any]], Tensor]
 Value = Sliceable | NDArray[Any]
 
-_PRODUCTS = ("Conv", "Gemm", "MatMul")
-VIEWS = ("Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
-CHANNELS_LAST = (0, 2, 3, 1)
-
 
 class OnnxGraph:
     def __init__(self, loaded: LoadedGraph, upload: Upload, *, float32: bool, wide: Set[str] = frozenset()) -> None:
@@ -157,7 +157,7 @@ class OnnxGraph:
         if node.op_type == "Split":
             attributes.setdefault("num_outputs", len(node.output))
         operator = partial(
-            _MENDED.get(node.op_type) or internals.onnx_operator(node.op_type, self._opset), **attributes
+            _CORRECTED.get(node.op_type) or internals.onnx_operator(node.op_type, self._opset), **attributes
         )
         if node.op_type == "Softmax" and self._opset < 13:
             operator = partial(_old_softmax, attributes.get("axis", 1))
@@ -248,8 +248,8 @@ def _split(x: Tensor, split: list[int] | None = None, *, num_outputs: int, axis:
     return x.split(split or -(-int(x.shape[axis]) // num_outputs), axis)
 
 
-_MENDED: dict[str, Callable[..., Any]] = {"Squeeze": _squeeze, "Unsqueeze": _unsqueeze, "Split": _split}
-"""tinygrad's own misplace several negative axes, and spread what an uneven split lacks, which is the last part's."""
+_CORRECTED: dict[str, Callable[..., Any]] = {"Squeeze": _squeeze, "Unsqueeze": _unsqueeze, "Split": _split}
+"""tinygrad's versions are wrong for several negative axes, and for an uneven split, whose last part must be short."""
 
 
 def _old_softmax(axis: int, x: Tensor) -> Tensor:

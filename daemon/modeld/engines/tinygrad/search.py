@@ -24,6 +24,12 @@ SHIPPED = Path(__file__).with_name("tuned")
 Opts = tuple[tuple[str, int, int], ...]
 """tinygrad's optimisations as (name, axis, amount), in order."""
 
+_SAMPLE_SHARE = 0.3
+_MAX_UPCAST, _MAX_UNROLL, _MAX_LOCAL = 8, 32, 256
+_MAX_THREADS = 1024
+_MAX_UNROLLED = 200  # past this, compiling takes seconds and registers spill
+_WARP = 32
+
 log = logging.getLogger(__name__)
 
 
@@ -89,13 +95,6 @@ def _read(path: Path) -> dict[str, Opts | None]:
             "ignoring the damaged search results in %s (%s); `modeld compile --tune` makes new ones", path, error
         )
         return {}
-
-
-_SAMPLE_SHARE = 0.3
-_MAX_UPCAST, _MAX_UNROLL, _MAX_LOCAL = 8, 32, 256
-_MAX_THREADS = 1024
-_MAX_UNROLLED = 200  # past this, compiling takes seconds and registers spill
-_WARP = 32
 
 
 class Space(NamedTuple):
@@ -174,7 +173,7 @@ class Search:
             return None
         for attempt in range(400):
             exploring = not self._timed or len(self._proposed) < self._trials * _SAMPLE_SHARE or attempt > 200
-            config = self._sample(picky=attempt < 100) if exploring else self._mutate()
+            config = self._sample(usual_size=attempt < 100) if exploring else self._mutate()
             if config and config.fits and config.opts not in self._proposed:
                 self._proposed[config.opts] = config
                 return config.opts
@@ -184,7 +183,7 @@ class Search:
         if opts in self._proposed and math.isfinite(seconds):
             self._timed = sorted([*self._timed, (seconds, opts)])
 
-    def _sample(self, *, picky: bool) -> _Config | None:
+    def _sample(self, *, usual_size: bool) -> _Config | None:
         space = self._random.choice(list(self._choices))
 
         def pick(axis: int, choices: list[tuple[int, int]]) -> tuple[int, int]:
@@ -193,7 +192,7 @@ class Search:
             return self._random.choices(choices, [each**power for each, _ in choices])[0]
 
         config = _Config(space, tuple(pick(*item) for item in enumerate(self._choices[space])))
-        return None if picky and space.has_threads and not _WARP <= config.threads <= 256 else config
+        return None if usual_size and space.has_threads and not _WARP <= config.threads <= 256 else config
 
     def _mutate(self) -> _Config:
         rank = min(int(self._random.expovariate(0.5)), len(self._timed) - 1)

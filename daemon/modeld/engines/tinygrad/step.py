@@ -31,6 +31,8 @@ from modeld.models.families import STATE_PREFIX
 from modeld.models.graph import load_graph
 from modeld.util.errors import InputError
 
+_REMEDY = "use --engine onnxruntime"
+
 
 def warp(frames: Tensor, matrices: Tensor, integers: Tensor, view: View, cameras: int) -> Tensor:
     """(cameras, planes, rows, columns) bytes. `matrices` begins with each camera's 3x3 matrix."""
@@ -101,8 +103,6 @@ def _push_kernel(counter: int, slots: UOp, row: UOp, integers: UOp) -> UOp:
     slot = integers[counter].cast(dtypes.int32) % slots.shape[0]
     return fixed_kernel("push", slots[slot, element].store(row[element]).end(element))
 
-
-_REMEDY = "use --engine onnxruntime"
 
 Signals = dict[Signal, Tensor]
 Function = Callable[..., list[Tensor]]

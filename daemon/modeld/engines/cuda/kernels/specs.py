@@ -20,6 +20,14 @@ Positions = NDArray[np.int32]
 Axes = tuple[tuple[int, int], ...]
 """Sizes and strides, the fastest first."""
 
+SOURCES = Path(__file__).parent
+MAX_THREADS = 256
+MAX_SHARED_BYTES = 76 << 10  # every GPU with these tensor cores has it, and Hopper has room for the next launch too
+MAX_WORKSPACE_BYTES = 8 << 20
+VECTOR = 8  # halves in one load
+HEAD_WIDTH, MAX_KEYS, MAX_NORM_COLUMNS = 64, 512, 8192
+PROCESSORS = 132  # Hopper's. It only steers guesses, which a search corrects
+
 
 @dataclass(frozen=True)
 class Matrix:
@@ -65,14 +73,6 @@ def _axes(positions: Positions) -> Axes | None:
 def _rows_alike(table: Positions) -> bool:
     return bool((table - table[:, :1] == table[0] - table[0, 0]).all())
 
-
-SOURCES = Path(__file__).parent
-MAX_THREADS = 256
-MAX_SHARED_BYTES = 76 << 10  # every GPU with these tensor cores has it, and Hopper has room for the next launch too
-MAX_WORKSPACE_BYTES = 8 << 20
-VECTOR = 8  # halves in one load
-HEAD_WIDTH, MAX_KEYS, MAX_NORM_COLUMNS = 64, 512, 8192
-PROCESSORS = 132  # Hopper's. It only steers guesses, which a search corrects
 
 Tiling = Mapping[str, int]
 
