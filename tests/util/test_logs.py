@@ -30,7 +30,7 @@ def test_the_limiter_is_bounded_and_keeps_a_subject_that_goes_on():
     limiter = Limiter()
     admitted = [(limiter.admit("flood", 1, 0), limiter.admit(number, 1, 0))[0] for number in range(3000)]
     assert admitted == [0] + [None] * 2999
-    assert len(limiter._spells) == logs._SUBJECTS
+    assert len(limiter._intervals) == logs._SUBJECTS
 
 
 def test_a_subject_or_a_line_that_repeats_is_held_back(monkeypatch):

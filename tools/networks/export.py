@@ -84,7 +84,7 @@ def _example(graph: Graph, feature_rms: float) -> tuple[Tensor, ...]:
 
 
 def _randomise(module: nn.Module, example: tuple[Tensor, ...]) -> None:
-    """Scales each layer so that its output has an RMS of one: with PyTorch's initial weights, only the biases would remain."""
+    """Scales each layer's output to an RMS of one. With PyTorch's initial weights, only the biases would remain."""
 
     def rescale(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         layer.weight /= output.square().mean().sqrt()

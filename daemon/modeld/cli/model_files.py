@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from modeld.engines.base import EngineOptions
     from modeld.models.contract import Contract
 
-
 log = logging.getLogger(__name__)
 
 

@@ -45,7 +45,7 @@ class EngineSpec(NamedTuple):
 
     @property
     def warps_on_host(self) -> bool:
-        """NumPy's warp takes milliseconds to follow a new calibration, so such an engine should get it before the step."""
+        """NumPy's warp takes milliseconds to follow a new calibration, so such an engine should get it early."""
         return self.open_warp is None
 
     def runs_on(self, device: str) -> bool:

@@ -25,7 +25,7 @@ from modeld.util.errors import InputError, first_line
 
 Values = dict[Signal, NDArray[Any]]
 
-# A status code, a source line and a C++ signature come before the cause, and would leave no room for it in a one-line error.
+# A status code, a source line and a C++ signature come before the cause, and would fill a one-line error.
 _CPP_NOISE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(cc|h):\d+ [^(]*\([^)]*\)( const)? ")
 _WEIGHTS_FOR_THREADS = 2_000_000
 """A smaller network takes a few milliseconds. On a busy machine, threads would spend as long waiting for each other."""

@@ -58,7 +58,7 @@ def generated_part(source: str, grid: Sequence[int], block: Sequence[int], point
 
 
 def chain(waits: Sequence[Sequence[int]], parts: Sequence[KernelSource]) -> list[list[int]]:
-    """The parts of each launch. Each runs as early as it can, and those with the longest chain after them come first."""
+    """The parts of each launch. Each runs as early as it can, and those that head the longest chains come first."""
     depths, heights = [0] * len(parts), [0] * len(parts)
     for part, earlier in enumerate(waits):
         depths[part] = max((depths[other] + 1 for other in earlier), default=0)
