@@ -95,7 +95,7 @@ def test_a_driver_model_may_be_a_catalogs_as_in_run(settings):
 
 
 def test_a_disk_with_too_little_room(settings, monkeypatch):
-    monkeypatch.setattr(doctor, "_AMPLE_FREE_BYTES", 1e30)
+    monkeypatch.setattr(doctor, "_ENOUGH_FREE_BYTES", 1e30)
     monkeypatch.setattr(doctor, "_LEAST_FREE_BYTES", 0)
     with pytest.raises(CheckWarning, match="modeld models prune"):
         doctor.disk(settings())
