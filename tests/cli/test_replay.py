@@ -229,3 +229,15 @@ def test_drives_that_share_a_name_keep_their_chosen_track_and_can_be_printed(rep
     assert [(each["segment"], each["frames"]) for each in report["segments"]] == [("mon_cam", 2), ("tue_cam", 2)]
     printed = map(json.loads, modeld("log", tmp_path / "out", "-s", "modelV2").output.splitlines())
     assert [record["segment"] for record in printed] == ["mon_cam"] * 2 + ["tue_cam"] * 2
+
+
+@pytest.mark.parametrize(
+    ("behaviour", "assumed"),
+    [
+        ("0.9.7", "a lateral_delay of 0.2 s"),
+        ("0.11.1", "a lateral_delay of 0 s and a longitudinal_delay of 0.15 s"),
+    ],
+)
+def test_delays_that_a_log_lacks_are_told(replay, tmp_path, behaviour, assumed):
+    report = replay(write_segment(tmp_path / "r--0", range(3)), "--behaviour", behaviour)
+    assert f"no logged delay; assuming {assumed} (see the settings)" in report["assumptions"]

@@ -4,6 +4,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
+from av.video.reformatter import ColorRange, Colorspace
 
 from modeld.recordings.base import Diagnostics
 from modeld.recordings.reader import rate_checked, resampled
@@ -50,6 +51,7 @@ def test_a_variable_rate_an_audio_track_and_an_awkward_name(tmp_path):
         "no intrinsics",
         "no calibration",
         "no speed",
+        "no side of the road",
         "no wide camera",
         "33.3 frames a second",
     ]
@@ -264,3 +266,33 @@ def test_a_clip_that_is_cut_off(tmp_path):
     played = Played(path)
     assert 30 < len(played.ids) < 70
     assert len(played.diagnostics.warnings) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixels", "full_range", "matrix"),
+    [
+        ("usual.mp4", "libx264", "yuv420p", False, Colorspace.ITU601),
+        ("full.mp4", "libx264", "yuv420p", True, Colorspace.ITU601),
+        ("dashcam.avi", "mjpeg", "yuvj420p", True, Colorspace.ITU601),
+        ("hd.mp4", "libx264", "yuv420p", False, Colorspace.ITU709),
+        ("phone.mov", "libx264", "yuv420p", True, Colorspace.ITU709),
+        ("wide.mkv", "ffv1", "yuv420p10le", False, Colorspace.BT2020),
+    ],
+)
+def test_one_colour_is_the_same_however_it_is_stored(tmp_path, name, codec, pixels, full_range, matrix):
+    color_range = ColorRange.JPEG if full_range else ColorRange.MPEG
+    with av.open(tmp_path / name, "w") as output:
+        stream = output.add_stream(codec, 20, width=64, height=48, pix_fmt=pixels)
+        stream.codec_context.color_range, stream.codec_context.colorspace = color_range, matrix
+        red = av.VideoFrame.from_ndarray(np.full((48, 64, 3), (200, 30, 30), np.uint8), format="rgb24")
+        output.mux(stream.encode(red.reformat(format=pixels, dst_color_range=color_range, dst_colorspace=matrix)))
+        output.mux(stream.encode(None))
+
+    def colour(source):
+        values = Played(source).frames[0].cameras[0].image.pixels
+        return [int(values[at]) for at in (0, -2, -1)]
+
+    shown = pytest.approx([85, 103, 203], abs=2)
+    assert colour(tmp_path / name) == shown
+    stored = colour((tmp_path / name).rename(tmp_path / "fcamera.hevc"))  # a segment's values are left as they are
+    assert (stored == shown) == (name == "usual.mp4")

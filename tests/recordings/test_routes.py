@@ -261,7 +261,24 @@ def test_what_a_log_lacks_comes_from_its_params_or_is_assumed(tmp_path):
     write_log(tmp_path / "r--0" / "rlog.zst", bare)
     played = Played(tmp_path)
     assert (played.vehicles[0].calibration, played.vehicles[0].speed_mps) == ((0, 0, 0), 20)
-    assert [note.split(";")[0] for note in played.diagnostics.assumptions[1:]] == ["r: no calibration", "r: no speed"]
+    notes = [note.split(";")[0] for note in played.diagnostics.assumptions[1:]]
+    assert notes == ["r: no calibration", "r: no speed", "r: no side of the road"]
+
+
+@pytest.mark.parametrize(("late_ids", "told"), [(20, []), (200, ["r: the log's first calibration comes after 10.0 s"])])
+def test_a_first_calibration_from_much_later_is_told(tmp_path, late_ids, told):
+    late = encode("liveCalibration", {"rpyCalib": list(RPY)}, time_ns=eof_ns(IDS[0] + late_ids))
+    events = [*without(["liveCalibration"], segment_events(IDS)), late]
+    played = Played(write_segment(tmp_path / "r--0", IDS, events=events))
+    assert played.vehicles[0].calibration == RPY
+    assert [note.split(";")[0] for note in played.diagnostics.assumptions if "calibration" in note] == told
+
+
+@pytest.mark.parametrize("logged", [True, False])
+def test_a_slow_segment_is_told(tmp_path, logged):
+    folder = write_segment(tmp_path / "r--0", IDS[::2], videos=(), log="rlog" * logged)
+    write_video(folder / "qcamera.ts", IDS[::2], container="mpegts", times_s=[n / 10 for n in range(10)])
+    assert "qcamera.ts has 10 frames a second" in Played(folder).diagnostics.warnings[0]
 
 
 def test_flags_count_over_the_log(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 
 import av
 import numpy as np
@@ -117,7 +118,7 @@ def replay(video, tmp_path):
             app_for(["replay"]), list(map(str, arguments)), env={"MODELD_RAW_PREDICTIONS": "true"}
         )
         assert done.exit_code == 0, done.exception
-        assert not [text for text in json.loads(done.stdout)["assumptions"] if "behaviour" in text]
+        assert not re.search("behaviour|delay|side of the road", str(json.loads(done.stdout)["assumptions"]))
         messages = {name: {} for name in ("modelV2", "drivingModelData", "cameraOdometry", "driverStateV2")}
         for event in map(decode, read_log(tmp_path / "out" / segment.name / "rlog.zst", Diagnostics())):
             if (service := service_of(event)) in messages:

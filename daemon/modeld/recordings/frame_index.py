@@ -142,6 +142,13 @@ class FrameIndex:
             {frame_id - ids[0] + (ahead or 0): states[frame_id] for frame_id in ids}, doubts=doubts, guessed=guessed
         )
 
+    @property
+    def rate_hz(self) -> float | None:
+        """The usual one, by the log's times."""
+        known = self._known
+        steps_ns = [(known[b].eof_ns - known[a].eof_ns) / (b - a) for a, b in pairwise(self._positions)]
+        return 1e9 / step_ns if steps_ns and (step_ns := median_low(steps_ns)) > 0 else None
+
     def __getitem__(self, position: int) -> FrameMeta:
         nearest = self._positions[max(bisect_right(self._positions, position) - 1, 0)]
         return self._known[nearest].later(position - nearest)

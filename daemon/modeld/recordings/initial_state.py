@@ -15,6 +15,7 @@ from modeld_msgs import decode
 
 ASSUMED_FOV_DEG = 70.0
 ASSUMED_SPEED_MPS = 20.0
+_USUAL_WAIT_S = 2  # a qlog has a calibration once a second
 _SLOW_SERVICES = ("deviceState", "liveCalibration", "carParams", "liveDelay", "driverMonitoringState", "carState")
 
 
@@ -64,6 +65,13 @@ def initial_events(
     slow = with_overrides((first[service] for service in _SLOW_SERVICES if service in first), options)
     events = {event.service: event._replace(time_ns=time_ns) for event in slow}
 
+    for service, what, flag in (
+        ("liveCalibration", "calibration", options.calibration),
+        ("carState", "speed", options.speed_mps),
+    ):
+        if flag is None and service in first and (late_s := (first[service].time_ns - time_ns) / 1e9) > _USUAL_WAIT_S:
+            diagnostics.assume(f"{name}: the log's first {what} comes after {late_s:.1f} s; using it from the start")
+
     def add(service: str, **fields: object) -> None:
         events[service] = InputEvent.made(time_ns, service, fields)
 
@@ -81,6 +89,8 @@ def initial_events(
         if options.speed_mps is None:
             diagnostics.assume(f"{name}: no speed; assuming {ASSUMED_SPEED_MPS:g} m/s (see --speed)")
         add("carState", vEgo=ASSUMED_SPEED_MPS if options.speed_mps is None else options.speed_mps)
+    if "driverMonitoringState" not in events:
+        diagnostics.assume(f"{name}: no side of the road; assuming that traffic keeps right")
     if len(cameras) == 1:
         present, absent = ("narrow", "wide") if cameras[0].stream is Stream.NARROW else ("wide", "narrow")
         diagnostics.assume(f"{name}: no {absent} camera; the {present} one feeds both of the model's views")

@@ -25,6 +25,7 @@ from modeld.recordings.video import DecodedPicture, Video, extent_of
 from modeld.util.errors import InputError
 
 _MAX_FRAMES = 1440  # the longest that a segment gets
+_MIN_RATE_HZ, _MAX_RATE_HZ = 18, 22  # a device's frames are 50 ± 5 ms apart
 _SERVICE_PREFIXES = {Stream.WIDE: "wideRoad", Stream.DRIVER: "driver"}
 FILTER_FRAMES = 200
 """On top of the model's history. The confidence class and a lane change remember this long."""
@@ -71,7 +72,7 @@ class Camera:
                 yield self.frame(meta, picture)
 
     def frame(self, meta: FrameMeta, picture: DecodedPicture) -> Frame:
-        return meta.frame(self.stream, self.video.image(picture))
+        return meta.frame(self.stream, self.video.image(picture, as_stored=True))  # the values that the car's model got
 
     def close(self) -> None:
         self._pictures, self._next = iter(()), None  # they would keep the decoder alive
@@ -159,6 +160,12 @@ def open_cameras(
             else:
                 for doubt in index.doubts:
                     diagnostics.warn(f"{path}: {doubt}")
+                rate_hz = camera.video.rate_hz if index.guessed else index.rate_hz
+                if rate_hz and not _MIN_RATE_HZ <= rate_hz <= _MAX_RATE_HZ and stream is not Stream.DRIVER:
+                    diagnostics.warn(
+                        f"{path} has {rate_hz:.3g} frames a second, and the model needs 20; "
+                        "a segment's pictures are each used once, so it misjudges motion"
+                    )
                 needed_ns = since_ns
                 yield camera
                 break

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from fractions import Fraction
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import av
 import av.logging
@@ -16,7 +16,7 @@ import numpy as np
 from av.container import InputContainer
 from av.sidedata.sidedata import Type as SideData
 from av.stream import Disposition
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from modeld.core.nv12 import Image, Nv12, Size
 from modeld.recordings.base import Diagnostics
@@ -32,6 +32,7 @@ _END_SLACK_S = 1.0  # an audio track may run on a little
 _STILLS = Disposition.attached_pic | Disposition.timed_thumbnails | Disposition.still_image
 _SAME_SHAPE = 0.98  # codecs round sizes, as from 1080 to 1088
 _BLACK = (16, 128)  # luma and chroma
+_OTHER_MATRICES = (Colorspace.ITU709, Colorspace.FCC, Colorspace.SMPTE240M, Colorspace.BT2020)
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
@@ -98,6 +99,8 @@ class Video:
         self._warned = False
         self._reformatter = VideoReformatter()
         self.duration_s = _duration_s(self._container, stream)
+        self.rate_hz = None if self._container.format.name in _RAW_FORMATS else float(stream.guessed_rate or 0)
+        """What the container says."""
         self.live = (webcam or isinstance(source, str)) and self.duration_s is None
         self.upright_size: Size = (0, 0)
         """The size of the source's pictures as a player shows them. It is known once one has been decoded."""
@@ -128,7 +131,8 @@ class Video:
         if (length_s := time_s - start_s) + step_s < (self.duration_s or 0) - _END_SLACK_S and not raw:
             self._damaged(f"its pictures end after {length_s:.1f} of {self.duration_s:.1f} s")
 
-    def image(self, picture: DecodedPicture) -> Image:
+    def image(self, picture: DecodedPicture, *, as_stored: bool = False) -> Image:
+        """In limited-range BT.601, which a video without colour tags is taken to be. `as_stored` ignores the tags."""
         assert self._size is not None
         display, layout = picture.display, Nv12.packed(*self._size)
         pixels = np.empty(layout.used_bytes, np.uint8)
@@ -141,7 +145,9 @@ class Video:
             chroma = chroma[top // 2 : (top + height) // 2, left : left + width]
         if display.transposed:
             width, height = height, width
-        converted = self._reformatter.reformat(_cropped(picture.frame, display.crop), width, height, "nv12", threads=1)
+        frame = _cropped(picture.frame, display.crop)
+        colours = {} if as_stored else _colour_conversion(picture.frame)
+        converted = self._reformatter.reformat(frame, width, height, "nv12", threads=1, **colours)
         # As 16-bit units, a chroma plane's U and V turn together.
         for target, plane, unit in zip((luma, chroma), converted.planes, (np.uint8, np.uint16), strict=True):
             rows = np.frombuffer(cast(bytes, plane), np.uint8).reshape(-1, plane.line_size)[: plane.height, :width]
@@ -280,6 +286,19 @@ def _fitted(size: Size, first: Size, target: Size) -> Size:
     if min(wider, 1 / wider) > _SAME_SHAPE:
         return target
     return _even(math.ceil(target[0] * min(wider, 1)), math.ceil(target[1] / max(wider, 1)))
+
+
+def _colour_conversion(frame: av.VideoFrame) -> dict[str, Any]:
+    """The arguments of `reformat` that give limited-range BT.601."""
+    matrix = frame.colorspace if frame.colorspace in _OTHER_MATRICES else None
+    if frame.format.is_rgb or (matrix is None and frame.color_range != ColorRange.JPEG):
+        return {}
+    return {
+        "src_colorspace": matrix or Colorspace.ITU601,
+        "dst_colorspace": Colorspace.ITU601,
+        "src_color_range": frame.color_range or ColorRange.MPEG,
+        "dst_color_range": ColorRange.MPEG,
+    }
 
 
 def _cropped(frame: av.VideoFrame, crop: Crop) -> av.VideoFrame:

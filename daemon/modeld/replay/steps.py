@@ -8,7 +8,7 @@ from modeld.bus.inputs import apply_event
 from modeld.bus.outputs import Messages, driver_state
 from modeld.core.calibrator import Calibrator
 from modeld.core.geometry import Rpy
-from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, VehicleState
+from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, VehicleState, lateral_delay_s
 from modeld.core.pairing import FramePair
 from modeld.engines.base import Engine, LocalExecutor
 from modeld.models.contract import Contract
@@ -66,6 +66,18 @@ def _with_estimate(frame: DriveFrame, rpy: Rpy, height_m: float) -> DriveFrame:
     return frame._replace(events=[*others, InputEvent.made(frame.pair.main.sof_ns, "liveCalibration", fields)])
 
 
+def _assumed_delays(vehicle: VehicleState, contract: Contract) -> str | None:
+    """Names the delays that the model needs and the recording has not given."""
+    behaviour, assumed = contract.behaviour, []
+    has_car = vehicle.steering_delay_s > 0  # carParams gives both of the car's delays
+    has_lateral = has_car if behaviour.lateral_delay == "car" else vehicle.lateral_delay_s is not None
+    if not has_lateral and vehicle.fixed_lateral_delay_s is None:
+        assumed.append(f"a lateral_delay of {lateral_delay_s(vehicle, behaviour):g} s")
+    if not has_car and behaviour.longitudinal_action:
+        assumed.append(f"a longitudinal_delay of {vehicle.longitudinal_delay_s:.3g} s")
+    return f"no logged delay; assuming {' and '.join(assumed)} (see the settings)" if assumed else None
+
+
 class ModelRunner:
     """Turns a session's outputs into the messages of a log."""
 
@@ -75,10 +87,14 @@ class ModelRunner:
         self._messages = Messages(model.contract, with_raw=settings.raw_predictions)
         self._output: Output | None = None
         self._last_id: int | None = None
-        self._since_gap = 0
+        self._since_gap, self._segment = 0, ""
 
     def step(self, step: ReplayStep) -> ReplayStep:
         session, frame, pair, began_ns = self._session, step.frame, step.frame.pair, time.monotonic_ns()
+        if frame.segment != self._segment:
+            self._segment = frame.segment
+            if assumed := _assumed_delays(step.vehicle, session.contract):
+                self._diagnostics.for_segment(frame.segment).assume(assumed)
         step = step._replace(history_full=self._history_full(pair.main.frame_id))
         self._output = output = session.step(pair, step.vehicle)
         if session.skipped:
