@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from modeld.bus.params import Params
-from modeld.core.behaviour import Behaviour, overridden
+from modeld.core.behaviour import OLD_NAMES, Behaviour, overridden
 from modeld.engines.base import EngineOptions
 from modeld.models.contract import Contract
 from modeld.settings import Settings
@@ -325,7 +325,8 @@ def _rules(model: Model, path: Path | None, home: Path) -> dict[str, Any] | None
     from modeld.models.reader import read_contract
 
     try:
-        if isinstance(model, Entry) and "version" in model.behaviour:
+        version = model.behaviour.get("version") if isinstance(model, Entry) else None
+        if isinstance(model, Entry) and version and not (path and version in OLD_NAMES):  # those depend on the files
             return overridden(Behaviour(), model.behaviour).settings
         return read_contract(path, home=home).behaviour.settings if path else None
     except InputError as error:

@@ -123,6 +123,14 @@ def test_list_gives_the_rules_that_each_model_runs_under(hub, run):
         assert before[name] in (None, after[name])
 
 
+def test_list_resolves_an_old_version_name_by_the_stored_files(hub, run):
+    stateless = build_standin("tiny", stateful=False).SerializeToString()
+    hub.add_model("old", {FILE: stateless}, more='behaviour = { version = "2025-07" }')
+    run("models", "pull", "old", "--json")
+    (row,) = (row for row in run("models", "list", "--json") if row["id"] == "old")
+    assert row["behaviour"]["version"] == "0.10.1"  # it has a desire_pulse input
+
+
 def test_list_works_without_the_network_and_on_an_ascii_terminal(hub, modeld):
     hub.add_model("other", {FILE: b"x"}, more='title = "Café"')
     hub.take_down()

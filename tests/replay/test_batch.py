@@ -212,10 +212,10 @@ def test_a_broken_segment_is_reported_each_time_and_stops_no_other(rerun, tmp_pa
 
 
 def test_an_unforeseen_error_costs_only_the_segments_that_meet_it(rerun, monkeypatch):
-    def faulty(self, picture):
+    def faulty(self, picture, **options):
         if "r--0" in str(self._source):
             raise ZeroDivisionError("odd footage")
-        return real(self, picture)
+        return real(self, picture, **options)
 
     real = Video.image
     monkeypatch.setattr(Video, "image", faulty)
