@@ -41,7 +41,7 @@ class Roads(Dataset):
 
     def __getitem__(self, item: int) -> list[np.ndarray]:
         random = np.random.default_rng((self._seed, item))
-        scenes, setups = random_scenes(random, self._size), [_random_cameras(random) for _ in range(self._size)]
+        scenes, setups = random_scenes(random, self._size), [_random_setup(random) for _ in range(self._size)]
         scenes = replace(scenes, line_contrast=scenes.line_contrast * (random.random(self._size) > _UNPAINTED))
         numbers: list[np.ndarray] = []
         map_numbers(scenes, lambda number: numbers.append(np.broadcast_to(number, self._size).repeat(2)))  # two views
@@ -50,14 +50,14 @@ class Roads(Dataset):
         return [np.array(part, np.float32) for part in (numbers, *views, *answers)]
 
 
-class _Cameras(NamedTuple):
+class _CameraSetup(NamedTuple):
     views: list[tuple[np.ndarray, np.ndarray, tuple[float, float, float]]]
     """For each view: the warp matrix, the matrix from a pixel to its ray, and the camera's size and focal length."""
     error: np.ndarray
     """From the true direction of travel to the one that the calibration claims."""
 
 
-def _random_cameras(random: np.random.Generator) -> _Cameras:
+def _random_setup(random: np.random.Generator) -> _CameraSetup:
     def camera(low_fov_deg: float, high_fov_deg: float) -> Pinhole:
         width = int(np.exp(random.uniform(np.log(480), np.log(1928))))
         focal = width / 2 / np.tan(np.radians(random.uniform(low_fov_deg, high_fov_deg)) / 2)
@@ -77,7 +77,7 @@ def _random_cameras(random: np.random.Generator) -> _Cameras:
         )
         for seen, frame in ((narrow, NARROW_MODEL_FRAME), (wide, WIDE_MODEL_FRAME))
     ]
-    return _Cameras(views, rotation(claimed).T @ rotation(mounted))
+    return _CameraSetup(views, rotation(claimed).T @ rotation(mounted))
 
 
 def render(numbers: Tensor, warps: Tensor, rays: Tensor, cameras: Tensor) -> Tensor:
