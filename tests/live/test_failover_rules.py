@@ -303,3 +303,18 @@ def diagram():
 
 def test_the_manuals_diagram_is_the_table():
     assert f"```mermaid\n{diagram()}\n```" in (ROOT / "docs" / "swapping.md").read_text(), diagram()
+
+
+@pytest.mark.parametrize(("lasts", "answer"), [(1000, "serving"), (2, "failing")])
+def test_an_offer_of_the_primary_itself_is_answered(lasts, answer):
+    sim = Simulation(model := Model("only", lasts=lasts)).idle(0.5).run(100)
+    sim.outcomes.clear()
+    assert sim.offer(model).outcomes == [("only", answer)]
+
+
+def test_a_candidate_that_met_gpu_errors_in_the_shadow_still_takes_over_while_parked():
+    sim = serving(Model("old"))
+    sim.offer(new := Model("new", history=100))
+    for _ in range(2):
+        sim.run(40).process(new).crash(Fault("the GPU failed", Blame.DEVICE, ValueError()))
+    assert sim.idle(10).phase("new") == "probation"

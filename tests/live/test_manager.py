@@ -342,3 +342,11 @@ def test_the_files_of_every_model_with_a_worker_are_kept(hub):
             loop.send(LoadFailed(LOCAL, "its answer shows that the message before it was heard"))
             loop.expect(Notice, "used in place")
             assert prune(hub.settings(), read_catalog(hub.catalog)).models == pruned
+
+
+def test_a_request_whose_earlier_offer_fails_while_it_is_prepared_again_is_ended(hub):
+    hub.always["first"], request = "stall", use(hub, "other")
+    with FakeLoop(Start(hub.settings(), LOCAL, since_ns=0, pending=((request, "other"),))) as loop:
+        loop.expect(Progress, request=request)
+        loop.send(Outcome(Offer(request, "other", hub.home), "refused", "it gave NaN", LOCAL))
+        loop.expect(Refusal, request=request, reason="it gave NaN")

@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -69,10 +70,16 @@ def test_frames_from_ones_own_code_reach_the_network(start, sockets, remote, tmp
         with type(sockets)(remote) as theirs:
             Car(theirs).send("wideRoadEncodeData", b"rubbish")
             daemon.expect("ignoring a wideRoadEncodeData message")
-        os.kill(child_named(daemon.pid, "modeld.relay"), signal.SIGKILL)
-        daemon.expect("relay was killed by SIGKILL").expect("listening for frames")
-        first = next(watcher._numbers)
-        watcher.until(lambda: any(event.modelV2.frameId > first for event in watcher.models), send)
+        for number, line in (
+            (signal.SIGKILL, "relay was killed by SIGKILL"),
+            (signal.SIGSTOP, "relay has been frozen"),
+        ):
+            os.kill(child_named(daemon.pid, "modeld.relay"), number)
+            struck_s = time.monotonic()
+            daemon.expect(line).expect("listening for frames")
+            first = next(watcher._numbers)
+            watcher.until(lambda first=first: any(event.modelV2.frameId > first for event in watcher.models), send)
+            assert time.monotonic() - struck_s < 20
 
 
 def test_the_publisher_refuses_what_is_not_nv12_and_a_taken_address():

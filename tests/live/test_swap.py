@@ -183,6 +183,34 @@ def test_a_killed_manager_is_replaced_and_the_swap_goes_on(drive, brief):
     assert (d.lost(), [tenure.name for tenure in d.status.tenures]) == ([], ["third.onnx", "new.onnx", "old.onnx"])
 
 
+def replace_manager(d, manager):
+    """Returns once the next one has handled all that it was told at its start."""
+    os.kill(manager, signal.SIGKILL)
+    d.params.put(keys.DOWNLOAD_INDEX, b"rubbish")
+    d.wait(lambda: any(swap.name == keys.DOWNLOAD_INDEX for swap in d.status.swaps))
+
+
+def test_a_new_manager_does_not_retry_what_failed_while_the_last_was_frozen(drive, brief, tmp_path):
+    d = drive("--model", brief("old")).warm().frames(3)
+    request = d.use(failing_after(tmp_path / "nan.onnx", 10))
+    d.until(lambda: d.phase(request) == "shadowing")
+    os.kill(manager := child_named(d.daemon.pid, "modeld.manager"), signal.SIGSTOP)
+    d.until(lambda: d.phase(request) == "refused").statuses[:-1] = []
+    replace_manager(d, manager)
+    assert phases(d, request) == ["refused"]
+
+
+def test_a_new_manager_cancels_a_candidate_that_is_no_longer_chosen(drive, brief):
+    d = drive("--model", brief("old")).warm().frames(3)
+    d.says = {"carControl": {"latActive": True}}
+    request = d.use(brief("new", seed=1))
+    d.until(lambda: d.phase(request) == "shadowing")
+    os.kill(manager := child_named(d.daemon.pid, "modeld.manager"), signal.SIGSTOP)
+    d.params.remove(keys.ACTIVE_BUNDLE)
+    os.kill(manager, signal.SIGKILL)
+    d.until(lambda: d.phase(request) == "refused")
+
+
 def test_a_model_that_was_swapped_in_while_parked_and_then_fails_gives_way(drive, hub, brief, tmp_path):
     hub.add_model("usual", {FILE: tiny_model(0)})
     d = drive().warm().frames(12)

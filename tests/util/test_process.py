@@ -1,4 +1,5 @@
 import os
+import resource
 import select
 import signal
 import time
@@ -108,3 +109,24 @@ def test_a_call_returns_or_is_cancelled():
     with pytest.raises(KeyError):
         call("test", signal.pause, check=partial(throw, KeyError()))
     assert set(children(os.getpid())) <= before
+
+
+def test_a_call_that_is_stopped_ends_but_one_that_is_only_slow_does_not(monkeypatch):
+    monkeypatch.setattr(process, "FROZEN_AFTER_S", 0.25)
+    assert call("test", partial(time.sleep, 0.6)) is None
+    with pytest.raises(ChildDied, match="the test was frozen"):
+        call("test", partial(signal.raise_signal, signal.SIGSTOP))
+
+
+def test_a_message_whose_descriptors_do_not_all_fit_is_an_error():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with closing(start()) as child:
+        assert child.send("hello", [2] * 200) and child.wait(TIMEOUT_S)
+        os.close(first_free := os.dup(2))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (first_free + 2, limits[1]))
+        try:
+            with pytest.raises(OSError, match="Too many open files"):
+                child.receive()
+            os.close(os.dup(2))  # those that did fit were closed
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -1,7 +1,6 @@
 """Driver monitoring: a process with its own camera stream, model and publisher, so it never delays the road model."""
 
 import logging
-import select
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -54,7 +53,7 @@ class _Monitor:
             collect_if_due()
             if arrived := self._cameras.sockets[Stream.DRIVER].poll(_CAMERA_CHECK_MS):
                 self._wait_for_turn()
-            while select.select([loop], [], [], 0)[0]:
+            while loop.has_message():
                 self._vehicle.calibration = loop.receive()[0]
                 if self._vehicle.calibration is None:  # the loop has ended
                     return

@@ -273,6 +273,8 @@ class Failover:
             slot.offer, slot.name = offer, offer.name
             self._apply(slot, Event.OFFERED)
             self._fill_primary()
+        elif slot.failing or slot.served:  # it is the primary already, and the manager waits for an answer
+            self._report(slot, Verdict.FAILING if slot.failing else Verdict.SERVING)
 
     def cancelled(self, request: str, name: str, reason: str) -> None:
         """It ends that request alone, and only if it is not yet the primary."""
@@ -339,10 +341,11 @@ class Failover:
         return [slot for slot in self.slots if Event.CANCELLED in TRANSITIONS.get(slot.state, ())]
 
     def ready(self, slot: ModelSlot) -> bool:
-        """Whether it has shadowed for long enough to take over."""
-        if slot.history is None or slot.steps < slot.steps_to_return:
+        """Whether it has shadowed for long enough to take over. A request does not wait for frames while parked."""
+        if slot.history is None:
             return False
-        return slot.history.full or not self.driving
+        lasted = slot.steps >= slot.steps_to_return
+        return lasted and slot.history.full if self.driving else lasted or not slot.accepted
 
     def restart_at_s(self, slot: ModelSlot) -> float:
         """While nothing serves, a quick restart matters more than the cost of a start that fails."""

@@ -184,10 +184,12 @@ class Supervisor:
 
     def _first_message(self, start: Start) -> Start:
         primary, self._sent_serving = self.failover.roles.get(Role.PRIMARY), None
-        if primary and primary.proved:  # the last manager may have died with that unread
-            self._report_verdict(primary, Verdict.PROVED)
-        pending = tuple((slot.request, slot.name) for slot in self.failover.slots if slot.state is State.PREPARING)
-        return replace(start, serving=primary.offer if primary else None, pending=pending)
+        if primary and (primary.proved or primary.failing):  # the last manager may have died with that unread
+            self._report_verdict(primary, Verdict.PROVED if primary.proved else Verdict.FAILING)
+        pending = tuple((slot.request, slot.name) for slot in self.failover.pending)
+        newest = {slot.request: slot.state for slot in self.failover.slots}
+        failed = tuple(request for request, state in newest.items() if state in (State.REFUSED, State.REVERTED))
+        return replace(start, serving=primary.offer if primary else None, pending=pending, failed=failed)
 
     def _send_to_manager(self, *, chestnut_present: bool) -> None:
         """What a manager that is down cannot receive is kept for the next."""

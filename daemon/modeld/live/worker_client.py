@@ -121,7 +121,7 @@ class WorkerClient:
         while not (events := self._poller.poll(0)) and time.monotonic_ns() < spin_until_ns:
             pass
         if not events and not (timeout_s and (events := self._poller.poll(1000 * timeout_s))):
-            frozen = self._idle and self._child.frozen()  # one that is not idle has a deadline
+            frozen = self._child.frozen(beats=self._idle)  # one that is not idle also has a deadline
             return Fault(f"its worker was frozen for {FROZEN_AFTER_S:.0f} s") if frozen else None
         if (self._finished, select.POLLIN) in events:
             os.eventfd_read(self._finished)
@@ -178,10 +178,12 @@ class WorkerClient:
     def _connect(self, ready: protocol.Ready, memory: int, events: list[int]) -> None:
         for descriptor in events:
             self._descriptors.callback(os.close, descriptor)
+        try:
+            self.ready, self._memory = ready, protocol.StepMemory(memory, ready.contract.output_size)
+        finally:
+            os.close(memory)
         self._requested, self._finished, self._wake = events
         self._watch(self._finished)
-        self.ready, self._memory = ready, protocol.StepMemory(memory, ready.contract.output_size)
-        os.close(memory)
         self.inputs = self._memory.inputs
         self.messages = Messages(ready.contract, with_raw=self._launcher.settings.raw_predictions)
         self.fast = ready.step_s < _FAST_STEP_S and len(os.sched_getaffinity(0)) > 2

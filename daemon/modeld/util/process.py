@@ -7,6 +7,7 @@ The kernel kills a child when the thread that started it ends, so start children
 """
 
 import ctypes
+import errno
 import functools
 import gc
 import logging
@@ -134,16 +135,17 @@ class Child:
                 code = os.waitstatus_to_exitcode(int(Path(f"/proc/{self.pid}/stat").read_bytes().split()[-1])) or None
         return "ended; see the lines above" if code is None else ending(code)
 
-    def frozen(self, limit_s: float = FROZEN_AFTER_S) -> bool:
+    def frozen(self, limit_s: float = FROZEN_AFTER_S, *, beats: bool = True) -> bool:
         """Whether its heartbeat has stopped for `limit_s`. Call it about every second, or more often.
 
         Time does not count while this process was stopped, or while the child waited for a free core.
+        Work that may hold the GIL for long has no `beats`. It is frozen only while a signal keeps it stopped.
         """
         now_s = time.monotonic()
         if (elapsed_s := now_s - self._checked_s) < limit_s / 20:
             return self._silent_s >= limit_s
         self._checked_s, elapsed_s = now_s, min(elapsed_s, limit_s / 5)
-        if self._heartbeat[0]:
+        if self._heartbeat[0] or not (beats or _stopped(self.pid)):
             self._heartbeat[0], self._silent_s, self._starved_s = 0, 0.0, None
         elif self._silent_s < limit_s / 5:  # a healthy child never costs a look at /proc
             self._silent_s += elapsed_s
@@ -281,9 +283,11 @@ def call(
     # One that cannot be cancelled stays in our group, so that its compilers are killed with us.
     with closing(Child(main, title, niceness=niceness, inherit=inherit, own_group=bool(check))) as child:
         child.send((job, pickle.dumps(function)))
-        while check and not child.wait(_CANCEL_POLL_S):
-            check()
-        child.wait()
+        while not child.wait(_CANCEL_POLL_S):
+            if check:
+                check()
+            if child.frozen(FROZEN_AFTER_S, beats=False):
+                raise ChildDied(f"the {job} was frozen for {FROZEN_AFTER_S:.0f} s")
         answer, _ = child.receive()
     if answer is None:
         raise ChildDied(f"the {job} {child.ending}; check for free memory, and the lines above")
@@ -325,6 +329,12 @@ def _python(
         return subprocess.Popen(command, env=variables, stdin=subprocess.DEVNULL, **options)
 
 
+def _stopped(pid: int) -> bool:
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].startswith(b" T")
+    return False
+
+
 def _starved_s(pid: int) -> float:
     """How long its threads have been ready to run, and kept waiting."""
     total_ns = 0
@@ -357,9 +367,13 @@ def _send(peer: socket.socket, message: object, descriptors: Sequence[int]) -> N
 
 def _receive(peer: socket.socket) -> tuple[Any, list[int]]:
     try:
-        data, descriptors, _, _ = socket.recv_fds(peer, _MAX_INLINE_BYTES, _MAX_DESCRIPTORS)
+        data, descriptors, flags, _ = socket.recv_fds(peer, _MAX_INLINE_BYTES, _MAX_DESCRIPTORS)
     except ConnectionResetError:  # it ended with messages unread; what it sent before is still queued
         return _receive(peer)
+    if flags & socket.MSG_CTRUNC:  # this process had room for only some of the descriptors
+        for descriptor in descriptors:
+            os.close(descriptor)
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
     if data == _IN_FILE:
         with os.fdopen(descriptors.pop(), "rb") as file:
             data = file.read()
@@ -386,6 +400,10 @@ class Parent:
         """From any thread. It does nothing once the parent has hung up, which `receive` reports."""
         with suppress(ConnectionError):
             _send(self._socket, message, descriptors)
+
+    def has_message(self) -> bool:
+        """Whether `receive` would return at once."""
+        return _readable(self._socket, 0)
 
     def receive(self) -> tuple[Any, list[int]]:
         """Waits for a message, or returns None once the parent has hung up. In the main thread it beats meanwhile."""

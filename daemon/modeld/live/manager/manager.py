@@ -39,6 +39,7 @@ class Request:
     needed_now: bool = False
     """No model serves, so its worker compiles it, which is quicker."""
     operation: Operation | None = None
+    offered: bool = False
 
 
 class Manager:
@@ -91,6 +92,8 @@ class Manager:
         else:
             self._alternatives = candidates
             self._record(candidates[0])
+        if self._postponed and self._postponed.request in start.failed:
+            self._postponed = None
 
     def _find_named(self, name: str, then: Selection | None) -> None:
         """`settings.model` is a catalog's id, and the catalog may have to be fetched."""
@@ -222,6 +225,7 @@ class Manager:
         self._repairer.fetched(request.selection.model)
         self.on_progress(request.selection.model, "prepared")
         self._context.send(offer)
+        request.offered = True
 
     def _refuse(self, request: Request, error: Exception) -> None:
         reason, failed = reason_of(error), request.selection.request
@@ -251,7 +255,10 @@ class Manager:
         if outcome.kind == "failing" and (selection.served or not selection.chosen):
             return  # it was proved before, or the settings name it, so the fault may be the device's
         if self.pending and self.pending.selection.request == request:
-            self._end("served" if well else "failed")
+            if well or self.pending.offered:
+                self._end("served" if well else "failed")
+            else:  # this is about an earlier offer, and the loop has taken our progress for a new request
+                self.cancel(outcome.reason)
         if well:
             # A model that took over while no frames came may not work, so only "proved" makes it one to return to.
             self._record(selection, proved=outcome.kind == "proved" or not selection.chosen, is_new=False)

@@ -45,7 +45,9 @@ class Start:
     since_ns: int = field(default_factory=time.time_ns)
     """When the daemon started, by the wall clock. A selection made since then replaces `settings.model`."""
     pending: tuple[tuple[str, str], ...] = ()
-    """The id and name of each request that the loop shows as being prepared. The manager resumes or refuses each."""
+    """The id and name of each request that has not yet taken over. The manager resumes or refuses each."""
+    failed: tuple[str, ...] = ()
+    """Requests that were refused or reverted. The last manager may not have heard, and this one must not retry them."""
 
 
 @dataclass(frozen=True)
