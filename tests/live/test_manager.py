@@ -350,3 +350,14 @@ def test_a_request_whose_earlier_offer_fails_while_it_is_prepared_again_is_ended
         loop.expect(Progress, request=request)
         loop.send(Outcome(Offer(request, "other", hub.home), "refused", "it gave NaN", LOCAL))
         loop.expect(Refusal, request=request, reason="it gave NaN")
+
+
+def test_going_back_just_as_the_newer_model_takes_over_still_goes_back(hub, params):
+    served_before(hub, "usual")
+    with started(hub) as loop:
+        usual, bundle = loop.serve(name="usual"), params.get(keys.ACTIVE_BUNDLE)
+        other = loop.expect(Offer, request=use(hub, "other"))
+        params.put(keys.ACTIVE_BUNDLE, bundle)
+        loop.expect(Refusal, "went back", request=other.request)
+        loop.send(Outcome(other, "serving", "", other))
+        loop.expect(Progress, request=usual.request)

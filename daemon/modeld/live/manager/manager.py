@@ -55,6 +55,8 @@ class Manager:
         """What to try, in order, whenever no model serves."""
         self._postponed: Selection | None = None
         """What to request once a model serves."""
+        self._withdrawn: dict[str, Selection] = {}
+        """A request that was cancelled to stay with a selection. It may take over before the loop hears of that."""
         self._unanswered = dict(start.pending)
         """Requests that an earlier manager process left unfinished."""
         self._known: dict[str, Selection] = {}
@@ -158,6 +160,8 @@ class Manager:
         if not request.on_downloaded:
             self._record(request.selection)
         if self.serving and self.serving.request == wanted:
+            if self.pending:
+                self._withdrawn = {self.pending.selection.request: request.selection}
             self.cancel("the selection went back to the model that serves")
         else:
             self._begin(request)
@@ -170,7 +174,7 @@ class Manager:
 
     def _begin(self, request: Request) -> None:
         self._end("failed")
-        self.pending, selection = request, request.selection
+        self.pending, self._withdrawn, selection = request, {}, request.selection
         self._unanswered.pop(selection.request, None)
         self._known = dict([*self._known.items(), (selection.request, selection)][-_KNOWN:])
         self._context.online |= isinstance(selection.model, Entry)
@@ -263,6 +267,7 @@ class Manager:
             # A model that took over while no frames came may not work, so only "proved" makes it one to return to.
             self._record(selection, proved=outcome.kind == "proved" or not selection.chosen, is_new=False)
             self._now_serving(self._selection_of(outcome.serving or outcome.offer))
+            self._postponed = self._withdrawn.pop(request, self._postponed)
             return
         self._drop_alternative(request)
         if outcome.serving and outcome.serving.request != request:
