@@ -118,7 +118,7 @@ class _Loop:
         before, failures = pool.latest, pool.failures
         worker = pool.step(pair, self.vehicle, self._while_waiting)
         if worker and (output := worker.output):
-            self._publish(worker, output, paired_ns, swapping=pool.swapping and failures == pool.failures)
+            self._publish(worker, output, paired_ns, failed_over=failures != pool.failures)
             self._after_output(output)
         else:
             self._timing.unpublished(pair.main, self._cameras.received, None if worker else Cause.WORKER)
@@ -127,7 +127,7 @@ class _Loop:
         as_before = worker and worker is before and worker.output and worker.output.valid and len(pool.workers) == 1
         return bool(as_before) and not self._recorder and not self._cameras.fault
 
-    def _publish(self, worker: Worker[WorkerClient], output: Output, paired_ns: int, *, swapping: bool) -> None:
+    def _publish(self, worker: Worker[WorkerClient], output: Output, paired_ns: int, *, failed_over: bool) -> None:
         clock, messages, frame = time.monotonic_ns, worker.process.messages, output.pair.main
         submitted_ns, *stepped_ns = worker.process.marks_ns
         decoded_ns, sent_ns = clock(), 0
@@ -139,7 +139,7 @@ class _Loop:
         prepared_ns = paired_ns + submitted_ns - int(worker.began_s * 1e9)
         marks_ns = frame.received_ns, paired_ns, prepared_ns, *stepped_ns, decoded_ns, sent_ns
         self._timing.starved_ns = self._run_queue.waited_ns()
-        slowed_by = Cause.SWAP if swapping else None
+        slowed_by = Cause.SWAP if self._pool.swapping and not failed_over else None
         causes = self._timing.record(frame, self._cameras.received, marks_ns, slowed_by, overwritten=output.overwritten)
         tenure = self._status.published(worker, frame.frame_id, sent_ns, valid=output.valid)
         self._publishers[TIMING_SERVICE].send(messages.timing(output, clock(), marks_ns, causes, tenure))

@@ -403,7 +403,7 @@ class Parent:
 
     def has_message(self) -> bool:
         """Whether `receive` would return at once."""
-        return _readable(self._socket, 0)
+        return is_readable(self._socket, 0)
 
     def receive(self) -> tuple[Any, list[int]]:
         """Waits for a message, or returns None once the parent has hung up. In the main thread it beats meanwhile."""
