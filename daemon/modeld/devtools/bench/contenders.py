@@ -170,7 +170,8 @@ def _forward_log(descriptor: int, name: str) -> None:
 
 def _exec_in_checkout(checkout: str, *command: str) -> None:
     """Our own code starts each child and ties it to its parent. That tie survives this exec."""
-    path = os.pathsep.join(str(Path(checkout, root)) for root in ("daemon", "msgs"))
+    roots = (str(Path(checkout, root)) for root in ("daemon", "msgs"))
+    path = os.pathsep.join(filter(None, (*roots, os.environ.get("PYTHONPATH"))))
     os.execve(sys.executable, [sys.executable, "-P", "-m", *command], os.environ | {"PYTHONPATH": path})
 
 
