@@ -52,7 +52,6 @@ def test_golden_sequences(name):
         )
         frames = pair(given["frameId"][step], given["frameIdExtra"][step], given["timestampEof"][step])
         session.executor.raw, inputs = raw, inputs_after(session, frames, vehicle)
-        session.warm_decoder()  # which must leave no trace
         messages = published(session, session.collect(), vectors["modelExecutionTime"])
         model = messages["modelV2"]
         assert inputs.desire.sum() == (inputs.desire.argmax() > 0)

@@ -24,8 +24,7 @@ EDITS = {
     "waking the worker early": ("live/loop.py", "worker.process.wake()", "pass"),
     "preparing the launch": ("live/worker.py", "self._engine.prepare_launch()", "pass"),
     "spinning for the output": ("live/worker_client.py", "if timeout_s and self.fast else 0", "if False else 0"),
-    "warming the decoder": ("live/loop.py", "and worker.output and worker.process.stepping:", "and False:"),
-    "polling only the cameras": ("live/loop.py", "self._wait(cameras_only=cameras_only)", "self._wait(cameras_only=0)"),
+    "warming the caches": ("live/loop.py", "worker.process.warm_caches()", "pass"),
     "putting off housekeeping": ("live/loop.py", "if routine and not readable", "if False"),
     "reading scalars in place": ("bus/inputs.py", "if service in _ONLY_SCALARS", "if False"),
     "starting the worker first": (

@@ -155,7 +155,6 @@ class RoadSession(Session[Output]):
         self._previous_desire, self._pulsing = Desire.NONE, False
         self._drops, self._dropped = DropMeter(), 0
         self.decoder = Decoder(contract.heads, behaviour)
-        self._zeros = np.zeros(contract.output_size, np.float32)
         self._action = Action()
         self._hard_brake, self._confidence = HardBrakeWarning(), ConfidenceMeter()
         self._lane_change = LaneChange(behaviour)
@@ -173,11 +172,6 @@ class RoadSession(Session[Output]):
         """Call it between steps when a calibration may have come, so that the next step need not do this."""
         if self.history.frames:
             self._warps.update(self._inputs.warps, self.pair, vehicle)
-
-    def warm_decoder(self) -> None:
-        """Decodes zeros, to bring that code into the processor's caches while the network runs."""
-        if all_finite(self._zeros):
-            next_action(self.decoder(self._zeros), self.vehicle, self._behaviour, self._action)
 
     def _prepare(self) -> None:
         vehicle, behaviour, frame_id = self.vehicle, self._behaviour, self.pair.main.frame_id

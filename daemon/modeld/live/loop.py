@@ -61,7 +61,7 @@ class _Loop:
         # Bound first: a second daemon should fail at once, not after compiling.
         self._publishers = {name: sockets.publisher(name) for name in (*OUTPUT_SERVICES, TIMING_SERVICE)}
         status = sockets.publisher(STATUS_SERVICE)
-        self._poller, self._camera_poller = sockets.poller(), sockets.poller()
+        self._poller = sockets.poller()
         self._cameras = Cameras(sockets)
         self._streams = {subscriber: stream for stream, subscriber in self._cameras.sockets.items()}
 
@@ -73,7 +73,6 @@ class _Loop:
         self._pool = self._supervisor.pool
         for source in (*self._streams, launcher.reports.fileno(), stop):
             self._poller.register(source, zmq.POLLIN)
-            self._camera_poller.register(source, zmq.POLLIN)
 
         self._inputs = stack.enter_context(closing(InputReader(sockets, self._poller, settings)))
         self.vehicle = self._inputs.vehicle
@@ -91,18 +90,14 @@ class _Loop:
         cameras, schedule, clock = self._cameras, self._schedule, time.monotonic_ns
         cameras.start(self._new_drive)
         collect_by_hand()
-        cameras_only = False
         while True:
-            now_ns, readable, got_input = self._wait(cameras_only=cameras_only)
-            cameras_only = False
+            now_ns, readable, got_input = self._wait()
             if self._stop in readable:
                 return
             if pair := cameras.take():
                 routine = self._on_frames(pair)
                 schedule.stepped(pair.main.received_ns, now_ns)
                 if routine and not readable and schedule.put_off_housekeeping(clock()):
-                    # Each wake-up runs cold code, so beside a fast engine the car's messages are read in one go.
-                    cameras_only = bool(self._pool.latest and self._pool.latest.process.fast)
                     continue
             elif schedule.take_camera_check(now_ns):
                 cameras.refresh()
@@ -163,12 +158,12 @@ class _Loop:
                 extra=repeats("calibration"),
             )
 
-    def _wait(self, *, cameras_only: bool) -> tuple[int, list[int], bool]:
+    def _wait(self) -> tuple[int, list[int], bool]:
         """Reads packets and inputs. Returns the time, the readable descriptors, and whether any input came."""
         timeout_ms = self._schedule.wait_ms(time.monotonic_ns())
-        events = (self._camera_poller if cameras_only else self._poller).poll(timeout_ms)
+        events = self._poller.poll(timeout_ms)
         now_ns, readable, got_input = time.monotonic_ns(), [], False
-        for source, _ in self._poller.poll(0) if cameras_only else events:
+        for source, _ in events:
             if source in self._streams:
                 if not self._woken and (worker := self._pool.serving):
                     self._woken = True
@@ -193,11 +188,8 @@ class _Loop:
     def _while_waiting(self) -> None:
         """While the network runs: reads the car's latest state, and warms code that has left the caches in 50 ms."""
         self._inputs.sample()
-        if (worker := self._pool.latest) and worker.output and worker.process.stepping:
-            worker.session.warm_decoder()
-            if worker.process.stepping:
-                self._cameras.overwritten(worker.session.pair)
-                next(worker.process.messages.outputs(worker.output, 0, 0.0))
+        if worker := self._pool.latest:
+            worker.process.warm_caches()
 
     def _housekeeping(self, readable: Sequence[int], *, sample: bool) -> None:
         """All that is done between frames."""

@@ -6,6 +6,8 @@ import time
 import weakref
 from contextlib import ExitStack, suppress
 
+import numpy as np
+
 from modeld.bus.outputs import Messages
 from modeld.core.arrays import Floats
 from modeld.core.inputs import StepInputs, VehicleState
@@ -71,6 +73,20 @@ def _new_process() -> Child:
     return Child("modeld.live.worker:main", "modeld.spare")
 
 
+class _ZeroExecutor:
+    """For the dummy session of `WorkerClient.warm_caches`."""
+
+    def __init__(self, output_size: int) -> None:
+        self.inputs, self._output = StepInputs(), np.zeros(output_size, np.float32)
+
+    def submit(self, pair: FramePair, *, skip: bool) -> None: ...
+
+    def collect(self) -> Floats:
+        return self._output
+
+    def reset(self) -> None: ...
+
+
 class WorkerClient:
     ready: protocol.Ready
     inputs: StepInputs
@@ -93,6 +109,7 @@ class WorkerClient:
     def open_session(self, *, mid_drive: bool) -> RoadSession:
         session = RoadSession(self.ready.contract, self, self._launcher.settings.intrinsics, mid_drive=mid_drive)
         self._session: RoadSession = weakref.proxy(session)  # a cycle would keep a dead worker's memory mapped
+        self._dummy.decoder = session.decoder
         return session
 
     def submit(self, pair: FramePair, *, skip: bool) -> None:
@@ -154,9 +171,14 @@ class WorkerClient:
         if self.inputs.warps.tobytes() != before and self.ready.target.spec.warps_on_host:
             os.eventfd_write(self._wake, 1)
 
-    @property
-    def stepping(self) -> bool:
-        return not self._poller.poll(0)
+    def warm_caches(self) -> None:
+        """While the network runs, takes a dummy output through decoding. After 50 ms that code has left the caches."""
+        if not self._poller.poll(0):
+            dummy, session = self._dummy, self._session
+            dummy.pair, dummy.vehicle = session.pair, session.vehicle
+            output = dummy.collect(overwritten=self._launcher.cameras.overwritten(session.pair))
+            if output and not self._poller.poll(0):
+                next(self.messages.outputs(output, 0, 0.0))
 
     def _watch(self, descriptor: int) -> None:
         self._poller.register(descriptor, select.POLLIN)
@@ -186,4 +208,6 @@ class WorkerClient:
         self._watch(self._finished)
         self.inputs = self._memory.inputs
         self.messages = Messages(ready.contract, with_raw=self._launcher.settings.raw_predictions)
+        zeros = _ZeroExecutor(ready.contract.output_size)
+        self._dummy = RoadSession(ready.contract, zeros, self._launcher.settings.intrinsics)
         self.fast = ready.step_s < _FAST_STEP_S and len(os.sched_getaffinity(0)) > 2
