@@ -26,7 +26,6 @@ EDITS = {
     "spinning for the output": ("live/worker_client.py", "if timeout_s and self.fast else 0", "if False else 0"),
     "warming the caches": ("live/loop.py", "worker.process.warm_caches()", "pass"),
     "putting off housekeeping": ("live/loop.py", "if routine and not readable", "if False"),
-    "reading scalars in place": ("bus/inputs.py", "if service in _ONLY_SCALARS", "if False"),
     "starting the worker first": (
         "cli/run.py",
         "loop.run(read_settings, spare)",

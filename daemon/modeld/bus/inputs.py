@@ -8,7 +8,6 @@ from typing import Any
 import capnp
 import numpy as np
 
-from modeld.bus.fast_capnp import ScalarReader
 from modeld.core.geometry import VIEW_FROM_DEVICE, Pinhole, euler_angles
 from modeld.core.inputs import DEFAULT_CAMERA_HEIGHT_M, MAX_CAMERA_OFFSET_M, MAX_DELAY_S, VehicleState
 from modeld.util.errors import InputError
@@ -48,7 +47,7 @@ def _enum_names(file: str, struct: str, enum: str) -> dict[int, str]:
 
 def enum_name(value: Any, *enum: str) -> str:
     """A value that is newer than our schema reads as unknown."""
-    return _enum_names(*enum).get(value if isinstance(value, int) else value.raw, "unknown")
+    return _enum_names(*enum).get(value.raw, "unknown")
 
 
 def _calibration_angles(message: Any) -> Fields:
@@ -130,8 +129,6 @@ _READERS: dict[str, Callable[[Any], Fields]] = {
     "modeldOptics": _intrinsics,
 }
 INPUT_SERVICES = tuple(_READERS)
-_ONLY_SCALARS = {"deviceState", "roadCameraState", "carState", "carControl", "liveDelay", "driverMonitoringState"}
-_scalar_reader = cache(ScalarReader)
 _OLD_SLOTS = {"driverMonitoringStateDEPRECATED": "driverMonitoringState"}
 
 
@@ -154,8 +151,6 @@ def apply_car_params(vehicle: VehicleState, data: bytes) -> None:
 
 
 def _payload(service: str, data: bytes) -> Any:
-    if service in _ONLY_SCALARS and (payload := _scalar_reader(service)(data)) is not None:
-        return payload
     event = decode(data)
     if input_service(event) != service:
         raise MessageError(f"it holds {service_of(event) or 'an unknown service'}")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from modeld.bus.fast_capnp import Raw, Scalar, Template
+from modeld.bus.template import Raw, Scalar, Template
 from modeld.core.arrays import MAX_FLOAT32
 from modeld.core.decode import T_IDXS, X_IDXS, Decoder, Prediction
 from modeld.core.driver_state import SEATS

@@ -17,9 +17,9 @@ import numpy as np
 import zmq
 from setproctitle import setproctitle
 
-from modeld.bus.fast_capnp import Scalar
 from modeld.bus.outputs import LAYOUTS, TIMING_SERVICE, Messages, scalars
 from modeld.bus.sockets import Sockets
+from modeld.bus.template import Scalar
 from modeld.bus.visionipc import StreamBuffers
 from modeld.core.arrays import Floats
 from modeld.core.decode import T_IDXS, Decoder, Heads, Prediction
