@@ -15,6 +15,7 @@ from modeld.store import keys
 from modeld.store.catalogs import read_catalog
 from modeld.util.errors import ModeldError
 from modeld_msgs import schema
+from tests.support.fake_loop import eventually
 from tests.support.hub import Hub
 
 
@@ -61,6 +62,7 @@ def test_a_choice_that_cannot_be_stored_changes_nothing(hub, monkeypatch, comman
         ("serving", "refused", "was refused: why"),
         ("serving", "reverted", "was reverted: why"),
         ("serving", "superseded", "was superseded: why"),
+        ("starting", "superseded", None),  # while it stays chosen, for an older model to start first
         ("serving", "replaced unseen", "was superseded: a newer request came"),
         ("serving", "unseen", "has not taken up the request"),
         ("serving", "stopped", "no daemon answers"),
@@ -72,10 +74,13 @@ def test_wait_follows_every_ending(hub, bus, monkeypatch, state, phase, error):
     monkeypatch.setattr(models_command, "_UNNOTICED_S", 0.2 if phase == "unseen" else 3)
     with Sockets(bus) as sockets, ThreadPoolExecutor(1) as thread:
         publisher, command = sockets.publisher("modeldStatus"), thread.submit(models, "use", "other", "--wait")
+        eventually(lambda: active(hub))
+        request, sent = keys.request_of(active(hub)), 0
+        if phase == "replaced unseen" or (phase == "superseded" and error):
+            Params(hub.settings().params_root).put(keys.ACTIVE_BUNDLE, b'{"ref": "usual"}')
         while not wait([command], 0.02).done:
-            if phase == "replaced unseen" and active(hub):
-                Params(hub.settings().params_root).put(keys.ACTIVE_BUNDLE, b'{"ref": "usual"}')
-            swap = {"request": keys.request_of(active(hub)), "phase": phase, "detail": "why"}
+            taken_up = state == "starting" and (sent := sent + 1) > 50
+            swap = {"request": request, "phase": "done" if taken_up else phase, "detail": "why"}
             if phase != "stopped":
                 status = {"state": state, "swaps": [] if "unseen" in phase else [swap]}
                 publisher.send(schema().Event.new_message(modeldStatus=status).to_bytes())

@@ -254,7 +254,14 @@ def _follow_swap(settings: "Settings", request: str) -> "Swap":
             state, swaps = _read_swaps(receive(subscriber) or b"")
             driven_s = driven_s if state == "waitingForCamera" else time.monotonic()
             parked = time.monotonic() - driven_s > _PARKED_S
-            if swap := swaps.get(request):
+            swap, active = swaps.get(request), params.get(keys.ACTIVE_BUNDLE)
+            newer = keys.request_of(active) if active else request
+            if swap and swap.phase == "superseded" and newer == request:
+                # It is still the choice. The manager starts an older model first, and then takes it up again.
+                swap = None
+                if any(other.phase not in FINAL_PHASES for other in swaps.values()):
+                    seen_s = time.monotonic()
+            if swap:
                 if swap.phase in FINAL_PHASES or (swap.phase == "probation" and parked):
                     return swap
                 seen_s = time.monotonic()
@@ -264,7 +271,7 @@ def _follow_swap(settings: "Settings", request: str) -> "Swap":
                 if (subject := re.sub(r"; next try in \d+ s", "", line)) not in logged:
                     logged.add(subject)
                     log.info("%s", line)
-            elif (active := params.get(keys.ACTIVE_BUNDLE)) and (newer := keys.request_of(active)) != request:
+            elif newer != request:
                 if newer in swaps or time.monotonic() - seen_s > _PARKED_S:
                     return Swap(request, "", "superseded", "a newer request came")  # before the manager saw this one
             elif time.monotonic() - seen_s > _UNNOTICED_S:

@@ -37,16 +37,16 @@ from modeld.live.manager.protocol import (
 )
 from modeld.live.pool import Fault, Worker, WorkerPool
 from modeld.live.scheduling import prioritise_worker
-from modeld.live.worker_client import PASSING_ERRORS, WorkerClient, WorkerLauncher
+from modeld.live.worker_client import WorkerClient, WorkerLauncher
 from modeld.live.worker_protocol import Load
 from modeld.models.contract import BIG_PREFIX
 from modeld.models.model_files import is_stored, model_files
 from modeld.settings import Settings
 from modeld.store.entry import LocalModel
 from modeld.store.sources import local_path
-from modeld.util.errors import InputError
+from modeld.util.errors import DeviceError, InputError
 from modeld.util.logs import repeats
-from modeld.util.process import Child, RestartingChild
+from modeld.util.process import Child, ChildDied, RestartingChild
 
 _COMPILER_NICENESS = 10
 _MAX_UNSENT = 64
@@ -169,7 +169,7 @@ class Supervisor:
         role = slot.state.role
         if fault.error and not self.failover.has_served and Role.FALLBACK not in self.failover.roles:
             # Nothing can serve. That ends the daemon, unless the error may pass or the manager can try another model.
-            may_pass = isinstance(fault.error, PASSING_ERRORS) and slot.failures + 1 < MAX_FAILURES
+            may_pass = isinstance(fault.error, DeviceError | ChildDied) and slot.failures + 1 < MAX_FAILURES
             if not may_pass and (fault.blame is Blame.DEVICE or slot.request == self._starting):
                 raise fault.error
         log.error("the %s model, %s, failed: %s", role, slot.name, fault.reason)

@@ -157,7 +157,7 @@ class WorkerClient:
         self._descriptors.close()
         self._child.kill()
 
-    # These three only save time. docs/performance.md has the gain of each.
+    # The next three only save time. docs/performance.md has the gain of each.
 
     def wake(self) -> None:
         """A step is about to come. The worker wakes while the frames are paired, and not after."""
