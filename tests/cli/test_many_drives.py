@@ -42,7 +42,8 @@ def outputs(folder):
     events = (
         event for event in map(decode, read_log(folder / "rlog.zst", Diagnostics())) if service_of(event) == "modelV2"
     )
-    return np.array([list(numbers(event.modelV2.to_dict() | {"modelExecutionTime": 0})) for event in events])
+    rows = [list(numbers(event.modelV2.to_dict() | {"modelExecutionTime": 0})) for event in events]
+    return np.nan_to_num(rows, nan=-1)  # old releases' line times end in NaN, which must be in the same places
 
 
 def difference(folder, serial, names=("r--1", "r--2")):
