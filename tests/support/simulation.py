@@ -206,6 +206,8 @@ class Simulation:
         while True:
             before = failover.serving
             self.pool.update(engaged=self.engaged)
+            if failover.serving is not before and not failover.driving:
+                self._drive = []  # for a model that takes over while parked, the drive starts with the next frame
             if before and before.warm and before is not failover.serving:
                 assert not self.engaged or failover.rules.swap_while_engaged, "it swapped while engaged"
                 assert failover.serving.history.valid, "a sound model gave way to one with less history"
@@ -220,8 +222,6 @@ class Simulation:
     def _step(self):
         began_ns, at_ns = int(self.now_s * 1e9), self.frame_id * STEP_NS
         frame, warm = Frame(0, None, self.frame_id, at_ns, at_ns, 0, began_ns), self._could_serve()
-        if not self.failover.driving and self.failover.serving is not getattr(self.pool.latest, "slot", None):
-            self._drive = []  # it took over while parked
         self._drive.append(self.frame_id)
         if worker := self.pool.step(self.frame_id, None, lambda: None):
             self._check(worker)
