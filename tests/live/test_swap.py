@@ -16,7 +16,7 @@ from modeld.devtools.standin import save_standin
 from modeld.models.reader import read_contract
 from modeld.selection import read_choice
 from modeld.store import keys
-from tests.support.drive import descriptors, resident_mb
+from tests.support.drive import descriptors, own_mb
 from tests.support.echo import failing_after
 from tests.support.fake_loop import eventually, tiny_model
 from tests.support.hub import flip_bit
@@ -61,7 +61,7 @@ def test_swaps_lose_no_frame_and_leave_nothing_behind(drive, brief, long):
     for swap in range(50 if long else 2):
         assert d.swap_to(models[swap % 2]).phase == "done"
         d.until(lambda: len(children(d.daemon.pid)) == 2)
-        usage.append([(resident_mb(pid), descriptors(pid)) for pid in pids])
+        usage.append([(own_mb(pid), descriptors(pid)) for pid in pids])
     assert d.lost() == []
     assert all(event.valid for event in d.outputs.values())
     print(f"{d.frame_id} frames; MB and descriptors of the loop and the manager: {usage[long]} to {usage[-1]}")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import time
 from pathlib import Path
 
@@ -150,6 +151,12 @@ class Drive(contextlib.ExitStack):
 
 def resident_mb(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+
+def own_mb(pid):
+    """Without the camera's buffers. The loop's check for a black picture touches them one by one over minutes."""
+    camera_kb = re.findall(r"memfd:visionipc.*\n(?:.*\n)*?Rss: +(\d+)", Path(f"/proc/{pid}/smaps").read_text())
+    return resident_mb(pid) - sum(map(int, camera_kb)) * 1024 / 1e6
 
 
 def descriptors(pid):
