@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from modeld.bus.outputs import OUTPUT_SERVICES
 from modeld.core.geometry import Stream
 from modeld.core.nv12 import Nv12
-from modeld.live.inputs import changes
+from modeld.live.reloading import changes
 from modeld.monitor.status import StatusSubscriber
 from modeld.settings import Settings
 from tests.support.data import ROOT

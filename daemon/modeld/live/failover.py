@@ -340,6 +340,12 @@ class Failover:
     def pending(self) -> list[ModelSlot]:
         return [slot for slot in self.slots if Event.CANCELLED in TRANSITIONS.get(slot.state, ())]
 
+    @property
+    def latest_slots(self) -> list[ModelSlot]:
+        """Newest first. A request may be made again, and then only its last slot counts."""
+        newest = {slot.request: slot for slot in self.slots}
+        return [slot for slot in reversed(self.slots) if newest[slot.request] is slot]
+
     def ready(self, slot: ModelSlot) -> bool:
         """Whether it has shadowed for long enough to take over. A request does not wait for frames while parked."""
         if slot.history is None:

@@ -9,17 +9,15 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import zmq
 
 from modeld.bus.inputs import INPUT_PARAMS, INPUT_SERVICES, apply_car_params, apply_event, apply_params
 from modeld.bus.params import Params
 from modeld.bus.sockets import Socket, Sockets, has_more_parts, receive
-from modeld.core.inputs import VehicleState
 from modeld.settings import Settings
-from modeld.util.errors import InputError, ModeldError, first_line
+from modeld.util.errors import InputError, first_line
 from modeld.util.logs import repeats
 from modeld_msgs import SERVICES, MessageError
 
@@ -163,56 +161,3 @@ class InputReader:
             return False
         log.info("CarParams gives a longitudinal delay of %.3g s", self.vehicle.longitudinal_delay_s)
         return True
-
-
-# Reading the settings again, on SIGHUP.
-
-
-_VEHICLE_FIELDS = {
-    "calibration": "calibration",
-    "camera_offset": "camera_offset_m",
-    "lateral_delay": "fixed_lateral_delay_s",
-}
-
-
-class Changes(NamedTuple):
-    live: list[str]
-    at_restart: list[str]
-
-
-def changes(running: Settings, wanted: Settings) -> Changes:
-    changed = [name for name in Settings.model_fields if getattr(running, name) != getattr(wanted, name)]
-    live = [name for name in changed if _is_live(name, running, wanted)]
-    return Changes(live, [name for name in changed if name not in live])
-
-
-def _is_live(name: str, running: Settings, wanted: Settings) -> bool:
-    """Whether the calibration and the offset are fixed, or listened for, is settled at the start."""
-    if name == "lateral_delay":
-        return True
-    if name not in _VEHICLE_FIELDS or (name == "calibration" and running.calibrate):
-        return False
-    return getattr(running, name) is not None and getattr(wanted, name) is not None
-
-
-class Reloader:
-    def __init__(self, settings: Settings, read: Callable[[], Settings], vehicle: VehicleState) -> None:
-        self.settings = settings
-        """Those in effect."""
-        self._read, self._vehicle = read, vehicle
-
-    def reload(self) -> None:
-        """It waits on the disk, so it is not for the loop's thread."""
-        try:
-            wanted = self._read()
-        except ModeldError as error:
-            log.error("the settings stay as they were: %s", error)
-            return
-        live, at_restart = changes(self.settings, wanted)
-        for name in live:
-            setattr(self._vehicle, _VEHICLE_FIELDS[name], getattr(wanted, name))
-        self.settings = self.settings.model_copy(update={name: getattr(wanted, name) for name in live})
-        if at_restart:
-            instead = "; `modeld models use` changes the model without one" if "model" in at_restart else ""
-            log.warning("a restart is needed for %s%s", ", ".join(at_restart), instead)
-        log.info("read the settings again, and applied %s", ", ".join(live) or "no change")

@@ -18,9 +18,10 @@ from modeld.core.pairing import FramePair
 from modeld.core.timing import Cause, LatencyTracker, Schedule
 from modeld.live.cameras import Cameras
 from modeld.live.fault_recorder import FaultRecorder
-from modeld.live.inputs import InputReader, Reloader
+from modeld.live.inputs import InputReader
 from modeld.live.os_signals import Signals
 from modeld.live.pool import Worker
+from modeld.live.reloading import Reloader
 from modeld.live.scheduling import RunQueue, prioritise_loop
 from modeld.live.status import STATUS_SERVICE, StatusPublisher
 from modeld.live.supervisor import Supervisor
@@ -33,7 +34,7 @@ from modeld.util.logs import repeats
 from modeld.util.memory import collect_by_hand, collect_if_due
 from modeld.util.process import Child, RestartingChild
 
-_HELPER_STOP_S = 1.0  # the relay removes its socket files
+_RELAY_STOP_S = 1.0  # to remove its socket files
 
 log = logging.getLogger(__name__)
 
@@ -225,10 +226,10 @@ class _Loop:
         settings = self._settings
 
         def start(
-            name: str, main: str, title: str, niceness: int, first_message: Callable[[], object]
+            name: str, main: str, title: str, niceness: int, first_message: Callable[[], object], stop_s: float = 0
         ) -> RestartingChild:
             helper = RestartingChild(name, partial(Child, main, title, niceness=niceness), first_message, self._poller)
-            stack.callback(helper.close, 0 if niceness else _HELPER_STOP_S)
+            stack.callback(helper.close, stop_s)
             return helper
 
         self._driver = relay = exporter = None
@@ -237,7 +238,8 @@ class _Loop:
             main, first_message = "modeld.live.driver_monitor:main", lambda: (settings, self.vehicle.calibration)
             self._driver = start("driver monitoring", main, "modeld.driver", 10, first_message)
         if settings.remote_camera:
-            relay = start("the remote camera's relay", "modeld.live.relay:main", "modeld.relay", 0, lambda: settings)
+            main = "modeld.live.relay:main"
+            relay = start("the remote camera's relay", main, "modeld.relay", 0, lambda: settings, _RELAY_STOP_S)
         if settings.metrics_port:
             main = "modeld.monitor.metrics:main"
             exporter = start("the metrics' exporter", main, "modeld.metrics", 10, lambda: settings)

@@ -187,8 +187,8 @@ class Supervisor:
         if primary and (primary.proved or primary.failing):  # the last manager may have died with that unread
             self._report_verdict(primary, Verdict.PROVED if primary.proved else Verdict.FAILING)
         pending = tuple((slot.request, slot.name) for slot in self.failover.pending)
-        newest = {slot.request: slot.state for slot in self.failover.slots}
-        failed = tuple(request for request, state in newest.items() if state in (State.REFUSED, State.REVERTED))
+        latest = self.failover.latest_slots
+        failed = tuple(slot.request for slot in latest if slot.state in (State.REFUSED, State.REVERTED))
         return replace(start, serving=primary.offer if primary else None, pending=pending, failed=failed)
 
     def _send_to_manager(self, *, chestnut_present: bool) -> None:
@@ -204,10 +204,8 @@ class Supervisor:
             self._unsent.popleft()
 
     def _update_swaps(self, *, engaged: bool) -> None:
-        newest = {slot.request: slot for slot in self.failover.slots}  # a request may be made again
         before = {swap.request: swap.phase for swap in self.swaps}
-        slots = [slot for slot in reversed(self.failover.slots) if newest[slot.request] is slot]
-        self.swaps = [self._describe(slot, engaged=engaged) for slot in slots]
+        self.swaps = [self._describe(slot, engaged=engaged) for slot in self.failover.latest_slots]
         for swap in self.swaps:
             # Errors are logged where they happen, and the first model's worker logs its own start.
             changed = swap.phase != before.get(swap.request) and swap.phase not in ("done", "refused", "reverted")
