@@ -234,7 +234,7 @@ def test_the_best_yaw_rate_that_says_anything_is_used():
     def hear(service, **fields):
         nonlocal recorded
         recorded = replace(recorded)  # with the same messages, not yet read
-        recorded.add(service, decode(data := encode(service, fields, time_ns=5)), data)
+        recorded.add(service, getattr(decode(data := encode(service, fields, time_ns=5)), service), data)
         return recorded.yaw_source, recorded.yaw_rates.get(recorded.yaw_source, [None])[-1]
 
     assert hear("carState", vEgo=2, gearShifter="reverse") == (None, None)
@@ -248,7 +248,7 @@ def test_the_best_yaw_rate_that_says_anything_is_used():
 
 def test_a_gear_that_is_newer_than_our_schema_is_not_reverse():
     recorded, data = Recorded(), encode("carState", {"vEgo": 2, "gearShifter": 99}, time_ns=5)
-    recorded.add("carState", decode(data), data)
+    recorded.add("carState", decode(data).carState, data)
     assert recorded.speeds == [(5, 2)]
 
 

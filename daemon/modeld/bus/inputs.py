@@ -165,14 +165,16 @@ def apply_event(vehicle: VehicleState, service: str, data: bytes) -> None:
     apply_fields(vehicle, service, read_event(service, data))
 
 
-def read_event(service: str, data: bytes, event: Any = None) -> Fields:
-    """What it sets in the `VehicleState`. `event` saves decoding it again, if it is known to hold this service."""
+def read_event(service: str, data: bytes, payload: Any = None) -> Fields:
+    """What it sets in the `VehicleState`. `payload` saves decoding it again."""
     if len(data) > MAX_INPUT_BYTES:
         raise MessageError(f"its {len(data)} bytes are over the limit of {MAX_INPUT_BYTES >> 20} MiB")
     try:
-        if event is None and input_service(event := decode(data)) != service:
-            raise MessageError(f"it holds {service_of(event) or 'an unknown service'}")
-        return _READERS[service](getattr(event, event.which()))
+        if payload is None:
+            if INPUT_SLOTS.get(name := service_of(event := decode(data)) or "an unknown service") != service:
+                raise MessageError(f"it holds {name}")
+            payload = getattr(event, name)
+        return _READERS[service](payload)
     except capnp.KjException as error:
         raise MessageError("it is damaged") from error
 

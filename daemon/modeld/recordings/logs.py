@@ -2,13 +2,10 @@
 
 import bz2
 import io
-import math
 import os
-import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +17,14 @@ from modeld.bus.outputs import OUTPUT_SERVICES
 from modeld.core.geometry import Stream
 from modeld.core.inputs import VehicleState
 from modeld.recordings.base import SETUP, Diagnostics, InputEvent
+from modeld.recordings.event_table import EventTable, Head
 from modeld.recordings.frame_index import FrameMeta, IndexEntry
 from modeld.recordings.recorded import Recorded
 from modeld.recordings.setups import LoggedSetup, with_setups
 from modeld.recordings.sources import LOCK, QLOGS, RLOGS, Segment
 from modeld.util.errors import InputError, first_line, printable
-from modeld_msgs import MessageError, decode, decode_car_params, schema, service_of, split_log
+from modeld.util.memory import building_many_objects
+from modeld_msgs import MessageError, decode, decode_car_params, service_of, split_log
 
 SIGNATURE = "modeld "
 """How `initData.version` begins in a log that modeld wrote."""
@@ -37,7 +36,8 @@ MAX_LOG_BYTES = 512 << 20
 MAX_MESSAGES = 2_000_000
 """A real segment's log inflates to under 100 MiB, and holds about 100,000 messages."""
 _CHUNK_BYTES = 1 << 16
-_ZSTD_STEP_BYTES = 1 << 10  # which can inflate to 32 MiB at most
+_ZSTD_STEP_BYTES = 1 << 13
+"""It can inflate to 256 MiB at most. Each step lets go of the GIL, which is slow while other threads want it."""
 
 _INDEXES = (*INDEX_SERVICES.values(), "qRoadEncodeIdx")
 _STATES = ("roadCameraState", "wideRoadCameraState", "driverCameraState")
@@ -48,10 +48,8 @@ _MAX_LOGGING_DELAY_NS = 10_000_000_000
 """A frame time that is further from its message's is on another clock, as a simulator's or a webcam's is."""
 _OUR_OWN = "modeldOptics"  # other forks put other structs in its slot
 _USED = frozenset((*_INDEXES, *_STATES, *INPUT_SLOTS, *OUTPUT_SERVICES, SETUP, "initData"))
-_EVENT_START = struct.Struct("<I4xIH2xQH")  # the segment table, the root pointer, logMonoTime and the union's tag
-_MEMBERS = {
-    field.proto.discriminantValue: name for name, field in schema().Event.schema.fields.items() if name in _USED
-}
+_SCALAR = frozenset((*_INDEXES, *_STATES, *OUTPUT_SERVICES, "carState", "carControl", "driverMonitoringState"))
+"""The frequent services. Only their numbers, flags and enums are read."""
 
 
 class RefusedSegment(InputError):
@@ -62,33 +60,51 @@ class OverLimit(RefusedSegment):
     pass
 
 
-def read_log(path: Path, diagnostics: Diagnostics) -> Iterator[bytes]:
+def read_log(path: Path, diagnostics: Diagnostics) -> EventTable:
     """As `stream_log`, but it is held in memory, and so refused past the limits. It raises when it is called."""
-    messages = list(islice(stream_log(path, diagnostics, limited=True), MAX_MESSAGES + 1))
-    if len(messages) > MAX_MESSAGES:
-        raise OverLimit(f"{path} holds over {MAX_MESSAGES:,} messages, the limit for one log; split it")
-    return iter(messages)
+    return _table(path, *_inflate(path), diagnostics)
 
 
-def stream_log(path: Path, diagnostics: Diagnostics, *, limited: bool = False) -> Iterator[bytes]:
+def stream_log(path: Path, diagnostics: Diagnostics) -> Iterator[bytes]:
     """The messages before any damage. Raises `InputError` if there are none. The content decides the format."""
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
     count, unparsed = 0, None
-    with file:
-        inflated = _Decompressed(file, path, MAX_LOG_BYTES if limited else math.inf)
-        reader = io.BufferedReader(inflated, _CHUNK_BYTES)
+    with _open(path) as file:
+        inflated = _Decompressed(file)
         try:
-            for message in split_log(reader):
+            for message in split_log(io.BufferedReader(inflated, _CHUNK_BYTES)):
                 count += 1
                 yield message
         except MessageError as error:
             unparsed = str(error)
-            while limited and reader.read(_CHUNK_BYTES):  # the limit holds whatever the rest is
-                pass
-    damage = inflated.damage or unparsed
+    _report_end(path, count, inflated.damage or unparsed, diagnostics)
+
+
+def _open(path: Path) -> io.BufferedReader:
+    try:
+        return io.BufferedReader(io.FileIO(path), 1 << 20)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _inflate(path: Path) -> tuple[bytes, str | None]:
+    """What comes before any damage, and that damage."""
+    with _open(path) as file:
+        inflated, chunks, size = _Decompressed(file), [], 0
+        while chunk := inflated.next_chunk():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > MAX_LOG_BYTES:
+                raise OverLimit(f"{path} inflates past {MAX_LOG_BYTES >> 20} MiB, the limit for one log; split it")
+    return b"".join(chunks), inflated.damage  # unlike a growing buffer, this copies without the GIL
+
+
+def _table(path: Path, data: bytes, damage: str | None, diagnostics: Diagnostics) -> EventTable:
+    if len(table := EventTable(data, MAX_MESSAGES + 1)) > MAX_MESSAGES:
+        raise OverLimit(f"{path} holds over {MAX_MESSAGES:,} messages, the limit for one log; split it")
+    _report_end(path, len(table), damage or table.damage, diagnostics)
+    return table
+
+
+def _report_end(path: Path, count: int, damage: str | None, diagnostics: Diagnostics) -> None:
     if not count:
         raise InputError(f"{path} is not a usable log: {damage or 'it is empty'}")
     if damage:
@@ -98,26 +114,27 @@ def stream_log(path: Path, diagnostics: Diagnostics, *, limited: bool = False) -
 class _Decompressed(io.RawIOBase):
     """All that can be decompressed. It ends at the first damage."""
 
-    def __init__(self, file: io.BufferedReader, path: Path, limit_bytes: float) -> None:
-        self._chunks, self._path, self._left_bytes = filter(None, _chunks(file)), path, limit_bytes
-        self._chunk = memoryview(b"")
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._chunks, self._chunk = filter(None, _chunks(file)), memoryview(b"")
         self.damage: str | None = None
+
+    def next_chunk(self) -> bytes:
+        """Empty at the end."""
+        try:
+            return next(self._chunks, b"")
+        except EOFError:
+            self.damage = "it is cut off"
+        except (OSError, zstandard.ZstdError) as error:
+            self.damage = first_line(error)
+        return b""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:
-            self._chunk = self._chunk or memoryview(next(self._chunks, b""))
-        except EOFError:
-            self.damage = "it is cut off"
-        except (OSError, zstandard.ZstdError) as error:
-            self.damage = first_line(error)
+        self._chunk = self._chunk or memoryview(self.next_chunk())
         size = min(len(buffer), len(self._chunk))
         buffer[:size], self._chunk = self._chunk[:size], self._chunk[size:]
-        self._left_bytes -= size
-        if self._left_bytes < 0:
-            raise OverLimit(f"{self._path} inflates past {MAX_LOG_BYTES >> 20} MiB, the limit for one log; split it")
         return size
 
 
@@ -157,36 +174,45 @@ class SegmentLog:
     setups: dict[int, LoggedSetup] = field(default_factory=dict)
     """By the time from which each holds."""
 
-    def add(self, data: bytes, after_ns: int) -> None:
-        time_ns, name = _time_and_service(data)
+    def extend(self, table: EventTable) -> list[str]:
+        """Adds what is later than all that it has. Returns the fault of each message that it cannot use."""
+        faults, after_ns = [], self.latest_ns
+        self.latest_ns = max(after_ns, table.latest_ns)
+        for data, head in table.select(_USED, _SCALAR):
+            try:
+                self._add(data, head, after_ns)
+            except (MessageError, capnp.KjException, UnicodeDecodeError) as error:
+                faults.append(str(error) if isinstance(error, MessageError) else "it is damaged")
+        return faults
+
+    def _add(self, data: bytes, head: Head | None, after_ns: int) -> None:
+        time_ns, name, message = head or ((event := decode(data)).logMonoTime, service_of(event), None)
         if time_ns <= after_ns:
             return
         if time_ns > self.latest_ns:
             self.latest_ns = time_ns
         if name not in _USED:
             return
-        event = decode(data)
+        message = message or getattr(decode(data), name)
         if name in _INDEXES:
-            index = getattr(event, name)
-            if index.type.raw not in _OTHER_TYPES and index.segmentId != _NOT_ENCODED:
-                meta = _frame_meta(index, time_ns) or FrameMeta(index.frameId, 0, 0)
-                entry = IndexEntry(index.segmentNum, index.segmentId, meta, time_ns)
-                self.indexes["driverEncodeIdx" if index.type.raw == _DRIVER_TYPE else name].append(entry)
+            if message.type.raw not in _OTHER_TYPES and message.segmentId != _NOT_ENCODED:
+                meta = _frame_meta(message, time_ns) or FrameMeta(message.frameId, 0, 0)
+                entry = IndexEntry(message.segmentNum, message.segmentId, meta, time_ns)
+                self.indexes["driverEncodeIdx" if message.type.raw == _DRIVER_TYPE else name].append(entry)
         elif name in _STATES:
-            state = getattr(event, name)
-            if not (own := _frame_meta(state, time_ns)):
+            if not (own := _frame_meta(message, time_ns)):
                 self.untimed.add(name)
-            self.states[name][state.frameId] = own or FrameMeta.ending(state.frameId, time_ns)
+            self.states[name][message.frameId] = own or FrameMeta.ending(message.frameId, time_ns)
         elif name == "initData":
-            self._add_start(event.initData)
-        elif name == SETUP and self.is_ours and event.modeldStatus.setup.timestampEof:
-            setup = LoggedSetup.of(event.modeldStatus.setup, data)
+            self._add_start(message)
+        elif name == SETUP and self.is_ours and message.setup.timestampEof:
+            setup = LoggedSetup.of(message.setup, data)
             self.setups.setdefault(setup.settings.time_ns, setup)
         elif name == _OUR_OWN and self.is_ours:
-            self.at_start.append(InputEvent(time_ns, name, data, read_event(name, data, event)))
+            self.at_start.append(InputEvent(time_ns, name, data, read_event(name, data, message)))
         if (service := INPUT_SLOTS.get(name)) and service != _OUR_OWN:
-            self.events.append(InputEvent(time_ns, service, data, read_event(service, data, event)))
-        self.recorded.add(name, event, data)  # last, so that it gets no invalid speed
+            self.events.append(InputEvent(time_ns, service, data, read_event(service, data, message)))
+        self.recorded.add(name, message, data)  # last, so that it gets no invalid speed
 
     def apply_setups(self) -> None:
         setups = [self.setups[time_ns] for time_ns in sorted(self.setups)]
@@ -213,15 +239,6 @@ class SegmentLog:
                 self.at_start.append(InputEvent.made(0, "carParams", delays))
 
 
-def _time_and_service(data: bytes) -> tuple[int, str | None]:
-    """Most of a log is not used, and the bytes of an event with the usual layout tell that faster than pycapnp."""
-    if len(data) >= _EVENT_START.size:
-        more_segments, root_offset, data_words, time_ns, member = _EVENT_START.unpack_from(data)
-        if not more_segments and not root_offset and data_words >= 2:
-            return time_ns, _MEMBERS.get(member)
-    return (event := decode(data)).logMonoTime, service_of(event)
-
-
 def _frame_meta(message: Any, logged_ns: int) -> FrameMeta | None:
     """None unless the message has times on the log's clock."""
     if not message.timestampEof or abs(message.timestampEof - logged_ns) > _MAX_LOGGING_DELAY_NS:
@@ -236,20 +253,16 @@ def read_segment_log(segment: Segment, diagnostics: Diagnostics) -> SegmentLog:
         diagnostics.warn(f"{segment.name} has an {LOCK}, so it is still being written or was cut off")
     for path in segment.find((*RLOGS, *QLOGS)):
         try:
-            messages = read_log(path, diagnostics)
+            inflated = _inflate(path)
+            with building_many_objects():
+                faults = log.extend(_table(path, *inflated, diagnostics))
         except OverLimit:
             raise
+        except RefusedSegment as error:
+            raise RefusedSegment(f"cannot read {path}: {error}") from error
         except InputError as error:
             diagnostics.warn(f"{error}; going on without it")
             continue
-        faults, after_ns = [], log.latest_ns
-        for data in messages:
-            try:
-                log.add(data, after_ns)
-            except (MessageError, capnp.KjException, UnicodeDecodeError) as error:
-                faults.append(str(error) if isinstance(error, MessageError) else "it is damaged")
-            except RefusedSegment as error:
-                raise RefusedSegment(f"cannot read {path}: {error}") from error
         if faults:
             diagnostics.warn(f"{path}: ignoring {len(faults)} unusable messages (of the first, {faults[0]})")
     log.events.sort(key=lambda event: event.time_ns)

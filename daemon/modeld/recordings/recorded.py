@@ -50,9 +50,9 @@ class Recorded:
     _motion: dict[str, list[bytes]] = field(default_factory=lambda: defaultdict(list))
     """These messages are read only when asked for, since a replay needs none of them."""
 
-    def add(self, service: str | None, event: Any, data: bytes) -> None:
+    def add(self, service: str | None, payload: Any, data: bytes) -> None:
         if service in OUTPUT_SERVICES:
-            self.outputs.setdefault(getattr(event, service).frameId, {})[service] = data
+            self.outputs.setdefault(payload.frameId, {})[service] = data
         if service in ("carState", "carControl", "cameraOdometry", "liveCalibration"):
             self._motion[service].append(data)
 

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import multiprocessing
 import os
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -13,6 +14,7 @@ from modeld.util.process import ChildDied, become_child
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _libc = ctypes.CDLL(None)
+_building = threading.Lock()
 
 
 def reuse_freed_frames() -> None:
@@ -34,6 +36,22 @@ def collect_if_due() -> None:
     """Collects if Python itself would have. That never happens after steps that leave no cycles."""
     if gc.get_count()[0] > gc.get_threshold()[0]:
         gc.collect()
+
+
+@contextmanager
+def building_many_objects() -> Iterator[None]:
+    """For pure Python that makes no garbage. The collector pauses, or it would walk the objects again and again.
+
+    Threads take turns. Together they would take no less time, and the first would finish as late as the last.
+    """
+    with _building:
+        was_on = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_on:
+                gc.enable()
 
 
 def core_count() -> int:
