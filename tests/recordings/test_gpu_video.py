@@ -169,6 +169,16 @@ def test_decoders_pass_from_video_to_video(tmp_path):
     assert decoders.opened == 2
 
 
+@pytest.mark.parametrize("prepared", ["absent.ts", "reordered.mp4", "a.ts"])
+def test_pieces_get_their_turns_however_preparing_ends(tmp_path, prepared):
+    path, decoders = write(tmp_path / "a.ts"), SoftwareDecoders(streams=2)
+    write(tmp_path / "reordered.mp4", rules="bframes=2:keyint=15", frames=10)
+    decoders.prepare(tmp_path / prepared)
+    assert assert_as_on_the_processor(path, decoders) == (FRAMES, "")
+    decoders._preparing.join()
+    assert [decoders._turns.acquire(blocking=False) for _ in range(3)] == [True, True, False]
+
+
 def test_videos_that_each_need_a_new_decoder_leave_no_more_behind(tmp_path):
     """After the first, this one's keyframes are not IDR pictures."""
     path, decoders = write(tmp_path / "a.hevc", "libx265", "bframes=0:keyint=15:open-gop=1"), SoftwareDecoders()
@@ -180,10 +190,10 @@ def test_videos_that_each_need_a_new_decoder_leave_no_more_behind(tmp_path):
 @pytest.mark.parametrize(
     ("rules", "expected"),
     [
-        (CLOSED, [(15, True, True)] * 6),
-        (CLOSED.replace("15", "5"), [(15, True, True)] * 6),
-        (CLOSED.replace("15", "60"), [(40, True, False), (20, False, True), (30, True, True)]),
-        ("bframes=2:keyint=15", [(40, False, False), (40, False, False), (11, False, False)]),
+        (CLOSED, [(15, True, True, True)] * 6),
+        (CLOSED.replace("15", "5"), [(15, True, True, True)] * 6),
+        (CLOSED.replace("15", "60"), [(40, True, False, False), (20, False, True, True), (30, True, True, True)]),
+        ("bframes=2:keyint=15", [(40, False, False, False), (40, False, False, False), (10, False, False, True)]),
     ],
 )
 def test_a_video_is_cut_only_where_any_decoder_can_go_on(tmp_path, rules, expected):

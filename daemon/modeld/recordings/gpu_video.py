@@ -28,6 +28,8 @@ _MIN_PACKETS, _MAX_PACKETS = 12, 40
 """In one piece. A longer keyframe group is split, and its pieces take turns on one decoder."""
 _MAX_KINDS = 3
 """Decoders are kept for so many kinds of stream. Videos from many encoders would otherwise fill the memory."""
+_FRAME_THREADS = 3
+"""With fewer, FFmpeg waits for each picture before it submits the next, and the card's decoder idles in between."""
 _HEADER_BYTES = 4096  # parameter sets and the first slice's header lie well within this
 _START_CODE = re.compile(b"\0\0\0?\1")
 
@@ -62,6 +64,11 @@ class Stream(NamedTuple):
             raise Unsupported("it is not H.264 or HEVC")
         return cls(codec.name, codec.extradata or b"", codec.has_b_frames)
 
+    @property
+    def threads(self) -> int:
+        """Each after the first delays the pictures by one. Reordering does that already."""
+        return 1 if self.reorders else _FRAME_THREADS
+
 
 class Piece(NamedTuple):
     packets: list[Packet]
@@ -69,6 +76,8 @@ class Piece(NamedTuple):
     """Whether any decoder of the stream can decode it. Otherwise it needs the one that decoded the piece before."""
     releases: bool
     """Whether its decoder may go on to another piece, of any video."""
+    drains: bool
+    """Whether no piece continues it, so that its decoder must give up the pictures that it holds."""
 
 
 class Unsupported(Exception):
@@ -100,10 +109,9 @@ def _keyframe(data: bytes, stream: Stream) -> tuple[bool, bool]:
 
 
 def pieces(packets: Iterable[Packet], stream: Stream) -> Iterator[Piece]:
-    """`packets` ends with the empty one that flushes a decoder. Only a stream with B-frames needs that."""
     held, independent, splittable = list[Packet](), False, not stream.reorders
     for packet in packets:
-        if not packet.size and not stream.reorders:
+        if not packet.size:
             break
         if packet.is_corrupt:
             raise Unsupported("it is damaged")
@@ -112,17 +120,19 @@ def pieces(packets: Iterable[Packet], stream: Stream) -> Iterator[Piece]:
             fresh, changes = _keyframe(bytes(memoryview(packet)[:_HEADER_BYTES]), stream)
             splittable, fresh = not changes, fresh and not changes
         if len(held) >= (_MIN_PACKETS if fresh else _MAX_PACKETS):
-            yield Piece(held, independent, releases=fresh)
+            yield Piece(held, independent, releases=fresh, drains=fresh)
             held = []
         independent = independent if held else fresh
         held.append(packet)
     if held:
-        yield Piece(held, independent, releases=splittable)
+        yield Piece(held, independent, releases=splittable, drains=True)
 
 
 class _Decoded(NamedTuple):
     frames: deque[av.VideoFrame]
-    decoder: av.VideoCodecContext | None
+    decoder: av.VideoCodecContext | None = None
+    held: int = 0
+    """The pictures that are still in that decoder."""
 
 
 class GpuDecoders:
@@ -141,7 +151,8 @@ class GpuDecoders:
     def prepare(self, path: Path) -> None:
         """Opens the decoders for videos like this one in the background, if none has been opened yet."""
         with self._lock:
-            if not self._preparing and not self._opened:
+            if not self._preparing and not self._opened and not self._videos:
+                self._turns = threading.Semaphore(0)
                 self._preparing = threading.Thread(target=self._prepare, args=[path], daemon=True)
                 self._preparing.start()
 
@@ -192,40 +203,52 @@ class GpuDecoders:
         return decoder
 
     def _prepare(self, path: Path) -> None:
-        """A decoder opens at its first picture. Whatever fails here fails again in `frames`, which reports it."""
-        with suppress(av.FFmpegError, OSError, LookupError, DeviceError, Unsupported):
-            with av.open(f"file:{path}", metadata_errors="ignore") as container:
-                stream, first = Stream.of(container.streams.video[0]), list(islice(container.demux(video=0), 1))
-            for piece in pieces(first, stream):
-                while piece.independent and self._opened < self._streams:
-                    with self._turns:
-                        self._run(piece, stream, None)
+        """Each decoder that it has opened gives a turn. A piece that opened its own would wait for all the others.
+
+        A decoder opens at its first picture. Whatever fails here fails again in `frames`, which reports it.
+        """
+        turns = self._streams
+        try:
+            with suppress(av.FFmpegError, OSError, LookupError, DeviceError, Unsupported):
+                with av.open(f"file:{path}", metadata_errors="ignore") as container:
+                    stream, first = Stream.of(container.streams.video[0]), list(islice(container.demux(video=0), 1))
+                for piece in pieces(first, stream):
+                    while piece.independent and self._opened < self._streams:
+                        self._run(piece, stream, None, 0)
+                        self._turns.release()
+                        turns -= 1
+        finally:
+            for _ in range(turns):
+                self._turns.release()
 
     def _decode(self, piece: Piece, stream: Stream, before: Future[_Decoded] | None) -> _Decoded:
-        decoder = before.result().decoder if before and not piece.independent else None
+        _, decoder, held = before.result() if before and not piece.independent else _Decoded(deque())
         with self._turns:
             with self._lock:
                 if decoder is None and (idle := self._idle.get(stream)):
                     # A video that starts without an IDR picture needs a new one. That replaces a used one.
                     used = idle.pop()
                     decoder = used if piece.independent else None
-            return self._run(piece, stream, decoder)
+            return self._run(piece, stream, decoder, held)
 
-    def _run(self, piece: Piece, stream: Stream, decoder: av.VideoCodecContext | None) -> _Decoded:
+    def _run(self, piece: Piece, stream: Stream, decoder: av.VideoCodecContext | None, held: int) -> _Decoded:
         if decoder is None:
             self._opened += 1
             decoder = self._open(stream)
-            decoder.extradata, decoder.thread_count = stream.extradata, 1
-        frames = deque(frame for packet in piece.packets for frame in decoder.decode(packet))
-        if not stream.reorders and len(frames) != sum(not packet.is_discard for packet in piece.packets):
+            decoder.extradata, decoder.thread_type, decoder.thread_count = stream.extradata, "FRAME", stream.threads
+        packets = [*piece.packets, None] if piece.drains else piece.packets
+        frames = deque(frame for packet in packets for frame in decoder.decode(packet))
+        held += sum(not packet.is_discard for packet in piece.packets) - len(frames)
+        if not stream.reorders and held not in range(1 if piece.drains else stream.threads):
             raise Unsupported("its packets do not hold one picture each")
         if not piece.releases:
-            return _Decoded(frames, decoder)
+            return _Decoded(frames, decoder, held)
+        decoder.flush_buffers()
         with self._lock:
             self._idle[stream] = [*self._idle.pop(stream, ()), decoder]
             while len(self._idle) > _MAX_KINDS:
                 del self._idle[next(iter(self._idle))]
-        return _Decoded(frames, None)
+        return _Decoded(frames)
 
     def _download(self, frame: av.VideoFrame, layout: Nv12) -> Image:
         with self._gpu.current():
