@@ -20,6 +20,8 @@ from modeld_msgs import MessageError, decode, encode, service_of, split_log
 LOG_NAME = "rlog.zst"
 _KEPT_INPUTS = ("carState", "carControl", "liveCalibration", "roadCameraState")
 """What a plot or an overlay needs beside the outputs. Every reader since 2019 knows them."""
+_COMPRESSION = zstandard.ZstdCompressionParameters(compression_level=3, threads=4, job_size=2 << 20)
+"""Its bytes are the same on any number of cores."""
 
 
 def is_ours(first_message: bytes) -> bool:
@@ -65,4 +67,4 @@ def log_writer(
         # Some of openpilot's readers need the size in the header, so it is compressed only once it is whole.
         size = plain.tell()
         plain.seek(0)
-        zstandard.ZstdCompressor().copy_stream(plain, file, size)
+        zstandard.ZstdCompressor(compression_params=_COMPRESSION).copy_stream(plain, file, size)

@@ -149,6 +149,7 @@ def program_digest() -> str:
     return source_digest(*folders, without="config", suffixes=("",))  # people edit the examples in their checkout
 
 
+@cache
 def library_versions() -> dict[str, str]:
     """Of Python, and of each installed package that modeld or one of its extras requires."""
     versions = {"python": platform.python_version()}

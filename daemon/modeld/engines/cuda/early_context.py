@@ -38,6 +38,8 @@ def begin(ordinal: int) -> None:
 def begin_alone(card: str) -> None:
     """Hides every other card from this process, so that all processes can share the one build for `CUDA:0`."""
     os.environ["CUDA_VISIBLE_DEVICES"] = card
+    # A context's time to open and close grows with its queues, and the driver does that for one process at a time.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "2")
     begin(0)
 
 
