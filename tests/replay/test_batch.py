@@ -281,6 +281,7 @@ def test_the_key_covers_all_that_can_change_a_result(standin, tmp_path, monkeypa
         write(name := f"{package.__name__}/__init__.py")
         monkeypatch.setattr(package, "__file__", str(tmp_path / name))
     monkeypatch.setattr(jobs, "program_digest", receipts.program_digest.__wrapped__)
+    monkeypatch.setattr(jobs, "library_versions", receipts.library_versions.__wrapped__)
     monkeypatch.setattr("modeld.engines.tinygrad.library_folder", lambda: tmp_path / "tinygrad")
     write("tinygrad/__init__.py")
     keys = [key(), key(video=True), key(Later(device="cpu", engine="tinygrad", home=tmp_path, added_next_year=1))]

@@ -11,7 +11,7 @@ _DRIVES_A_CARD = 16
 _WORKERS_A_CARD, _WORKERS_FOR_LARGE = 4, 2
 _LARGE_MODEL_BYTES = 200 << 20
 _STREAMS_A_CARD, _MAX_STREAMS = 12, 6
-"""The first keeps its seven decoders 97 % busy. One worker would spend longer opening more than the second than they save."""
+"""The first keeps its seven decoders busy. More than the second take one worker longer to open than they save."""
 
 
 class GpuShare(NamedTuple):
