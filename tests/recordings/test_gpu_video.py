@@ -1,5 +1,6 @@
 """Each case runs on software decoders, and on a card where there is one. The pixels must be the processor's."""
 
+import random
 from contextlib import closing
 from fractions import Fraction
 
@@ -10,7 +11,7 @@ import pytest
 from modeld.core.nv12 import DeviceImage
 from modeld.engines.cuda.shared_gpu import SharedGpu
 from modeld.recordings.base import Diagnostics
-from modeld.recordings.gpu_video import GpuDecoders, Stream, pieces
+from modeld.recordings.gpu_video import GpuDecoders, Stream, on_the_processor, pieces
 from modeld.recordings.video import Video
 from tests.support.gpu_decoders import SoftwareDecoders
 
@@ -152,6 +153,21 @@ def test_a_damaged_video_gives_what_the_processor_makes_of_it(tmp_path, decoders
     on_gpu, warning = assert_as_on_the_processor(path, decoders)
     assert on_gpu < FRAMES
     assert "decoded on the processor" in warning
+
+
+def test_damage_inside_a_picture_spoils_no_later_video(tmp_path, decoders):
+    sound, broken = write(tmp_path / "a.mp4", frames=30), tmp_path / "b.mp4"
+    with av.open(str(sound)) as container:
+        last = [packet for packet in container.demux() if packet.size][-1]
+    expected, warnings = read(sound, None)[0], []
+    for at in range(last.pos + 8, last.pos + last.size - 8, 8):
+        data = bytearray(sound.read_bytes())
+        data[at : at + 8] = random.Random(at).randbytes(8)
+        broken.write_bytes(data)
+        warnings += read(broken, decoders)[2]
+        assert read(sound, decoders) == (expected, 30, [])
+    if isinstance(decoders, SoftwareDecoders):  # a card hides such damage, and does not report it
+        assert on_the_processor("it is damaged") in warnings
 
 
 def test_a_full_card_slows_decoding_and_loses_nothing(tmp_path):

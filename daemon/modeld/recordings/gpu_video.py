@@ -131,8 +131,8 @@ def pieces(packets: Iterable[Packet], stream: Stream) -> Iterator[Piece]:
 class _Decoded(NamedTuple):
     frames: deque[av.VideoFrame]
     decoder: av.VideoCodecContext | None = None
-    held: int = 0
-    """The pictures that are still in that decoder."""
+    delayed: int = 0
+    """How many pictures are still in that decoder."""
 
 
 class GpuDecoders:
@@ -222,27 +222,29 @@ class GpuDecoders:
                 self._turns.release()
 
     def _decode(self, piece: Piece, stream: Stream, before: Future[_Decoded] | None) -> _Decoded:
-        _, decoder, held = before.result() if before and not piece.independent else _Decoded(deque())
+        _, decoder, delayed = before.result() if before and not piece.independent else _Decoded(deque())
         with self._turns:
             with self._lock:
                 if decoder is None and (idle := self._idle.get(stream)):
                     # A video that starts without an IDR picture needs a new one. That replaces a used one.
                     used = idle.pop()
                     decoder = used if piece.independent else None
-            return self._run(piece, stream, decoder, held)
+            return self._run(piece, stream, decoder, delayed)
 
-    def _run(self, piece: Piece, stream: Stream, decoder: av.VideoCodecContext | None, held: int) -> _Decoded:
+    def _run(self, piece: Piece, stream: Stream, decoder: av.VideoCodecContext | None, delayed: int) -> _Decoded:
         if decoder is None:
             self._opened += 1
             decoder = self._open(stream)
             decoder.extradata, decoder.thread_type, decoder.thread_count = stream.extradata, "FRAME", stream.threads
         packets = [*piece.packets, None] if piece.drains else piece.packets
         frames = deque(frame for packet in packets for frame in decoder.decode(packet))
-        held += sum(not packet.is_discard for packet in piece.packets) - len(frames)
-        if not stream.reorders and held not in range(1 if piece.drains else stream.threads):
+        if any(frame.is_corrupt for frame in frames):  # its decoder could spoil the next video too
+            raise Unsupported("it is damaged")
+        delayed += sum(not packet.is_discard for packet in piece.packets) - len(frames)
+        if not stream.reorders and delayed not in range(1 if piece.drains else stream.threads):
             raise Unsupported("its packets do not hold one picture each")
         if not piece.releases:
-            return _Decoded(frames, decoder, held)
+            return _Decoded(frames, decoder, delayed)
         decoder.flush_buffers()
         with self._lock:
             self._idle[stream] = [*self._idle.pop(stream, ()), decoder]
