@@ -5,6 +5,7 @@ import random
 import capnp
 import pytest
 
+from modeld.recordings import event_table
 from modeld.recordings.base import Diagnostics
 from modeld.recordings.event_table import EventTable
 from modeld.recordings.logs import read_log
@@ -38,7 +39,9 @@ def checked_values(table):
     return count
 
 
-def test_it_reads_the_chosen_services_in_order():
+@pytest.mark.parametrize("block", [3, 100])
+def test_it_reads_the_chosen_services_in_order(monkeypatch, block):
+    monkeypatch.setattr(event_table, "_BLOCK_EVENTS", block)
     table = EventTable(b"".join(MESSAGES * 2), 100)
     found = list(table.select(["roadCameraState", "carState"], ["carState"]))
     assert [data for data, _ in found] == [MESSAGES[0], MESSAGES[2]] * 2

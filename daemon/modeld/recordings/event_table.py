@@ -18,6 +18,7 @@ from modeld_msgs import MessageError, schema, split_log
 _WORD = 8
 _SHORT_WORDS = 1 << 16
 """A longer message is left to `split_log`, which has the limits."""
+_BLOCK_EVENTS = 1 << 16  # whose fields are held at once, at up to 1 kB each
 _TYPES = {
     **{f"{kind}{bits}": f"<{kind[0]}{bits // 8}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
     "float32": "<f4",
@@ -69,15 +70,18 @@ class EventTable:
 
     def select(self, services: Collection[str], scalar: Collection[str]) -> Iterator[tuple[bytes, Head | None]]:
         """These services' events in order, and any unusual one, which has no head. The `scalar` ones get `scalars`."""
-        heads: dict[int, Head | None] = dict.fromkeys(np.flatnonzero(~self._usual).tolist())
-        for service in services:
-            field = schema().Event.schema.fields[service]
-            rows = np.flatnonzero(self._usual & (self._tags == field.proto.discriminantValue))
-            scalars = self._scalars(service, rows) if service in scalar else [None] * len(rows)
-            for row, time_ns, own in zip(rows.tolist(), self._times[rows].tolist(), scalars, strict=True):
-                heads[row] = Head(time_ns, service, own)
         data, bounds = self._data, self._bounds
-        return ((data[_WORD * bounds[row] : _WORD * bounds[row + 1]], heads[row]) for row in sorted(heads))
+        for first in range(0, len(self), _BLOCK_EVENTS):
+            block = np.arange(first, min(first + _BLOCK_EVENTS, len(self)))
+            heads: dict[int, Head | None] = dict.fromkeys(block[~self._usual[block]].tolist())
+            tags = self._tags[usual := block[self._usual[block]]]
+            for service in services:
+                rows = usual[tags == schema().Event.schema.fields[service].proto.discriminantValue]
+                scalars = self._scalars(service, rows) if service in scalar else [None] * len(rows)
+                for row, time_ns, own in zip(rows.tolist(), self._times[rows].tolist(), scalars, strict=True):
+                    heads[row] = Head(time_ns, service, own)
+            for row in sorted(heads):
+                yield data[_WORD * bounds[row] : _WORD * bounds[row + 1]], heads[row]
 
     def _scalars(self, service: str, rows: Integers) -> list[Any | None]:
         layout, at = _layout(service), self._pointers[rows]  # every service has the event's first pointer

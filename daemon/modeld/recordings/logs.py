@@ -36,8 +36,7 @@ MAX_LOG_BYTES = 512 << 20
 MAX_MESSAGES = 2_000_000
 """A real segment's log inflates to under 100 MiB, and holds about 100,000 messages."""
 _CHUNK_BYTES = 1 << 16
-_ZSTD_STEP_BYTES = 1 << 13
-"""It can inflate to 256 MiB at most. Each step lets go of the GIL, which is slow while other threads want it."""
+_ZSTD_STEP_BYTES = 1 << 10  # it can inflate to 32 MiB at most, and is lost whole if it is damaged
 
 _INDEXES = (*INDEX_SERVICES.values(), "qRoadEncodeIdx")
 _STATES = ("roadCameraState", "wideRoadCameraState", "driverCameraState")
@@ -81,7 +80,7 @@ def stream_log(path: Path, diagnostics: Diagnostics) -> Iterator[bytes]:
 
 def _open(path: Path) -> io.BufferedReader:
     try:
-        return io.BufferedReader(io.FileIO(path), 1 << 20)
+        return path.open("rb")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
 
@@ -89,12 +88,11 @@ def _open(path: Path) -> io.BufferedReader:
 def _inflate(path: Path) -> tuple[bytes, str | None]:
     """What comes before any damage, and that damage."""
     with _open(path) as file:
-        inflated, chunks, size = _Decompressed(file), [], 0
-        while chunk := inflated.next_chunk():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > MAX_LOG_BYTES:
+        inflated, whole = _Decompressed(file), io.BytesIO()
+        while whole.write(inflated.next_chunk()):
+            if whole.tell() > MAX_LOG_BYTES:
                 raise OverLimit(f"{path} inflates past {MAX_LOG_BYTES >> 20} MiB, the limit for one log; split it")
-    return b"".join(chunks), inflated.damage  # unlike a growing buffer, this copies without the GIL
+    return whole.getvalue(), inflated.damage
 
 
 def _table(path: Path, data: bytes, damage: str | None, diagnostics: Diagnostics) -> EventTable:
@@ -174,15 +172,17 @@ class SegmentLog:
     setups: dict[int, LoggedSetup] = field(default_factory=dict)
     """By the time from which each holds."""
 
-    def extend(self, table: EventTable) -> list[str]:
-        """Adds what is later than all that it has. Returns the fault of each message that it cannot use."""
-        faults, after_ns = [], self.latest_ns
-        self.latest_ns = max(after_ns, table.latest_ns)
-        for data, head in table.select(_USED, _SCALAR):
-            try:
-                self._add(data, head, after_ns)
-            except (MessageError, capnp.KjException, UnicodeDecodeError) as error:
-                faults.append(str(error) if isinstance(error, MessageError) else "it is damaged")
+    def extend(self, path: Path, diagnostics: Diagnostics) -> list[str]:
+        """Adds what this log has after all that is here. Returns the fault of each message that it cannot use."""
+        faults, after_ns, inflated = [], self.latest_ns, _inflate(path)
+        with building_many_objects():
+            table = _table(path, *inflated, diagnostics)
+            self.latest_ns = max(after_ns, table.latest_ns)
+            for data, head in table.select(_USED, _SCALAR):
+                try:
+                    self._add(data, head, after_ns)
+                except (MessageError, capnp.KjException, UnicodeDecodeError) as error:
+                    faults.append(str(error) if isinstance(error, MessageError) else "it is damaged")
         return faults
 
     def _add(self, data: bytes, head: Head | None, after_ns: int) -> None:
@@ -191,7 +191,7 @@ class SegmentLog:
             return
         if time_ns > self.latest_ns:
             self.latest_ns = time_ns
-        if name not in _USED:
+        if name not in _USED or (name in (SETUP, _OUR_OWN) and not self.is_ours):
             return
         message = message or getattr(decode(data), name)
         if name in _INDEXES:
@@ -205,10 +205,10 @@ class SegmentLog:
             self.states[name][message.frameId] = own or FrameMeta.ending(message.frameId, time_ns)
         elif name == "initData":
             self._add_start(message)
-        elif name == SETUP and self.is_ours and message.setup.timestampEof:
+        elif name == SETUP and message.setup.timestampEof:
             setup = LoggedSetup.of(message.setup, data)
             self.setups.setdefault(setup.settings.time_ns, setup)
-        elif name == _OUR_OWN and self.is_ours:
+        elif name == _OUR_OWN:
             self.at_start.append(InputEvent(time_ns, name, data, read_event(name, data, message)))
         if (service := INPUT_SLOTS.get(name)) and service != _OUR_OWN:
             self.events.append(InputEvent(time_ns, service, data, read_event(service, data, message)))
@@ -253,9 +253,7 @@ def read_segment_log(segment: Segment, diagnostics: Diagnostics) -> SegmentLog:
         diagnostics.warn(f"{segment.name} has an {LOCK}, so it is still being written or was cut off")
     for path in segment.find((*RLOGS, *QLOGS)):
         try:
-            inflated = _inflate(path)
-            with building_many_objects():
-                faults = log.extend(_table(path, *inflated, diagnostics))
+            faults = log.extend(path, diagnostics)
         except OverLimit:
             raise
         except RefusedSegment as error:
