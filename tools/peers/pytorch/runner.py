@@ -19,14 +19,11 @@ from tools.peers.pytorch.cuda import Cuda
 from tools.peers.pytorch.step import FLOATS, build_step
 
 _INDUCTOR = {"assert_indirect_indexing": False, "unroll_reductions_threshold": 10}  # a 3x3 window is unrolled
+_NEVER_PICKLED = {"compile_threads": 1, "bundle_triton_into_fx_graph_cache": False}
+"""A kernel that comes from a compiling process or a cached graph forgets that it was tuned, and is tuned again."""
 _TUNING = {
     "gemm-autotune": {"max_autotune_gemm": True},
-    # A kernel that is bundled with its cached graph forgets that it was tuned, so each run would tune it again.
-    "max-autotune": {
-        "max_autotune": True,
-        "coordinate_descent_tuning": True,
-        "bundle_triton_into_fx_graph_cache": False,
-    },
+    "max-autotune": {"max_autotune": True, "coordinate_descent_tuning": True} | _NEVER_PICKLED,
 }
 
 
