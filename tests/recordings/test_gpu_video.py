@@ -166,7 +166,7 @@ def test_damage_inside_a_picture_spoils_no_later_video(tmp_path, decoders):
         broken.write_bytes(data)
         warnings += read(broken, decoders)[2]
         assert read(sound, decoders) == (expected, 30, [])
-    if isinstance(decoders, SoftwareDecoders):  # a card hides such damage, and does not report it
+    if isinstance(decoders, SoftwareDecoders):  # a card may not report such damage
         assert on_the_processor("it is damaged") in warnings
 
 

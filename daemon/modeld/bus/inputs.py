@@ -171,9 +171,9 @@ def read_event(service: str, data: bytes, payload: Any = None) -> Fields:
         raise MessageError(f"its {len(data)} bytes are over the limit of {MAX_INPUT_BYTES >> 20} MiB")
     try:
         if payload is None:
-            if INPUT_SLOTS.get(name := service_of(event := decode(data)) or "an unknown service") != service:
-                raise MessageError(f"it holds {name}")
-            payload = getattr(event, name)
+            if input_service(event := decode(data)) != service:
+                raise MessageError(f"it holds {service_of(event) or 'an unknown service'}")
+            payload = getattr(event, event.which())
         return _READERS[service](payload)
     except capnp.KjException as error:
         raise MessageError("it is damaged") from error

@@ -139,7 +139,6 @@ def _layout(service: str) -> _Layout:
 
 def _column(section: Integers, kind: str, offset: int) -> list[Any]:
     values = section.view(_TYPES[kind])
-    if kind == "bool":
-        return list((values[:, offset // 8] >> offset % 8 & 1).astype(bool).tolist())
-    column: list[Any] = values[:, offset].tolist()
+    values = (values[:, offset // 8] >> offset % 8 & 1).astype(bool) if kind == "bool" else values[:, offset]
+    column: list[Any] = values.tolist()
     return list(map(cache(Enumerant), column)) if kind == "enum" else column
